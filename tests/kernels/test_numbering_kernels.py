@@ -1,38 +1,13 @@
-import tracemalloc
-
 import pytest
 import torch
 from drawing import INDEX_DTYPES, Awkward, check_against_reference
+from node_ids import KINDS, by_dictionary, draw_ids
 
 import tkernels as tk
 from tkernels import ops
 from tkernels.core.launches import scratch
-from tkernels.ops import numbering, numbering_kernels
+from tkernels.ops import numbering_kernels
 from tkernels.testing import assert_same, simulate, standin
-
-KINDS = ["duplicates", "distinct", "high bits", "extremes", "dense"]
-
-
-def by_dictionary(x, neighbors, count):
-    """The definition, in plain Python."""
-    numbers = {}
-    for node in [*x, *neighbors]:
-        numbers.setdefault(node, len(numbers))
-    dst = [numbers[x[entry % len(x)]] for entry, edges in enumerate(count) for _ in range(edges)]
-    return [numbers[node] for node in neighbors], dst, list(numbers)
-
-
-def draw_ids(awkward, kind, count, dtype):
-    limits = torch.iinfo(dtype)
-    if kind == "distinct":
-        return torch.tensor(awkward.sample(range(-(2**30), 2**30), count), dtype=dtype)
-    pool = {
-        "duplicates": [7, 8, 9],
-        "high bits": [step << (limits.bits - 8) for step in range(-128, 128)],
-        "extremes": [limits.min, limits.min + 1, -2, -1, 0, 1, limits.max - 1, limits.max],
-        "dense": range(count + 1),
-    }[kind]
-    return torch.tensor(awkward.choices(pool, k=count), dtype=dtype)
 
 
 @pytest.mark.parametrize("seed", range(110))
@@ -75,16 +50,6 @@ def test_block_totals_are_scanned_in_several_steps(monkeypatch, device, kernels)
     ids, count = draw_ids(awkward, "dense", 4600, torch.int64).to(device), torch.ones(2300, device=device).int()
     config = {**ops.reindex.default_for({"edges": 1024}), "BLOCK": 256}
     check_against_reference(kernels, awkward, ops.reindex, config, (ids[:2300], [ids[2300:]], [count], None, False))
-
-
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("dtype", INDEX_DTYPES)
-def test_the_torch_paths_agree_with_the_definition(kind, dtype):
-    ids = draw_ids(Awkward(0, "cpu"), kind, 5000, dtype)
-    x, neighbors, count = ids[:1000], ids[1000:], torch.tensor([0, 8] * 500)
-    actual = tk.reindex(x, neighbors, count)
-    assert tuple(output.tolist() for output in actual) == by_dictionary(x.tolist(), neighbors.tolist(), count.tolist())
-    assert_same(numbering._number_by_sorting(ids, 1000), numbering._number_on_cpu(ids.clone(), 1000, None))
 
 
 @pytest.mark.parametrize("step", [1, 2, 1024, 2**20, 2**32, 2**48, 832_040, 0x9E3779B97F4A7C15 >> 12])
@@ -169,17 +134,3 @@ def test_too_many_ids_are_refused_before_any_allocation():
         tk.reindex(one, one.expand(2**31 - 2), one)
     with pytest.raises(ValueError, match=r"at most 2\^31 - 2 ids"):
         tk.factorize(one.expand(2**31 - 1))
-
-
-def test_the_cpu_path_allocates_in_proportion_to_the_ids():
-    def bytes_per_edge(seeds):
-        draw = Awkward(0, "cpu").draw
-        nodes = draw.values((2_400_000,), torch.int64)
-        args = nodes[:seeds], nodes[draw.skewed_indices(10 * seeds, len(nodes))], torch.full((seeds,), 10)
-        tracemalloc.start()  # It sees NumPy's memory, which is all but the results.
-        tk.reindex(*args)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return peak / (10 * seeds)
-
-    assert 8 < bytes_per_edge(200_000) < 1.2 * bytes_per_edge(20_000) < 48

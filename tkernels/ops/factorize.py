@@ -20,7 +20,7 @@ def _meta(ids: torch.Tensor) -> tuple[TensorMeta, TensorMeta, TensorMeta]:
 
 
 def _reference(ids: torch.Tensor) -> Outputs:
-    _, codes, uniques, found = numbering.number(ids.clone(memory_format=torch.contiguous_format).view(-1))
+    _, codes, uniques, found = numbering.number(ids.new_empty(0), ids.reshape(-1))
     return codes.view(ids.shape), uniques, found
 
 

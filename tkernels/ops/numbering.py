@@ -1,92 +1,72 @@
 """Numbering ids in order of first appearance, without Triton: the torch path of `reindex` and `factorize`.
 
-CPU tensors are hashed through NumPy views, whose calls cost far less than torch's on small batches. Other tensors
-are sorted, in ops whose shapes never depend on the data, so that their device is not waited for.
+CPU tensors are hashed. Other tensors are sorted, in ops whose shapes never depend on the data, so that their
+device is not waited for.
 """
 
-from typing import Any
+from contextlib import suppress
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from tkernels.core.torch_internals import is_transforming
+from tkernels.ops.host_arrays import are_arrays, array_of, new_vector
+from tkernels.ops.numbering_at_once import number_at_once
+from tkernels.ops.numbering_in_blocks import CodeTable, Crowded
 
 Tensor = torch.Tensor
-Array = NDArray[Any]
 Numbering = tuple[Tensor, Tensor, Tensor, Tensor]
 
-_HASH_MULTIPLIER = 0x9E3779B97F4A7C15
-_SORT_BELOW = 128
-# Ids that still collide after this many rounds were chosen to; sorting bounds their cost.
-_MOST_HASH_ROUNDS = 8
-# A table up to this size stays in the cache, so it may as well be sparse enough to make collisions rare.
-_CACHED_TABLE_BITS = 17
+# From here on whole-array steps miss the cache, and working in blocks is faster.
+_IN_BLOCKS_FROM_IDS = 2**21
+_REPEAT_IN_STEPS_FROM = 2**16
+_SEEDS_PER_STEP = 4096
 
 
-def _take(values: Array, at: Array, out: Array | None = None) -> Array:
-    # Every index is in range. NumPy's checking mode would copy `out`.
-    return values.take(at, mode="wrap", out=out)
+def _number_on_cpu(seeds: Tensor, rest: Tensor, buffer: Tensor | None) -> Numbering:
+    total = seeds.shape[0] + rest.shape[0]
+    seed_codes, codes, uniques = [new_vector(rest, length) for length in (seeds.shape[0], rest.shape[0], total)]
+    unique_ids, found = array_of(uniques), None
+    if buffer is None and total >= _IN_BLOCKS_FROM_IDS:
+        with suppress(Crowded):
+            table = CodeTable(unique_ids)
+            table.number(array_of(seeds), array_of(seed_codes))
+            table.number(array_of(rest), array_of(codes))
+            found = table.found
+    if found is None:
+        torch.cat([seeds, rest], out=uniques)
+        slots = None if buffer is None else array_of(buffer)
+        found = number_at_once(unique_ids, array_of(seed_codes), array_of(codes), slots)
+    unique_ids[found:] = 0
+    return seed_codes, codes, uniques, rest.new_full((), found)
 
 
-def _first_in_slot(table: Array, slots: Array) -> Array:
-    """The earliest position with each position's slot. Of repeated writes NumPy keeps the last, so go backwards."""
-    table[slots[::-1]] = np.arange(len(slots) - 1, -1, -1, dtype=table.dtype)
-    return _take(table, slots).astype(np.intp)
-
-
-def _first_by_hashing(ids: Array, round_number: int = 0) -> Array:
-    """Each slot goes to its earliest id. The copies of an id that lost its slot go on together to another round."""
-    if len(ids) < _SORT_BELOW or round_number == _MOST_HASH_ROUNDS:
-        order = ids.argsort(kind="stable")
-        return _take(order, ids.searchsorted(ids, sorter=order))
-    bits = max(len(ids).bit_length(), min(len(ids).bit_length() + 3, _CACHED_TABLE_BITS))
-    slots = ids.view(np.uint64) * np.uint64(pow(_HASH_MULTIPLIER, round_number + 1, 2**64))
-    slots >>= np.uint64(64 - bits)
-    first = _first_in_slot(np.empty(1 << bits, np.int32), slots.view(np.int64))
-    (lost,) = (_take(ids, first, out=slots.view(np.int64)) != ids).nonzero()
-    first[lost] = _take(lost, _first_by_hashing(_take(ids, lost), round_number + 1))
-    return first
-
-
-def _first_by_buffer(ids: Array, buffer: Array) -> Array:
-    try:
-        return _first_in_slot(buffer, ids)
-    finally:
-        buffer[ids] = -1
-
-
-def _number_on_cpu(ids: Tensor, seeds: int, buffer: Tensor | None) -> Numbering:
-    values = ids.numpy()
-    wide = values.astype(np.int64, copy=False)
-    first = _first_by_hashing(wide) if buffer is None else _first_by_buffer(wide, buffer.numpy())
-    ranks = np.arange(len(values), dtype=values.dtype)
-    (firsts,) = (first == ranks).nonzero()
-    found = len(firsts)
-    ranks[firsts] = np.arange(found, dtype=values.dtype)  # Only the ranks of first appearances are ever read.
-    values[:found] = _take(values, firsts)
-    values[found:] = 0
-    seed_codes, codes = ids.new_empty(seeds), ids.new_empty(len(values) - seeds)
-    _take(ranks, first[:seeds], out=seed_codes.numpy())
-    _take(ranks, first[seeds:], out=codes.numpy())
-    return seed_codes, codes, ids, ids.new_full((), found)
-
-
-def _number_by_sorting(ids: Tensor, seeds: int) -> Numbering:
+def _number_by_sorting(seeds: Tensor, rest: Tensor) -> Numbering:
+    ids = torch.cat([seeds, rest])
     ordered, order = ids.sort(stable=True)
     first = torch.empty_like(order).scatter_(0, order, order[torch.searchsorted(ordered, ordered)])
     is_first = first == torch.arange(ids.shape[0], device=ids.device)
     codes = is_first.cumsum(0).sub_(1).index_select(0, first)
     # The copies of an id all write the same value to the same place.
     uniques = torch.zeros_like(ids).scatter_(0, codes, ids)
-    return codes[:seeds].to(ids.dtype), codes[seeds:].to(ids.dtype, copy=True), uniques, is_first.sum(dtype=ids.dtype)
+    seed_codes, codes = codes[: seeds.shape[0]], codes[seeds.shape[0] :]
+    return seed_codes.to(ids.dtype), codes.to(ids.dtype, copy=True), uniques, is_first.sum(dtype=ids.dtype)
 
 
-def number(ids: Tensor, seeds: int = 0, buffer: Tensor | None = None) -> Numbering:
-    """The codes of the first `seeds` ids, those of the rest, the unique ids padded with zeros, and how many they are.
+def number(seeds: Tensor, rest: Tensor, buffer: Tensor | None = None) -> Numbering:
+    """The codes of `seeds`, those of `rest`, the unique ids padded with zeros, and how many they are.
 
-    `ids` is a vector that nothing else uses: it may become the unique ids. Sorting has no use for `buffer`.
+    Both are vectors of one dtype. Sorting has no use for `buffer`.
     """
-    if ids.is_cpu and type(ids) is Tensor and not is_transforming():
-        return _number_on_cpu(ids, seeds, buffer)
-    return _number_by_sorting(ids, seeds)
+    return _number_on_cpu(seeds, rest, buffer) if are_arrays(seeds, rest) else _number_by_sorting(seeds, rest)
+
+
+def repeat_codes(codes: Tensor, counts: Tensor, total: int) -> Tensor:
+    """`repeat_interleave`, on the CPU without its index of every result. `counts` is known to sum to `total`."""
+    if not are_arrays(codes, counts) or total < _REPEAT_IN_STEPS_FROM:
+        return codes.repeat_interleave(counts, output_size=total)
+    repeated = new_vector(codes, total)
+    values, times, unwritten = array_of(codes), array_of(counts), array_of(repeated)
+    for start in range(0, len(values), _SEEDS_PER_STEP):
+        run = values[start : start + _SEEDS_PER_STEP].repeat(times[start : start + _SEEDS_PER_STEP])
+        unwritten[: len(run)] = run
+        unwritten = unwritten[len(run) :]
+    return repeated

@@ -64,18 +64,23 @@ def _check_ids_fit(ids: torch.Tensor, buffer: torch.Tensor) -> None:
             )
 
 
+def _joined(vectors: Tensors) -> torch.Tensor:
+    return torch.cat(list(vectors)) if len(vectors) > 1 else vectors[0]
+
+
 def _reference(
     x: torch.Tensor, neighbors: Tensors, counts: Tensors, buffer: torch.Tensor | None, asserts: bool
 ) -> Outputs:
-    count = torch.cat(list(counts)) if len(counts) > 1 else counts[0]
+    count = _joined(counts)
     _check_counts(count, neighbors, asserts and not x.is_cpu)
-    ids = torch.cat([x, *neighbors])
+    ids = _joined(neighbors)
     if buffer is not None:
+        _check_ids_fit(x, buffer)
         _check_ids_fit(ids, buffer)
-    seed_codes, src, nodes, num_nodes = numbering.number(ids, x.shape[0], buffer)
+    seed_codes, src, nodes, num_nodes = numbering.number(x, ids, buffer)
     if count.shape[0] > x.shape[0]:
         seed_codes = seed_codes.repeat(count.shape[0] // x.shape[0])
-    return src, seed_codes.repeat_interleave(count, output_size=src.shape[0]), nodes, num_nodes
+    return src, numbering.repeat_codes(seed_codes, count, src.shape[0]), nodes, num_nodes
 
 
 def _unsupported(x: torch.Tensor, neighbors: Tensors, counts: Tensors, *_: object) -> str | None:
