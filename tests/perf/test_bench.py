@@ -53,10 +53,10 @@ def test_a_wrong_result_is_never_timed(device):
     assert "the result of auto differs in 8 of 8 elements" in row.failure
 
 
-def test_rivals_take_turns():
+def test_rivals_take_turns_and_each_follows_itself():
     order = []
     samples = time_on_cpu({name: lambda name=name: order.append(name) for name in "ab"}, rounds=3)
-    assert "".join(order) == "ab" + "ba" + "ab" + "ba"
+    assert "".join(order) == "aabb" * 3
     assert [len(taken.device_us) for taken in samples.values()] == [3, 3]
 
 

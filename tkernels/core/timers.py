@@ -41,14 +41,10 @@ def _wall_us(call: Callable[[], object]) -> float:
 
 def time_on_cpu(calls: Calls, rounds: int) -> dict[str, Samples]:
     samples = {name: Samples() for name in calls}
-    for call in calls.values():
-        call()
-    order = list(calls)
     for _ in range(rounds):
-        # A call inherits the caches and the heap of the one before it, so each takes every place in turn.
-        order = order[1:] + order[:1]
-        for name in order:
-            elapsed = _wall_us(calls[name])
+        for name, call in calls.items():
+            call()  # A call inherits the caches and the heap of the one before it, so each follows itself.
+            elapsed = _wall_us(call)
             samples[name].device_us.append(elapsed)
             samples[name].wall_us.append(elapsed)
     return samples
