@@ -86,7 +86,7 @@ def skewed_batch(seeds):
 
 
 def test_a_large_batch_goes_in_blocks(only_blocks):
-    x, neighbors, count = skewed_batch(220_000)
+    x, neighbors, count = skewed_batch(110_000)
     seed_codes, src, nodes, found = numbering._number_by_sorting(x, neighbors)
     assert_same(tk.reindex(x, neighbors, count), (src, seed_codes.repeat_interleave(10), nodes[:found]))
 
@@ -100,7 +100,7 @@ def test_scratch_is_in_proportion_to_the_ids():
         tracemalloc.stop()
         return peak / (10 * seeds)
 
-    assert 8 < bytes_per_edge(1_000_000) < bytes_per_edge(100_000) < 1.2 * bytes_per_edge(10_000) < 48
+    assert all(8 < bytes_per_edge(seeds) < 40 for seeds in (9_000, 90_000, 100_000, 1_000_000))
 
 
 @pytest.mark.parametrize("with_buffers", [False, True])

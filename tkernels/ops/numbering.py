@@ -16,7 +16,7 @@ Tensor = torch.Tensor
 Numbering = tuple[Tensor, Tensor, Tensor, Tensor]
 
 # From here on whole-array steps miss the cache, and working in blocks is faster.
-_IN_BLOCKS_FROM_IDS = 2**21
+_IN_BLOCKS_FROM_IDS = 2**20
 _REPEAT_IN_STEPS_FROM = 2**16
 _SEEDS_PER_STEP = 4096
 

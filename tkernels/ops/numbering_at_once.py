@@ -11,12 +11,6 @@ _MOST_HASH_ROUNDS = 8
 _CACHED_TABLE_BITS = 17
 
 
-def _first_in_slot(table: Array, slots: Array) -> Array:
-    """The earliest position with each position's slot. Of repeated writes NumPy keeps the last, so go backwards."""
-    table[slots[::-1]] = np.arange(len(slots) - 1, -1, -1, dtype=table.dtype)
-    return take(table, slots).astype(np.intp)
-
-
 def _first_by_hashing(ids: Array, round_number: int = 0) -> Array:
     """Each slot goes to its earliest id. The copies of an id that lost its slot go on together to another round."""
     if len(ids) < _SORT_BELOW or round_number == _MOST_HASH_ROUNDS:
@@ -24,15 +18,19 @@ def _first_by_hashing(ids: Array, round_number: int = 0) -> Array:
         return take(order, ids.searchsorted(ids, sorter=order))
     bits = max(len(ids).bit_length(), min(len(ids).bit_length() + 3, _CACHED_TABLE_BITS))
     slots = hashed(ids, round_number, bits)
-    first = _first_in_slot(np.empty(1 << bits, np.int32), slots)
+    table = np.full(1 << bits, len(ids), np.int32)
+    np.minimum.at(table, slots, np.arange(len(ids), dtype=np.int32))
+    first = take(table, slots).astype(np.intp)
     (lost,) = (take(ids, first, out=slots) != ids).nonzero()
     first[lost] = take(lost, _first_by_hashing(take(ids, lost), round_number + 1))
     return first
 
 
 def _first_by_buffer(ids: Array, buffer: Array) -> Array:
+    """The buffer may be dirty, so it is overwritten. Of repeated writes NumPy keeps the last, so go backwards."""
     try:
-        return _first_in_slot(buffer, ids)
+        buffer[ids[::-1]] = np.arange(len(ids) - 1, -1, -1, dtype=np.int32)
+        return take(buffer, ids).astype(np.intp)
     finally:
         buffer[ids] = -1
 
