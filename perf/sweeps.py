@@ -1,5 +1,6 @@
 """One op at growing sizes, to show where Triton overtakes torch; and the rows of users' own ops."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -54,23 +55,34 @@ def _at_size(function: Callable[..., Any], result_bytes: int) -> Workload:
     return workload(name, f"{units:,} {unit}", function, lambda draw, _: arguments(draw, units), group="sweep")
 
 
-def _sampled_batch(seeds: int, fanout: int) -> Workload:
+def _mildly_skewed_ids(draw: Draw, count: int, nodes: torch.Tensor) -> torch.Tensor:
+    uniform = torch.rand(count, dtype=torch.float64, device=draw.device, generator=draw.generator)
+    return nodes[(uniform**3 * len(nodes)).long()]
+
+
+# What numbering costs depends on how many of the ids are distinct, so it is swept at two skews.
+_SKEWS = {"reindex": ("Zipf", _skewed_ids), "reindex at a mild skew": ("Cubed uniform", _mildly_skewed_ids)}
+
+
+def _sampled_batch(series: str, seeds: int, fanout: int) -> Workload:
+    law, draw_ids = _SKEWS[series]
+
     def build(draw: Draw, sized: Sizer) -> Sequence[Any]:
         nodes = draw.values((_NODES,), int64)
         count = torch.full((seeds,), fanout, dtype=int32, device=draw.device)
-        return nodes[:seeds].clone(), _skewed_ids(draw, seeds * fanout, nodes), count
+        return nodes[:seeds].clone(), draw_ids(draw, seeds * fanout, nodes), count
 
-    shapes = "Zipf draws from 2.4M random int64 ids"
-    return workload(f"reindex, {seeds:,} seeds x {fanout}", shapes, tk.reindex, build, group="sweep")
+    shapes = f"{law} draws from 2.4M random int64 ids"
+    return workload(f"{series}, {seeds:,} seeds x {fanout}", shapes, tk.reindex, build, group="sweep")
 
 
 def sweeps(largest_result_bytes: int) -> Iterator[Workload]:
     """They are never shrunk; sizes that are too large are left out."""
     for function in _SWEPT:
         yield from (_at_size(function, size) for size in _RESULT_BYTES if size <= largest_result_bytes)
-    for seeds, fanout in _SEEDS_AND_FANOUTS:
+    for series, (seeds, fanout) in itertools.product(_SKEWS, _SEEDS_AND_FANOUTS):
         if 4 * seeds * fanout <= largest_result_bytes:
-            yield _sampled_batch(seeds, fanout)
+            yield _sampled_batch(series, seeds, fanout)
 
 
 def examples_of(op: Op) -> Iterator[Workload]:

@@ -59,6 +59,15 @@ def by_op(rows: Iterable[Row]) -> dict[str, list[Row]]:
     return dict(grouped)
 
 
+def by_series(sweeps: Iterable[Row]) -> dict[str, list[Row]]:
+    """An op may have several sweeps, told apart by their names up to the comma."""
+    grouped = defaultdict(list)
+    for row in sweeps:
+        series, comma, _ = row.name.partition(", ")
+        grouped[series if comma else row.op].append(row)
+    return dict(grouped)
+
+
 @dataclass(frozen=True)
 class Score:
     """The geometric mean of some workloads' speed-ups, and how many are a `win`, a `tie` and a `loss`."""

@@ -137,6 +137,16 @@ def test_triton_overtakes_only_where_it_stays_ahead():
     assert figures.overtakes_from(sweep[:2], "device") is None
 
 
+def test_two_sweeps_of_one_op_get_a_chart_each(page_of):
+    rows = [
+        row(f"{series}, {size:,} seeds", 1, 2, "reindex", group="sweep", bytes_moved=size)
+        for series in ("reindex", "reindex at a mild skew")
+        for size in (1000, 2000)
+    ]
+    charts = page_of(run(rows)).charts[0]["sweeps"]
+    assert [chart["data"][0]["x"] for chart in charts] == [[1000, 2000]] * 4  # In device time, then in wall time.
+
+
 def test_goals_show_only_on_the_gpu_and_at_the_size_that_they_were_set_for(page_of):
     def goals(device, scale):
         page = page_of(run([row("a", 10, 20, target=3.0, scale=scale)], device=device, is_gpu=True))
