@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 import tkernels as tk
 from tkernels.testing import assert_same
 
+NEEDS_JIT_TRACE = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 X = torch.arange(12.0).view(3, 4).requires_grad_()
 IMAGE = torch.arange(24.0).view(2, 3, 2, 2).contiguous(memory_format=torch.channels_last).requires_grad_()
 ROWS, PICKS, EDGES = T([2, 0, 2]), T([[2, 0, 1, 1], [0, 0, 2, 1]]), T([1.0, 4.0, 9.0])
@@ -154,7 +155,7 @@ def test_export_with_dynamic_shapes(strict, device, kernels, tmp_path):
     [
         lambda function, args: make_fx(function)(*args),
         lambda function, args: make_fx(function, pre_dispatch=True)(*args),
-        torch.jit.trace,
+        pytest.param(lambda function, args: torch.jit.trace(function, args), marks=NEEDS_JIT_TRACE),
     ],
     ids=["make_fx", "pre_dispatch", "jit"],
 )

@@ -7,6 +7,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tkernels.core import torch_internals as internals
 
+NEEDS_JIT_TRACE = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
+
 
 def noted_during(run, probe):
     seen = []
@@ -30,7 +32,7 @@ def within(context):
         (within(lambda: torch.device("cpu")), False, False),
         (lambda function, x: torch.func.vmap(function)(x), True, True),
         (within(forward_ad.dual_level), True, True),
-        (torch.jit.trace, True, False),
+        pytest.param(lambda function, x: torch.jit.trace(function, x), True, False, marks=NEEDS_JIT_TRACE),
         (lambda function, x: torch.fx.symbolic_trace(function), True, False),
         (within(torch.overrides.BaseTorchFunctionMode), True, False),
     ],
