@@ -4,7 +4,7 @@ import numpy as np
 
 from tkernels.ops.host_arrays import Array, hashed, take
 
-_BLOCK = 2**16
+_BLOCK = 2**15
 # Distinct ids, as many as the first level has slots, need about eight.
 _LEVELS = 10
 
