@@ -20,11 +20,12 @@ def take(input: Shaped, dim: int, index: Shaped) -> TensorMeta:
     """Whole slices along `dim`, whose place the index's shape takes. Every framework's row gather is a case of it."""
     require_tensor("input", input)
     require_index("index", index, RuntimeError)
-    shape = input.shape
-    if len(shape) == 0:
+    shape = [*input.shape]
+    if not shape:
         raise ValueError("input must have at least one dimension to gather along, but is 0-D")
     dim = wrap_dim(dim, len(shape))
-    return TensorMeta((*shape[:dim], *index.shape, *shape[dim + 1 :]), input.dtype)
+    shape[dim : dim + 1] = index.shape
+    return TensorMeta(shape, input.dtype)
 
 
 def index_select(input: Shaped, dim: int, index: Shaped) -> TensorMeta:

@@ -68,6 +68,8 @@ def as_int(name: str, value: Any) -> int:
 
 def wrap_dim(dim: int, rank: int, name: str = "dim") -> int:
     """`dim` counted from the front. As in torch, a 0-D tensor takes 0 and -1."""
+    if type(dim) is int and 0 <= dim < rank:
+        return dim
     dim = as_int(name, dim)
     bound = rank or 1
     if not -bound <= dim < bound:

@@ -69,9 +69,10 @@ class TensorMeta:
     @property
     def memory_format(self) -> torch.memory_format:
         """The format in which torch allocates a tensor of this layout."""
-        if self.layout is Layout.NHWC and len(self.shape) == 4:
+        rank = len(self.shape)
+        if rank == 4 and self.layout is Layout.NHWC:
             return torch.channels_last
-        if self.layout is Layout.NDHWC and len(self.shape) == 5:
+        if rank == 5 and self.layout is Layout.NDHWC:
             return torch.channels_last_3d
         return torch.contiguous_format
 

@@ -106,11 +106,9 @@ def test_a_replay_launches_just_what_the_launcher_would(op, monkeypatch):
     args = op.inputs(keys.shrink(op.examples[0], 2**20), CPU, 0)
     memory = {}
 
-    def same_memory_each_call(shape, *, dtype, **_):
+    def same_memory_each_call(size, *, dtype, **_):
         # With the same addresses for outputs and scratch, the two calls' arguments must be equal outright.
-        return memory.setdefault(
-            (len(allocated), tuple(shape), dtype), allocated.append(0) or empty(shape, dtype=dtype)
-        )
+        return memory.setdefault((len(allocated), tuple(size), dtype), allocated.append(0) or empty(size, dtype=dtype))
 
     with standin() as gpu, tk.backend("triton"):
         for _ in range(2):
@@ -162,10 +160,43 @@ def test_the_cached_kernel_is_always_the_one_that_triton_would_pick(target):
         for call in calls:
             reload_tables()
             gpu.compiled.clear()
+            gpu.shortcuts.clear()
             picked.append(run(call))
         assert len(set(picked)) > 4
         for at in random.Random(0).choices(range(len(calls)), k=150):
             assert run(calls[at]) is picked[at]
+            reload_tables()  # As for a new length, which no replay serves.
+            assert run(calls[at]) is picked[at]
+
+
+@pytest.mark.parametrize("function", [lambda x, at: tk.index_select(x, 0, at), lambda x, at: tk.bucketize(at, x)])
+def test_a_new_length_gets_tritons_pick_where_only_the_leading_arguments_differ(function):
+    """Each group shares a geometry, and differs in a dtype, an alignment, or a count that needs 64 bits."""
+    source, zeros = torch.empty(8, dtype=torch.int8), torch.zeros(40, dtype=torch.int64)
+    small = [zeros[:32], zeros[1:32], zeros.int()[:32], zeros.int()[1:18]]
+    large = [zeros[:1].expand(length) for length in (2**31 - 1, 2**31)]
+
+    def compiled_for(index):
+        function(source, index)
+        return gpu.launches[-1].compiled
+
+    with standin() as gpu, tk.backend("triton"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gpu, "empty", lambda meta, where: torch.empty(1, dtype=meta.dtype).expand(meta.shape))
+        cached = [compiled_for(index) for index in small + large]
+        assert len(set(cached)) == len(gpu.shortcuts) == 4
+        for index, kernel in zip(small + large, cached, strict=True):
+            reload_tables()
+            gpu.compiled.clear()
+            gpu.shortcuts.clear()
+            assert compiled_for(index) is kernel
+
+
+def test_the_shortcuts_are_bounded(monkeypatch):
+    monkeypatch.setattr("tkernels.core.launches.MAX_SHORTCUTS", 4)
+    with standin() as gpu, tk.backend("triton"):
+        for rows in range(2, 20):
+            tk.index_select(torch.empty(rows, 4), 0, torch.zeros(5, dtype=torch.int64))
+            assert 0 < len(gpu.shortcuts) <= 4
 
 
 def test_the_caches_are_bounded():

@@ -31,6 +31,8 @@ class Device:
     # For each kernel and warp count: Triton's specialiser, and the compiled variants by what it returns. It holds
     # only what Triton's own cache holds too.
     compiled: dict[tuple[int, int], tuple[Any, Any]] = {}  # noqa: RUF012 (each GPU has its own; here it stays empty)
+    # Where calls are replayed: those variants again, by a key that is cheaper to make. See `launches.launch_over`.
+    shortcuts: dict[tuple[Any, ...], Callable[..., None] | None]
 
     def calling(self, tensors: Sequence[torch.Tensor]) -> AbstractContextManager[object]:
         """The context in which one op, given these tensors, allocates and launches."""
@@ -38,7 +40,8 @@ class Device:
 
     def empty(self, meta: TensorMeta, where: torch.device, *, scratch: bool = False) -> torch.Tensor:
         """Memory for an output, or for scratch, which need not be written in full."""
-        return torch.empty(meta.shape, dtype=meta.dtype, device=where, memory_format=meta.memory_format)
+        # torch parses `size=` faster than a positional tuple.
+        return torch.empty(size=meta.shape, dtype=meta.dtype, device=where, memory_format=meta.memory_format)
 
     def reach(self, tensor: torch.Tensor) -> None:
         """Be told of a tensor that a launcher made by itself and will pass by address."""
@@ -66,7 +69,7 @@ class Gpu(Device):
 
     def __init__(self, index: int, model: str, arch: str, runtime: GpuRuntime) -> None:
         self.index, self.model, self.arch, self.runtime = index, model, arch, runtime
-        self.compiled = {}
+        self.compiled, self.shortcuts = {}, {}
         is_too_old = arch.startswith("sm_") and int(arch[3:]) < 80
         self.not_for_auto = "the kernels are untested before sm_80" if is_too_old else None
         # On ROCm, Triton also specialises on the size of a tensor's storage, which a call's signature lacks.

@@ -24,6 +24,7 @@ ADDRESS_BIAS = 2**62 + 1
 # `debug` keeps device asserts. No kernel does float arithmetic, but Triton warns unless fusion is chosen explicitly.
 _OPTIONS = {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": False}
 _NEVER_LAUNCHED: tuple[Any, Any] = (None, None)
+MAX_SHORTCUTS = 1024
 
 
 class _TracedAddress(int):
@@ -91,7 +92,7 @@ class Replay:
     def __call__(self, pointers: list[int], stream: int) -> list[torch.Tensor]:
         allocated = []
         for shape, dtype, memory_format in self._allocations:
-            tensor = torch.empty(shape, dtype=dtype, device=self._where, memory_format=memory_format)
+            tensor = torch.empty(size=shape, dtype=dtype, device=self._where, memory_format=memory_format)
             allocated.append(tensor)
             pointers.append(tensor.data_ptr())
         for noted in self._launches:
@@ -146,8 +147,8 @@ def temporary(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def launch(kernel: Any, programs: int, *args: Any, num_warps: int) -> None:
-    """Launch `programs` programs, with every argument given by position."""
+def launch(kernel: Any, programs: int, *args: Any, num_warps: int) -> Callable[..., None] | None:
+    """Launch `programs` programs, with every argument given by position. On a GPU, return the compiled launcher."""
     device, trace = current_call.device, current_call.trace
     plain = args
     if trace is not None:
@@ -157,7 +158,7 @@ def launch(kernel: Any, programs: int, *args: Any, num_warps: int) -> None:
         )
     # Keyed on what Triton's own binder says of the arguments, so a hit is the kernel that Triton would pick.
     specialise, variants = device.compiled.get((id(kernel), num_warps), _NEVER_LAUNCHED)
-    run = variants.get(specialise(plain)) if variants else None
+    run: Callable[..., None] | None = variants.get(specialise(plain)) if variants else None
     if run is not None:
         run(programs, device.stream(), plain)
     else:
@@ -168,3 +169,32 @@ def launch(kernel: Any, programs: int, *args: Any, num_warps: int) -> None:
             run = variants[specialise(plain)] = triton_internals.launcher_of(compiled)
     if trace is not None and run is not None:
         trace.note_launch(run, programs, args)
+    return run
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Geometry:
+    """The last arguments of one kernel, which batches of many lengths share. It is known by identity, so cache it."""
+
+    args: tuple[Any, ...]
+
+
+def launch_over(geometry: Geometry, kernel: Any, programs: int, leading: tuple[Any, ...], num_warps: int) -> None:
+    """`launch`, without asking Triton about `geometry` again. `leading` holds tensors and ints below 2^63.
+
+    Of these a `language.kernel` is specialised on dtypes and integer widths alone, wherever a device replays.
+    """
+    device, args = current_call.device, leading + geometry.args
+    if not device.replays or current_call.trace is not None:
+        launch(kernel, programs, *args, num_warps=num_warps)
+        return
+    identity = [geometry, num_warps]
+    for arg in leading:
+        identity.append(-(2**31) <= arg < 2**31 if type(arg) is int else arg.dtype)
+    run = device.shortcuts.get(tuple(identity))
+    if run is not None:
+        run(programs, device.stream(), args)
+        return
+    if len(device.shortcuts) >= MAX_SHORTCUTS:
+        device.shortcuts.clear()
+    device.shortcuts[tuple(identity)] = launch(kernel, programs, *args, num_warps=num_warps)

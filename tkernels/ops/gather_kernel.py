@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from enum import IntEnum
 from functools import lru_cache
-from typing import Any
 
 import torch
 
 from tkernels.core.keys import Key
 from tkernels.core.language import Value, Values, kernel, tl
-from tkernels.core.launches import address, launch
+from tkernels.core.launches import Geometry, address, launch_over
 from tkernels.core.routing import LAUNCH_BOUND, LAUNCH_BOUND_BYTES
 from tkernels.core.space import Config, Space
 from tkernels.ops.addressing import (
@@ -115,7 +114,7 @@ def _geometry(
     itemsize: int,
     misalignment: int,
     block: int,
-) -> tuple[int, tuple[Any, ...]]:
+) -> tuple[int, Geometry]:
     """The elements in a vector, and the kernel's arguments after `count`."""
     sizes, source_steps, index_steps = zip(*collapse(shape, source_strides, index_strides), strict=True)
     elements = 1
@@ -131,7 +130,7 @@ def _geometry(
     for size, step in zip(axis_sizes, axis_steps, strict=True):
         source_reach += size * (step or 1)
     index_reach = reach_of(sizes, index_steps, block) + len(axis_sizes) * component_stride
-    return elements, (
+    arguments = (
         tuple(map(divisor, sizes[:-1])),
         hide(source_steps),
         hide(index_steps),
@@ -144,6 +143,7 @@ def _geometry(
         integer_for(max(source_reach, index_reach)),
         block,
     )
+    return elements, Geometry(arguments)
 
 
 def launch_gather(
@@ -165,7 +165,7 @@ def launch_gather(
     if shape and index_strides[0]:
         # The number of picks changes with every batch, and the geometry needs only a bound on it.
         shape = (next_power_of_2(shape[0]), *shape[1:])
-    elements, arguments = _geometry(
+    elements, geometry = _geometry(
         shape,
         source_strides,
         index_strides,
@@ -178,5 +178,5 @@ def launch_gather(
         block,
     )
     count = out.numel() // elements
-    programs, warps = ceil_div(count, block), config["num_warps"]
-    launch(_gather_kernel, programs, address(out), address(source), index, count, *arguments, num_warps=warps)
+    leading = (address(out), address(source), index, count)
+    launch_over(geometry, _gather_kernel, ceil_div(count, block), leading, config["num_warps"])

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import Any
 
 import torch
 
 from tkernels.core.keys import Key
 from tkernels.core.language import TRITON_DTYPES, Value, Values, device_function, kernel, tl
-from tkernels.core.launches import launch
+from tkernels.core.launches import Geometry, launch_over
 from tkernels.core.routing import LAUNCH_BOUND, LAUNCH_BOUND_BYTES
 from tkernels.core.space import Config, Space
 from tkernels.ops.addressing import (
@@ -209,7 +208,7 @@ def _geometry(
     right: bool,
     method: str,
     block: int,
-) -> tuple[Any, ...]:
+) -> Geometry:
     """The kernel's arguments from `length` on. The last two are the tile's rows and queries."""
     batch = len(table_strides) - 1
     row_dims = collapse(shape[:batch], strides[:batch], table_strides[:batch])
@@ -223,7 +222,7 @@ def _geometry(
         reach_of(row_sizes, table_row_steps, 0) + (length + 2 * block) * (table_strides[-1] or 1),
         (rows + tile_rows - 1) * queries + block,
     )
-    return (
+    arguments = (
         length,
         table_strides[-1],
         tuple(map(divisor, row_sizes[:-1])),
@@ -238,6 +237,7 @@ def _geometry(
         tile_rows,
         tile_queries,
     )
+    return Geometry(arguments)
 
 
 def launch_search(config: Config, out: torch.Tensor, table: torch.Tensor, values: torch.Tensor, right: bool) -> None:
@@ -248,17 +248,15 @@ def launch_search(config: Config, out: torch.Tensor, table: torch.Tensor, values
     # The first size changes with every batch, and the geometry needs only a bound on it.
     bound = (next_power_of_2(shape[0]), *shape[1:]) if shape else shape
     method, block = config["METHOD"], config["BLOCK"]
-    arguments = _geometry(bound, values.stride(), table_strides, table.shape[-1], common, right, method, block)
-    query_tiles = ceil_div(queries, arguments[-1])
-    launch(
-        _search_kernel,
-        ceil_div(rows, arguments[-2]) * query_tiles,
+    geometry = _geometry(bound, values.stride(), table_strides, table.shape[-1], common, right, method, block)
+    tile_rows, tile_queries = geometry.args[-2:]
+    query_tiles = ceil_div(queries, tile_queries)
+    leading = (
         out,
         values.view(torch.uint8) if values.dtype is torch.bool else values,
         table.view(torch.uint8) if table.dtype is torch.bool else table,
         rows,
         queries,
         query_tiles,
-        *arguments,
-        num_warps=config["num_warps"],
     )
+    launch_over(geometry, _search_kernel, ceil_div(rows, tile_rows) * query_tiles, leading, config["num_warps"])
