@@ -43,8 +43,8 @@ def require_rank(name: str, value: Shaped, rank: int) -> None:
 
 
 def require_index(name: str, value: Shaped, error: type[Exception] = TypeError) -> None:
-    require_tensor(name, value)
-    if value.dtype not in INDEX_DTYPES:
+    if not isinstance(value, _SHAPED) or value.dtype not in INDEX_DTYPES:
+        require_tensor(name, value)
         raise error(f"{name} must be int32 or int64, not {value.dtype}")
 
 

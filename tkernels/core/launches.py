@@ -124,7 +124,7 @@ def address(tensor: torch.Tensor, offset: int = 0) -> int:
 
     Unlike a tensor, it tells Triton neither a dtype nor an alignment, and so needs no compile for each of them.
     """
-    value = 2 * (tensor.data_ptr() + offset * tensor.itemsize) + ADDRESS_BIAS
+    value = 2 * (tensor.data_ptr() + (offset and offset * tensor.itemsize)) + ADDRESS_BIAS
     if current_call.trace is None:
         return value
     traced = _TracedAddress(value)

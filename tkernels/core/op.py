@@ -126,9 +126,10 @@ class Op(Declaration):
         backend = current_backend()
         if backend == "torch":
             raise Declined("the backend is torch")
-        first = args[0][0] if args and type(args[0]) is list and args[0] else args[0] if args else None
-        if type(first) is torch.Tensor and first.is_cpu and placement.on_cpu is None and backend == "auto":
-            raise Declined(why_no_device(first))  # The CPU path should not pay for a signature.
+        if backend == "auto" and args and placement.on_cpu is None:
+            first = args[0][0] if type(args[0]) is list and args[0] else args[0]
+            if type(first) is torch.Tensor and first.is_cpu:
+                raise Declined(why_no_device(first))  # The CPU path should not pay for a signature.
         signature: list[Any] = []
         tensors: list[torch.Tensor] = []
         pointers: list[int] = []

@@ -161,12 +161,12 @@ def launch_gather(
     The index found at a position chooses along the `axes` of `source`; for several, the index's last dimension lists
     one component for each.
     """
-    shape, block, axis_steps = tuple(out.shape), config["BLOCK"], source.stride()[axes]
+    shape, block, axis_steps = [*out.shape], config["BLOCK"], source.stride()[axes]
     if shape and index_strides[0]:
         # The number of picks changes with every batch, and the geometry needs only a bound on it.
-        shape = (next_power_of_2(shape[0]), *shape[1:])
+        shape[0] = next_power_of_2(shape[0])
     elements, geometry = _geometry(
-        shape,
+        tuple(shape),
         source_strides,
         index_strides,
         tuple(source.shape)[axes],

@@ -10,6 +10,7 @@ from tkernels.core.op import op
 from tkernels.core.space import Config
 from tkernels.ops import gather_kernel
 from tkernels.ops.addressing import WIDEST_ACCESS
+from tkernels.ops.gather_kernel import Strides
 from tkernels.ops.samples import Draw, access_name, as_signed, has_few_torch_ops, size_in, source_rows, width_in
 from tkernels.shapes import TensorMeta
 from tkernels.shapes.gathers import take
@@ -73,6 +74,15 @@ def _prefer_torch(key: Key, bytes_moved: int) -> str | None:
     return gather_kernel.prefer_torch(key, bytes_moved)
 
 
+@lru_cache(maxsize=1024)
+def _walk(strides: Strides, dim: int, index_strides: Strides) -> tuple[Strides, Strides, slice]:
+    """How far the source and the index move for each dimension of the output, and the axis that is picked along."""
+    dim %= len(strides)
+    before, after = strides[:dim], strides[dim + 1 :]
+    in_source = before + (0,) * len(index_strides) + after
+    return in_source, (0,) * len(before) + index_strides + (0,) * len(after), slice(dim, dim + 1)
+
+
 def _example(dtype: str, layout: str, access: str, outer: int, rows: int, picks: int, width: int) -> Key:
     return {
         "dtype": dtype,
@@ -103,9 +113,5 @@ def _example(dtype: str, layout: str, access: str, outer: int, rows: int, picks:
 def index_select(
     config: Config, out: torch.Tensor, input: torch.Tensor, dim: int, index: torch.Tensor, wraps: bool
 ) -> None:
-    strides = input.stride()
-    dim %= len(strides)
-    before, after = strides[:dim], strides[dim + 1 :]
-    source_strides = before + (0,) * index.ndim + after
-    index_strides = (0,) * len(before) + index.stride() + (0,) * len(after)
-    gather_kernel.launch_gather(config, out, input, index, source_strides, index_strides, slice(dim, dim + 1), wraps)
+    source_strides, index_strides, axis = _walk(input.stride(), dim, index.stride())
+    gather_kernel.launch_gather(config, out, input, index, source_strides, index_strides, axis, wraps)
