@@ -9,6 +9,7 @@ from tkernels.core import keys, modules
 from tkernels.core.op import registry
 
 SOURCE = '''
+import functools
 import triton
 import triton.language as tl
 import tkernels as tk
@@ -28,12 +29,17 @@ def kernel(out, EVEN: tl.constexpr):
         # Only now is it known.
         tl.store(out, scaled(value))
 
+@functools.lru_cache
+def programs():
+    return 7
+
 def unrelated():
     return 5
 
 @tk.op(meta=None, reference=None, space=tk.Space(), default={}, key=None, inputs=None, bytes_moved=None)
 def declared(config, out):
     kernel[(1,)](out)
+    kernel[(programs(),)](out)
 '''
 _numbers = itertools.count()
 
@@ -62,6 +68,7 @@ def load(tmp_path, monkeypatch):
         ("constexpr(2)", "constexpr(3)", True),
         ("        tl.store", "    tl.store", True),
         ("(1,)", "(2,)", True),
+        ("return 7", "return 8", True),
     ],
 )
 def test_the_kernel_hash_follows_the_code_and_not_its_prose(load, old, new, is_stale):

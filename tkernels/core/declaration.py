@@ -105,6 +105,8 @@ def _sources(function: Callable[..., Any], seen: set[Callable[..., Any]]) -> Ite
             yield f"{name} = {value}"
         while isinstance(value, triton.KernelInterface) and python_function(value) is None and hasattr(value, "fn"):
             value = value.fn  # Under `triton.heuristics`.
+        if hasattr(value, "cache_clear"):
+            value = inspect.unwrap(value)
         is_helper = inspect.isfunction(value) and f"{value.__module__}.".startswith(f"{package}.")
         found = value if is_helper else python_function(value)
         if found is not None and found not in seen and not found.__module__.startswith("triton."):
