@@ -1,5 +1,6 @@
 import mmap
 import tracemalloc
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,7 @@ def test_a_large_batch_goes_in_blocks(only_blocks):
 
 
 def test_scratch_is_in_proportion_to_the_ids():
+    @cache
     def bytes_per_edge(seeds):
         args = skewed_batch(seeds)
         tracemalloc.start()  # It sees NumPy's memory, which is all but the results.
@@ -101,6 +103,8 @@ def test_scratch_is_in_proportion_to_the_ids():
         return peak / (10 * seeds)
 
     assert all(8 < bytes_per_edge(seeds) < 40 for seeds in (9_000, 90_000, 100_000, 1_000_000))
+    for seeds in (9_000, 20_000, 100_000):  # Within each way of numbering, and from one to the other.
+        assert 8 < bytes_per_edge(10 * seeds) < 1.2 * bytes_per_edge(seeds) < 48
 
 
 @pytest.mark.parametrize("with_buffers", [False, True])
