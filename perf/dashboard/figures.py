@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from statistics import geometric_mean
@@ -52,20 +52,20 @@ def rows_in(run: Results, group: str) -> list[Row]:
     return [row for row in run.rows if row.group == group]
 
 
-def by_op(rows: Iterable[Row]) -> dict[str, list[Row]]:
+def _grouped(rows: Iterable[Row], name_of: Callable[[Row], str]) -> dict[str, list[Row]]:
     grouped = defaultdict(list)
     for row in rows:
-        grouped[row.op].append(row)
+        grouped[name_of(row)].append(row)
     return dict(grouped)
+
+
+def by_op(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    return _grouped(rows, lambda row: row.op)
 
 
 def by_series(sweeps: Iterable[Row]) -> dict[str, list[Row]]:
     """An op may have several sweeps, told apart by their names up to the comma."""
-    grouped = defaultdict(list)
-    for row in sweeps:
-        series, comma, _ = row.name.partition(", ")
-        grouped[series if comma else row.op].append(row)
-    return dict(grouped)
+    return _grouped(sweeps, lambda row: row.name.partition(", ")[0] if ", " in row.name else row.op)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_map_only
 import tkernels as tk
 from tkernels.testing import assert_same
 
+NEEDS_JIT_TRACE = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
+
 
 def torchs(name):
     # Not `torch.index_select`, which PyG replaces when another test imports it.

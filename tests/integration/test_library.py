@@ -4,7 +4,7 @@ from math import inf
 
 import pytest
 import torch
-from against_torch import moved
+from against_torch import NEEDS_JIT_TRACE, moved
 from functorch.compile import make_boxed_func
 from torch import tensor as T
 from torch._dynamo.backends.common import aot_autograd
@@ -16,7 +16,6 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 import tkernels as tk
 from tkernels.testing import assert_same
 
-NEEDS_JIT_TRACE = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 X = torch.arange(12.0).view(3, 4).requires_grad_()
 IMAGE = torch.arange(24.0).view(2, 3, 2, 2).contiguous(memory_format=torch.channels_last).requires_grad_()
 ROWS, PICKS, EDGES = T([2, 0, 2]), T([[2, 0, 1, 1], [0, 0, 2, 1]]), T([1.0, 4.0, 9.0])

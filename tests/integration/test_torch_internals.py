@@ -2,12 +2,11 @@
 
 import pytest
 import torch
+from against_torch import NEEDS_JIT_TRACE
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from tkernels.core import torch_internals as internals
-
-NEEDS_JIT_TRACE = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 
 
 def noted_during(run, probe):
