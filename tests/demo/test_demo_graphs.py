@@ -149,7 +149,7 @@ def test_two_long_lines_are_the_sources_and_the_targets(tmp_path):
         (b"ann,bob\nbob,eve\n", "could not convert string 'bob'"),
         (b"0,1,2\n1,2,0\n", "two edges, or the sources and the targets"),
         (b"0,5,6\n1,6,7\n2,7,5\n", "sources or row numbers"),
-        (gzip.compress(b"0,1\n" * 9)[:-9], "cut short"),
+        (gzip.compress(b"0,1\n" * 9, mtime=0)[:-9], "cut short"),
         (b"\x89HDF\r\n\0\0\1", "not text"),
     ],
 )
