@@ -7,7 +7,6 @@ import torch
 from tkernels.core import keys
 from tkernels.core.context import context_with
 from tkernels.core.keys import Key
-from tkernels.core.modules import is_built_in
 from tkernels.core.op import Op
 
 LARGEST_SIZE = 2**40
@@ -19,8 +18,8 @@ _PROBE_SIZE = 37
 
 def _check_limits(op: Op, key: Key) -> None:
     for name, value in key.items():
-        limit = MOST_TENSORS.get(name, LARGEST_SIZE) if is_built_in(op) else LARGEST_SIZE
-        if type(value) is int and (value > limit or (is_built_in(op) and value < 0)):
+        limit = MOST_TENSORS.get(name, LARGEST_SIZE) if op.is_built_in else LARGEST_SIZE
+        if type(value) is int and (value > limit or (op.is_built_in and value < 0)):
             raise ValueError(f"the key's {name} is {value}, but must lie between 0 and {limit:,}")
 
 
@@ -74,12 +73,12 @@ def reachable(op: Op, key: Key) -> Key:
     try:
         found = _key_of_inputs(op, small)
     except Exception:
-        if is_built_in(op) or (example and example.keys() - key.keys()):
+        if op.is_built_in or (example and example.keys() - key.keys()):
             raise
         return key  # A user's op may take no inputs this small.
     for name in key.keys() ^ found.keys():
         raise ValueError(f"the key has {'an unknown field' if name in key else 'no field'} {name!r}")
-    if is_built_in(op):  # A user's `inputs` may ignore a layout that real calls do have.
+    if op.is_built_in:  # A user's `inputs` may ignore a layout that real calls do have.
         _check_words(op, key, found)
     rounded = [name for name in sizes if found[name] == keys.bucket(int(found[name]))]
     return key | {name: keys.bucket(sizes[name]) for name in rounded}

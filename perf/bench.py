@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 
-from tkernels.core.modules import is_built_in
 from tkernels.core.op import Op
 from tkernels.core.optional_triton import HAS_TRITON
 from tkernels.perf import host_time, runner, sweeps
@@ -51,7 +50,7 @@ class Settings:
     def workloads(self, ops: Sequence[Op]) -> list[Workload]:
         """The most telling first: the workloads, then the sweeps."""
         names = {op.name for op in ops}
-        own = [workload for op in ops if not is_built_in(op) for workload in sweeps.examples_of(op)]
+        own = [workload for op in ops if not op.is_built_in for workload in sweeps.examples_of(op)]
         swept = sweeps.sweeps(_MIB if self.quick else self.memory_bytes // (4 if self.device.type == "cpu" else 16))
         return [each for each in (*WORKLOADS, *own, *swept) if each.op in names and self.only in each.name]
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tkernels.ops.graphs import draws
-from tkernels.ops.graphs.graph import Graph
+from tkernels.ops.sampling import draws
+from tkernels.ops.sampling.graph import Graph
 
 # Times lie from 0 up to this.
 TIME_SPAN = 2**20

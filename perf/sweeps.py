@@ -12,9 +12,9 @@ import tkernels as tk
 from tkernels.core import keys
 from tkernels.core.declaration import Example
 from tkernels.core.op import Op
+from tkernels.ops.pooling.gather_backward import gather_backward
+from tkernels.ops.pooling.random_bags import whole_numbers
 from tkernels.ops.random_inputs import Draw
-from tkernels.ops.reductions.gather_backward import gather_backward
-from tkernels.ops.reductions.random_bags import whole_numbers
 from tkernels.perf.baselines import sparse_embeddings
 from tkernels.perf.cases import Sizer, Workload
 from tkernels.perf.sampling_workloads import sampling_sweep

@@ -8,9 +8,9 @@ import torch
 from torch import bfloat16, float16, float32, int32, int64
 
 import tkernels as tk
+from tkernels.ops.pooling.gather_backward import gather_backward
+from tkernels.ops.pooling.random_bags import offsets_of, whole_numbers
 from tkernels.ops.random_inputs import Draw
-from tkernels.ops.reductions.gather_backward import gather_backward
-from tkernels.ops.reductions.random_bags import offsets_of, whole_numbers
 from tkernels.perf import baselines
 from tkernels.perf.cases import Sizer, Workload
 from tkernels.perf.sampling_workloads import SAMPLING_WORKLOADS

@@ -15,9 +15,8 @@ os.environ["TKERNELS_TUNING_DIR"] = _tables.name
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
 
 import tkernels as tk  # noqa: E402
-from tkernels.core import triton_internals  # noqa: E402
 from tkernels.core.op import registry, reload_tables  # noqa: E402
-from tkernels.testing import execute  # noqa: E402
+from tkernels.testing import execute, triton_internals  # noqa: E402
 
 HAS_GPU = torch.cuda.is_available()
 SHARED = Path(__file__).parents[2] / "shared"

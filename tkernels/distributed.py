@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from tkernels.language import ceil_div
 from tkernels.ops.gathers.index_select import index_select_op
-from tkernels.ops.graphs.factorize import factorize
+from tkernels.ops.numbering.factorize import factorize
 from tkernels.ops.searches.bucketize import bucketize
 from tkernels.shapes.sizes import INDEX_DTYPES
 

@@ -8,9 +8,9 @@ from tkernels.core.torch_internals import hidden_from_dynamo
 from tkernels.ops.concats.cat import cat
 from tkernels.ops.gathers.gather_nd import gather_nd as gather_nd_op
 from tkernels.ops.gathers.index_select import index_select_op
-from tkernels.ops.graphs.graph import unread_graph
-from tkernels.ops.graphs.reindex import reindex
-from tkernels.ops.graphs.sampling import draw_random_seed, sample_hop
+from tkernels.ops.numbering.reindex import reindex
+from tkernels.ops.sampling.graph import unread_graph
+from tkernels.ops.sampling.sample_neighbors import draw_random_seed, sample_hop
 from tkernels.ops.searches.bucketize import bucketize_op
 from tkernels.shapes import dialects, infermeta
 from tkernels.shapes.sampling import checked_fanout

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from tkernels.core.modules import is_built_in
 from tkernels.core.op import Op
 from tkernels.core.space import Config
 from tkernels.testing import KernelFacts, execute
@@ -66,7 +65,7 @@ def _are_independent(op: Op, launches: Sequence[ExecutedLaunch]) -> bool:
 
     A built-in op that launches one kernel many times gives each launch its own part of the output.
     """
-    return len(launches) == 1 or (is_built_in(op) and len({launch.name for launch in launches}) == 1)
+    return len(launches) == 1 or (op.is_built_in and len({launch.name for launch in launches}) == 1)
 
 
 def _spread(count: int) -> Programs:

@@ -10,7 +10,7 @@ from torch import Tensor
 import tkernels as tk
 from tkernels.core.arguments import tensors_in
 from tkernels.core.keys import dtype_name
-from tkernels.ops.graphs.samples import Sample
+from tkernels.ops.sampling.samples import Sample
 from tkernels.perf import sampling_baseline
 from tkernels.perf.cases import Case
 from tkernels.perf.demo.graphs import Dataset

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from tkernels.core.files import FileError
-from tkernels.ops.graphs.graph import Graph
 from tkernels.ops.random_inputs import Draw
+from tkernels.ops.sampling.graph import Graph
 from tkernels.perf.demo.graph_files import Array, read_arrays
 from tkernels.perf.sampling_workloads import power_law_graph
 

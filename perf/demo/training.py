@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import tkernels as tk
-from tkernels.ops.graphs.samples import Sample
+from tkernels.ops.sampling.samples import Sample
 from tkernels.perf.demo.batches import DEGREE_BOUNDARIES, mini_batch, seeds_within
 from tkernels.perf.demo.graphs import Dataset
 

@@ -16,10 +16,10 @@ import triton
 import triton.language as tl
 
 import tkernels as tk
-from tkernels.core import triton_internals
 from tkernels.core.devices import cpu_tensors_on, device_of
 from tkernels.core.op import registry
 from tkernels.core.timers import Samples
+from tkernels.testing import triton_internals
 from tkernels.testing.simulator import Simulation
 
 MODEL = "Pretend GPU"

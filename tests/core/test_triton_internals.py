@@ -9,6 +9,7 @@ import triton.language as tl
 from tkernels.core import triton_internals
 from tkernels.testing import simulate, standin
 from tkernels.testing.simulator import _ACCESSES
+from tkernels.testing.triton_internals import builder
 
 
 @triton.jit
@@ -19,10 +20,10 @@ def total_kernel(out_ptr, in_ptr, count, BLOCK: tl.constexpr):
 
 def test_the_builders_accesses_take_their_pointer_and_mask_where_expected():
     for method, (_, pointer_at, mask_at) in _ACCESSES.items():
-        names = list(inspect.signature(getattr(triton_internals.builder, method)).parameters)
+        names = list(inspect.signature(getattr(builder, method)).parameters)
         assert names[pointer_at] in ("ptr", "ptrs"), method
         assert "mask" not in names if mask_at is None else names[mask_at] == "mask", method
-    assert list(inspect.signature(triton_internals.builder.binary_op).parameters) == ["lhs", "rhs", "op"]
+    assert list(inspect.signature(builder.binary_op).parameters) == ["lhs", "rhs", "op"]
 
 
 def test_interpreting_restores_the_language():

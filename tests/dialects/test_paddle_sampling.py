@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tkernels as tk
-from tkernels.ops.graphs import sampling
+from tkernels.ops.sampling import sample_neighbors as sampling
 
 ROW = torch.tensor([3, 7, 0, 9, 1, 4, 2, 9, 3, 9, 1, 9, 7])
 COLPTR = torch.tensor([0, 2, 4, 5, 6, 7, 9, 11, 11, 13, 13])

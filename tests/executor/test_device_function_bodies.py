@@ -1,9 +1,12 @@
 """No two different calls of a device function may share a body.
 
-Triton names a body by its function and its flattened argument types; core/triton_internals.py adds what that omits.
+Triton names a body by its function and its flattened argument types; core/triton_mend.py adds what that omits.
 """
 
 import collections
+import subprocess
+import sys
+import threading
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ import triton
 import triton.language as tl
 
 import tkernels as tk
+from tkernels.core.triton_mend import mended
 from tkernels.testing import assert_same, execute
 
 
@@ -42,7 +46,7 @@ def call_twice(out_ptr, first, second, FIRST: tl.constexpr, SECOND: tl.constexpr
 
 def results(first_function, first, second_function, second):
     out = torch.empty(2, dtype=torch.int32)
-    with execute():
+    with execute(), mended:
         call_twice[(1,)](out, first, second, first_function, second_function)
     return out.tolist()
 
@@ -157,6 +161,62 @@ def test_two_functions_that_one_factory_made_from(first, second, expected):
 
 def test_two_combiners_that_one_factory_made():
     out = torch.empty(2, dtype=torch.int32)
-    with execute():
+    with execute(), mended:
         reduce_twice[(1,)](out)
     assert out.tolist() == [11, 21]
+
+
+def test_an_ops_bare_launch_is_mended_and_shares_no_cache_with_other_launches(own_ops, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+
+    def launch(out):
+        call_twice[(1,)](out, 3, 3, ADD_ONE, ADD_TWO)
+        return out.tolist()
+
+    @tk.op(reference=lambda x: x.new_tensor([4, 5]), space=[{}])
+    def two_sums(config, out, x):
+        launch(out)
+
+    out, bare = torch.empty(2, dtype=torch.int32), []
+    with execute():
+        bare.append(launch(out))
+        assert two_sums(out).tolist() == [4, 5]
+        bare.append(launch(out))
+    assert bare[0] == bare[1]
+    assert len(list(tmp_path.glob("*/call_twice.ptx"))) == 2
+
+
+ADD_ONE, ADD_TWO = adding(1), adding(2)
+
+
+def test_the_mend_reaches_no_other_thread():
+    keys = []
+
+    def note_key():
+        keys.append(triton.compiler.ASTSource(reduce_twice, {"out_ptr": "*i32"}).hash())
+
+    note_key()
+    with mended:
+        other = threading.Thread(target=note_key)
+        other.start()
+        other.join()
+        note_key()
+    assert keys[0] == keys[1] != keys[2]
+
+
+def test_neither_importing_nor_calling_leaves_a_change_in_triton():
+    program = """
+import sys, torch, triton, triton.compiler.code_generator
+def members():
+    modules = [module for name, module in sys.modules.items() if name.startswith("triton")]
+    owners = [*modules, *[each for module in modules for each in vars(module).values() if isinstance(each, type)]]
+    return {(id(owner), name): value for owner in owners for name, value in vars(owner).items() if callable(value)}
+before = members()
+import tkernels as tk
+assert "tkernels.testing" not in sys.modules
+with tk.testing.execute():
+    tk.cat([torch.ones(3), torch.ones(4)])
+after = members()
+assert not [key[1] for key, value in before.items() if after[key] is not value]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -12,9 +12,19 @@ import triton
 import triton.language as tl
 
 import tkernels as tk
-from tkernels.core import triton_internals
 from tkernels.core.op import DeviceAssertError
-from tkernels.testing import SimulationError, assert_same, compile_for, execute, executor, ptx, simulate, standin
+from tkernels.core.triton_internals import replaced
+from tkernels.testing import (
+    SimulationError,
+    assert_same,
+    compile_for,
+    execute,
+    executor,
+    ptx,
+    simulate,
+    standin,
+    triton_internals,
+)
 
 
 def line_of(marker):
@@ -195,7 +205,7 @@ def test_the_third_call_is_a_replay_and_is_checked_as_the_first():
             assert_same(tk.index_select(table, 0, index), table[index])
         with (
             pytest.raises(SimulationError, match=r"no program wrote"),
-            triton_internals.replaced(run, "launch", run.launches.append),
+            replaced(run, "launch", run.launches.append),
         ):
             tk.index_select(table, 0, index)
     passes_tensors = [any(isinstance(arg, torch.Tensor) for arg in launch.args) for launch in run.launches[:3]]

@@ -19,7 +19,7 @@ def factorizes(_=None):
     return [each.tolist() for each in tk.factorize(torch.tensor([9, 4, 9]))] == [[0, 1, 0], [9, 4]]
 
 def cache_hits():
-    from tkernels.ops.cpu.loops.compiling import _dispatchers
+    from tkernels.cpu.compiling import _dispatchers
     return {len(each.stats.cache_hits) for each in _dispatchers}
 
 assert "numba" not in sys.modules
@@ -42,11 +42,11 @@ def install(tmp_path):
 
 def test_the_gil_is_released():
     """With no forced switches, this thread can only run before the other ends if a loop lets it."""
-    from tkernels.ops.cpu.loading import loops
-    from tkernels.ops.cpu.vectors import vector
-    from tkernels.ops.graphs.cpu.tables import new_table
+    from tkernels.cpu.loading import loops
+    from tkernels.cpu.vectors import vector
+    from tkernels.ops.numbering.tables import new_table
 
-    number, table = loops("numbering").number, new_table(1)
+    number, table = loops("numbering", "numbering").number, new_table(1)
     endless, uniques = vector(torch.zeros(1, dtype=torch.int64).expand(10**6)), vector(torch.arange(2))
     has_run, has_given_up = [], []
 
@@ -120,6 +120,6 @@ def test_the_cache_is_used_until_any_source_of_the_loops_changes(install):
         return run("assert factorizes(); print(cache_hits())", cwd=install, NUMBA_CACHE_DIR=None)
 
     assert [hits(), hits()] == ["{0}", "{1}"]
-    with (install / "tkernels/ops/cpu/loops/hashing.py").open("a") as source:
+    with (install / "tkernels/ops/numbering/loops/hashing.py").open("a") as source:
         source.write("# An upgrade.\n")
     assert hits() == "{0}"

@@ -6,7 +6,7 @@ from node_ids import KINDS, by_dictionary, draw_ids
 import tkernels as tk
 from tkernels import ops
 from tkernels.language.launching import scratch
-from tkernels.ops.graphs import numbering_kernels
+from tkernels.ops.numbering import numbering_kernels
 from tkernels.testing import assert_same, simulate, standin
 
 

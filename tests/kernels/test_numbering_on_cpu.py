@@ -7,15 +7,14 @@ from drawing import INDEX_DTYPES, Awkward
 from node_ids import KINDS, by_dictionary, draw_ids
 
 import tkernels as tk
-from tkernels.ops.cpu.loading import loops
-from tkernels.ops.graphs import numbering
-from tkernels.ops.graphs.cpu import numbering as cpu
+from tkernels.cpu.loading import loops
+from tkernels.ops.numbering import on_cpu as cpu
 from tkernels.testing import assert_same
 
 
 @pytest.fixture
 def only_loops(monkeypatch):
-    monkeypatch.setattr(numbering, "number", lambda *_: pytest.fail("the reference ran"))
+    monkeypatch.setattr("tkernels.ops.numbering.by_sorting.number", lambda *_: pytest.fail("the reference ran"))
 
 
 def by_sorting(function, *args):
@@ -110,7 +109,7 @@ def test_the_buffer_is_restored_after_an_interrupt(monkeypatch):
     def interrupted(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(loops("numbering"), "restore_buffer", interrupted)
+    monkeypatch.setattr(loops("numbering", "numbering"), "restore_buffer", interrupted)
     given = buffers(8)
     with pytest.raises(KeyboardInterrupt):
         tk.reindex(torch.tensor([0]), torch.tensor([3]), torch.tensor([1]), **given)
@@ -119,7 +118,7 @@ def test_the_buffer_is_restored_after_an_interrupt(monkeypatch):
 
 def ids_that_collide_without_a_salt(count):
     """The hash run backwards from small values, all of which fall in slot 0."""
-    first, second = (pow(multiplier, -1, 2**64) for multiplier in loops("hashing").MULTIPLIERS)
+    first, second = (pow(multiplier, -1, 2**64) for multiplier in loops("numbering", "hashing").MULTIPLIERS)
     mixed = [value * second % 2**64 for value in range(count)]
     return torch.from_numpy(np.array([(each ^ each >> 32) * first % 2**64 for each in mixed], np.uint64).view(np.int64))
 
@@ -149,7 +148,7 @@ def test_regular_ids_do_not_crowd_the_table(step, monkeypatch):
 @pytest.mark.parametrize("seeds", [2_000, 20_000, 200_000])
 def test_scratch_is_in_proportion_to_the_ids(seeds):
     args = skewed_batch(seeds)
-    loops("numbering")
+    loops("numbering", "numbering")
     tracemalloc.start()  # It sees NumPy's memory, which is the table.
     tk.reindex(*args)
     peak = tracemalloc.get_traced_memory()[1]

@@ -5,8 +5,8 @@ Most tests use float32 rows of WIDTH, so that they share their compiled kernels.
 
 import torch
 
-from tkernels.ops.reductions.bag_kernel import PIECE
-from tkernels.ops.reductions.random_bags import offsets_of
+from tkernels.ops.pooling.bag_kernel import PIECE
+from tkernels.ops.pooling.random_bags import offsets_of
 
 REDUCTIONS = ["sum", "mean", "max"]
 ROWS, WIDTH = 23, 8

@@ -9,7 +9,7 @@ from bag_cases import LONG, REDUCTIONS, ROWS, SHORT, drawn, with_gradients
 from torch import tensor as T
 
 import tkernels as tk
-from tkernels.ops.reductions.bag_kernel import PIECE
+from tkernels.ops.pooling.bag_kernel import PIECE
 from tkernels.testing import assert_same, simulate
 
 

@@ -13,7 +13,7 @@ from tkernels import ops
 from tkernels.core import lookup, tables
 from tkernels.core.context import observers
 from tkernels.core.op import reload_tables
-from tkernels.ops.reductions.gather_backward import by_embedding_bag
+from tkernels.ops.pooling.gather_backward import by_embedding_bag
 from tkernels.testing import assert_same, execute, simulate, standin
 
 

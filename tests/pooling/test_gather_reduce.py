@@ -10,7 +10,7 @@ from torch import tensor as T
 
 import tkernels as tk
 from tkernels import ops
-from tkernels.ops.reductions.bag_kernel import PIECE
+from tkernels.ops.pooling.bag_kernel import PIECE
 from tkernels.perf.bounds import bound_of
 from tkernels.perf.workloads import WORKLOADS
 from tkernels.testing import SimulationError, assert_same, compile_for, execute, simulate

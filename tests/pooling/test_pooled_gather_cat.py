@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import tkernels as tk
-from tkernels.ops.reductions.bag_kernel import TABLES_PER_LAUNCH
+from tkernels.ops.pooling.bag_kernel import TABLES_PER_LAUNCH
 from tkernels.testing import assert_same, simulate, standin
 
 

@@ -7,7 +7,7 @@ from torch import tensor as T
 
 import tkernels as tk
 from tkernels.core import torch_internals
-from tkernels.ops.reductions.pooling_in_loop import pooled
+from tkernels.ops.pooling.pooling_in_loop import pooled
 from tkernels.testing import assert_same
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tkernels as tk
-from tkernels.ops.graphs.heterogeneous import Relation, induced_edges, sample_heterogeneous
+from tkernels.ops.sampling.heterogeneous import Relation, induced_edges, sample_heterogeneous
 
 
 def random_edges(sources, targets, count, seed=0):

@@ -6,7 +6,8 @@ from pyg_cases import describe, make_data, make_loader, read
 from torch.overrides import TorchFunctionMode
 
 import tkernels as tk
-from tkernels.ops.graphs import heterogeneous, sampling
+from tkernels.ops.sampling import heterogeneous
+from tkernels.ops.sampling import sample_neighbors as sampling
 
 pytestmark = pytest.mark.ecosystem
 

@@ -7,7 +7,7 @@ import torch
 from pyg_cases import describe, make_data, make_loader, read, store_key
 
 import tkernels as tk
-from tkernels.ops.graphs.heterogeneous import Relation, sample_heterogeneous
+from tkernels.ops.sampling.heterogeneous import Relation, sample_heterogeneous
 
 GRAPHS, CASES = read("graphs.jsonl"), read("batches.jsonl")
 # Our weighted samples hold a node's edges in no set order.

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from plain_sampler import MODES, Job
 
 import tkernels as tk
-from tkernels.ops.graphs import draws
+from tkernels.ops.sampling import draws
 
 BACKENDS = ["torch", "auto"]
 

@@ -11,7 +11,7 @@ import tkernels as tk
 from tkernels import ops
 from tkernels.autotune.reachable_keys import reachable
 from tkernels.autotune.recording.shapes_file import read_shapes
-from tkernels.ops.graphs.sampling import sample_hop
+from tkernels.ops.sampling.sample_neighbors import sample_hop
 from tkernels.shapes import TensorMeta
 from tkernels.testing import standin
 

@@ -15,7 +15,8 @@ import tkernels as tk
 from tkernels import ops
 from tkernels.core.context import context_with
 from tkernels.core.op import reload_tables
-from tkernels.ops.graphs import sampling, sampling_launches, sampling_op
+from tkernels.ops.sampling import sample_neighbors as sampling
+from tkernels.ops.sampling import sampling_launches, sampling_op
 from tkernels.testing import execute, simulate
 
 # Listed draws, hashed draws, memory that grows, and hops that end the sample.

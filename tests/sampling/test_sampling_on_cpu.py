@@ -13,10 +13,10 @@ from plain_sampler import MODES, Job, as_lists, untouched_zeros
 from torch.autograd.profiler import profile
 
 import tkernels as tk
-from tkernels.ops.cpu.loading import loops
-from tkernels.ops.graphs import sampling_reference
-from tkernels.ops.graphs.cpu import csc
-from tkernels.ops.graphs.sampling import sample_hop
+from tkernels.cpu.loading import loops
+from tkernels.ops.sampling import csc_on_cpu as csc
+from tkernels.ops.sampling import sampling_reference
+from tkernels.ops.sampling.sample_neighbors import sample_hop
 from tkernels.testing import assert_same
 
 
@@ -140,7 +140,7 @@ def random_edges(nodes, edges):
 @pytest.mark.parametrize("edges", [70_000, 700_000])
 @pytest.mark.parametrize("with_times", [False, True])
 def test_a_build_takes_work_and_memory_in_proportion_to_the_graph(edges, with_times, monkeypatch):
-    nodes, steps, distribute = edges // 10, [], loops("sorting").distribute
+    nodes, steps, distribute = edges // 10, [], loops("sampling", "sorting").distribute
     edge_index, time = random_edges(nodes, edges), random_edges(2**22, edges)[0] if with_times else None
     graph, peak = peak_bytes(lambda: tk.Graph(edge_index, nodes, edge_time=time))
     kept = sum(tensor.untyped_storage().nbytes() for tensor in (graph.colptr, graph.row, graph.edge_ids))
@@ -152,7 +152,7 @@ def test_a_build_takes_work_and_memory_in_proportion_to_the_graph(edges, with_ti
         steps.append(len(keys) + len(bounds))
         distribute(*args)
 
-    monkeypatch.setattr(loops("sorting"), "distribute", counted)
+    monkeypatch.setattr(loops("sampling", "sorting"), "distribute", counted)
     tk.Graph(edge_index, nodes, edge_time=time)
     assert 0 <= sum(steps) / edges - (14 if with_times else 5) < 1
 

@@ -11,8 +11,8 @@ import torch
 from plain_sampler import untouched_zeros
 
 import tkernels as tk
-from tkernels.ops.graphs import draws, sampling_reference
-from tkernels.ops.graphs.sampling import sample_hop
+from tkernels.ops.sampling import draws, sampling_reference
+from tkernels.ops.sampling.sample_neighbors import sample_hop
 
 TRIALS = 20_000
 SEEDS = torch.zeros(TRIALS, dtype=torch.int64)

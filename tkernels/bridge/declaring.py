@@ -8,7 +8,6 @@ import torch
 from tkernels.bridge.function import OpFunction
 from tkernels.core.declaration import Example, Function
 from tkernels.core.keys import Key
-from tkernels.core.modules import is_built_in
 from tkernels.core.op import registry
 from tkernels.core.space import Config, Space
 
@@ -84,7 +83,7 @@ def op_behind_function(**fields: Any) -> Callable[[Function], OpFunction]:
 def _registered(declared: OpFunction) -> OpFunction:
     earlier, module = registry.get(declared.name), declared.__module__
     if earlier is not None and (owner := earlier.__module__) != module:  # noqa: SIM102
-        if "__main__" not in (owner, module) or is_built_in(earlier):
+        if "__main__" not in (owner, module) or earlier.is_built_in:
             raise ValueError(f"{owner} already declares an op named {declared.name}; pass another name=")
     registry[declared.name] = declared
     return declared

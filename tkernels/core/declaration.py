@@ -11,6 +11,7 @@ from tkernels.core.kernel_hash import kernel_hash
 from tkernels.core.keys import Key
 from tkernels.core.parameters import Parameters
 from tkernels.core.space import Config, Space, space_of
+from tkernels.core.triton_mend import mending
 
 Function: TypeAlias = Callable[..., Any]
 # A key, or a function from a device to arguments.
@@ -62,6 +63,9 @@ class Declaration:
     ) -> None:
         self.name: str = name or launcher.__name__
         self.parameters = parameters = Parameters(launcher)
+        self.is_built_in = launcher.__module__.startswith("tkernels.ops.")
+        if not self.is_built_in:  # Ours compile only in `language.launch`. Others may launch a kernel in any way.
+            launcher, backward = mending(launcher), backward and mending(backward)
         self.space, self.default, self.fits = space_of(space), default, fits
         if default is not None and not callable(default) and default not in self.space:
             raise ValueError(f"the default config {default} is not in {self.space}")

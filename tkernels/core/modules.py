@@ -25,12 +25,8 @@ def load_module(name: str) -> None:
         raise ValueError(f"--module {name}: another module is already named {path.stem}; rename the file")
 
 
-def is_built_in(op: Op) -> bool:
-    return op.launcher.__module__.startswith("tkernels.ops.")
-
-
 def built_in_ops() -> list[Op]:
-    return list(filter(is_built_in, registry.values()))
+    return [op for op in registry.values() if op.is_built_in]
 
 
 def select_ops(names: Sequence[str] | None, modules: Sequence[str] | None = None) -> list[Op]:
@@ -38,7 +34,7 @@ def select_ops(names: Sequence[str] | None, modules: Sequence[str] | None = None
     for module in modules or ():
         load_module(module)
     if not names:
-        chosen = [op for op in registry.values() if not (modules and is_built_in(op))]
+        chosen = [op for op in registry.values() if not (modules and op.is_built_in)]
         if not chosen:
             raise ValueError(f"--module {', '.join(modules or ())} declares no op with @tkernels.op")
         return chosen

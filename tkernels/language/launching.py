@@ -12,6 +12,7 @@ from tkernels.core.context import CallContext, current_context
 from tkernels.core.devices import Device
 from tkernels.core.optional_triton import HAS_TRITON
 from tkernels.core.replay import TracedAddress, holds_addresses
+from tkernels.core.triton_mend import mended
 from tkernels.shapes import TensorMeta
 
 if HAS_TRITON:
@@ -121,7 +122,8 @@ def _launch(
     run: Callable[..., None] | None = variants.get(specialise(args)) if variants else None
     is_cached = run is not None
     if run is None:
-        compiled = kernel.run(*args, grid=grid, warmup=False, num_warps=num_warps, **(_OPTIONS | options))
+        with mended:
+            compiled = kernel.run(*args, grid=grid, warmup=False, num_warps=num_warps, **(_OPTIONS | options))
         if compiled is None or not device.is_gpu:
             return None
         specialise, variants = device.compiled.setdefault(identity, (triton_internals.specialiser(kernel), {}))

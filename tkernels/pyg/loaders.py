@@ -9,7 +9,7 @@ from typing import Any
 from torch_geometric import loader
 from torch_geometric.data import HeteroData
 
-from tkernels.ops.cpu.loading import loops
+from tkernels.cpu.loading import loops
 from tkernels.pyg.sampler import NeighborSampler
 
 _SAMPLER_ARGUMENTS = inspect.signature(NeighborSampler).parameters.keys()
@@ -62,5 +62,5 @@ def _with_our_sampler(init: Callable[..., None], args: tuple[Any, ...], kwargs: 
             "Pass num_workers=0, or keep edge_index on the CPU."
         )
     if workers:
-        loops("sampling")  # Once, before the fork, and not in each worker of each epoch.
+        loops("sampling", "sampling")  # Once, before the fork, and not in each worker of each epoch.
     return {**arguments, **of_data_loader}

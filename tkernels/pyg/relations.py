@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
-from tkernels.ops.graphs.graph import Graph
-from tkernels.ops.graphs.heterogeneous import Relation
+from tkernels.ops.sampling.graph import Graph
+from tkernels.ops.sampling.heterogeneous import Relation
 
 # The one node type and the one edge type of a `Data`.
 NODE = "node"

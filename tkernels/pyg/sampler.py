@@ -11,9 +11,9 @@ from torch_geometric.sampler import BaseSampler, HeteroSamplerOutput, SamplerOut
 from torch_geometric.sampler.base import NumNeighbors, SubgraphType
 from torch_geometric.sampler.neighbor_sampler import edge_sample, node_sample
 
-from tkernels.ops.graphs.graph import require_inside
-from tkernels.ops.graphs.heterogeneous import Edges, induced_edges, sample_heterogeneous
-from tkernels.ops.graphs.sampling import sample_neighbors
+from tkernels.ops.sampling.graph import require_inside
+from tkernels.ops.sampling.heterogeneous import Edges, induced_edges, sample_heterogeneous
+from tkernels.ops.sampling.sample_neighbors import sample_neighbors
 from tkernels.pyg.relations import EDGE, NODE, Relations
 from tkernels.shapes.sampling import TEMPORAL_STRATEGIES, check_seeds, checked_fanouts
 

@@ -50,7 +50,7 @@ def _number_after(label: str, text: str) -> int:
 
 
 def _read_sass(compiled: Any) -> dict[str, Any]:
-    from tkernels.core.triton_internals import cuobjdump_path
+    from tkernels.testing.triton_internals import cuobjdump_path
 
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")

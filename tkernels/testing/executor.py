@@ -24,7 +24,7 @@ from tkernels.testing.simulator import Grid, SimulationError
 from tkernels.testing.standin import RecordedLaunch, StandIn, check_target, installed
 
 if HAS_TRITON:
-    from tkernels.core import triton_internals
+    from tkernels.testing import triton_internals
 
 EXECUTABLE_TARGETS = ("sm_80", "sm_90")
 

@@ -14,7 +14,8 @@ import torch
 import triton.language as tl
 from numpy.typing import NDArray
 
-from tkernels.core.triton_internals import Handle, builder, numpy_dtype, replaced
+from tkernels.core.triton_internals import replaced
+from tkernels.testing.triton_internals import Handle, builder, numpy_dtype
 
 Array = NDArray[Any]
 

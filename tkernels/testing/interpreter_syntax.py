@@ -15,7 +15,7 @@ from typing import Any
 
 import triton.language as tl
 
-from tkernels.core import triton_internals
+from tkernels.testing import triton_internals
 
 
 def loop(*bounds: Any, **options: Any) -> Iterator[Any]:

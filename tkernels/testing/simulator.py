@@ -24,8 +24,8 @@ from tkernels.testing.comparing import poison
 from tkernels.testing.memory import SimulationError as SimulationError
 
 if HAS_TRITON:
-    from tkernels.core import triton_internals
-    from tkernels.testing import interpreter_arithmetic, interpreter_syntax
+    from tkernels.core.triton_internals import bound_arguments, replaced
+    from tkernels.testing import interpreter_arithmetic, interpreter_syntax, triton_internals
 
 Grid = tuple[int, ...]
 
@@ -62,7 +62,7 @@ class Launch:
     @property
     def arguments(self) -> dict[str, Any]:
         """The kernel's parameters by name, and options such as `num_warps`."""
-        return {**self.kwargs, **triton_internals.bound_arguments(self.kernel, self.args, self.kwargs)}
+        return {**self.kwargs, **bound_arguments(self.kernel, self.args, self.kwargs)}
 
 
 def launch_of(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch:
@@ -148,8 +148,8 @@ class _Race:
     def run(self, programs: list[Grid]) -> None:
         from greenlet import getcurrent, greenlet
 
-        builder, replaced = triton_internals.builder, triton_internals.replaced
-        arguments = triton_internals.bound_arguments(self.launch.kernel, self.launch.args, self.launch.kwargs)
+        builder = triton_internals.builder
+        arguments = bound_arguments(self.launch.kernel, self.launch.args, self.launch.kwargs)
         self.scheduler = getcurrent()
         self.random.shuffle(programs)
         running: list[tuple[Grid, Any]] = []

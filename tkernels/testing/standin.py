@@ -18,7 +18,8 @@ from tkernels.testing.compiled import KernelFacts, facts_of
 from tkernels.testing.simulator import Grid, check_grid
 
 if HAS_TRITON:
-    from tkernels.core import triton_internals
+    from tkernels.core.triton_internals import interprets, replaced
+    from tkernels.testing import triton_internals
 
 
 @dataclass(frozen=True)
@@ -175,13 +176,13 @@ def installed(device: StandIn, real_launcher: bool = False, records: bool = True
     """Make `device` Triton's GPU, and the device of CPU tensors."""
     if not HAS_TRITON:
         raise RuntimeError("compiling a kernel needs Triton, which is not installed; it is in the extra [triton]")
-    if triton_internals.interprets():
+    if interprets():
         raise RuntimeError("Triton cannot compile under TRITON_INTERPRET=1; unset it (`simulate` does not need it)")
     if real_launcher and TARGETS[device.arch].backend != "cuda":
         raise ValueError(f"the real launcher is that of CUDA, which {device.arch} does not use")
     driver = _driver(device.arch, real_launcher, records)
     with (
-        triton_internals.replaced(driver, "device", device),
+        replaced(driver, "device", device),
         triton_internals.active_driver(driver),
         triton_internals.launches_restored(),
         triton_internals.autotuning_skipped(),

@@ -16,16 +16,16 @@ from tkernels.bridge.library import is_traced
 from tkernels.core.dtypes import has_few_torch_ops
 from tkernels.core.keys import Key, bucket
 from tkernels.core.space import Config
+from tkernels.cpu.loading import loops
+from tkernels.cpu.vectors import ONE_THREAD_BYTES, is_plain_matrix, vector, words_of
 from tkernels.language.launching import temporary
 from tkernels.ops.concats import concat_kernel
 from tkernels.ops.concats.concat_kernel import Piece
-from tkernels.ops.cpu.loading import loops
-from tkernels.ops.cpu.vectors import ONE_THREAD_BYTES, is_plain_matrix, vector, words_of
 from tkernels.ops.gathers.gather_kernel import require_something_to_pick
 from tkernels.ops.gathers.index_select import index_select_op
 from tkernels.ops.key_parts import access_name, source_rows
+from tkernels.ops.pooling import gradients
 from tkernels.ops.random_inputs import Draw, dtypes_in, size_in, width_in
-from tkernels.ops.reductions import gradients
 from tkernels.shapes.sizes import INDEX_DTYPES
 
 Tensors = Sequence[Tensor]
@@ -165,7 +165,7 @@ def _cpu_shortcut(tables: Tensors, indices: Tensors) -> Tensor | None:
     if word < 4 or 0 in widths or (picks * pitch > ONE_THREAD_BYTES and torch.get_num_threads() > 1):
         return None
     out = tables[0].new_empty((picks, pitch // dtype.itemsize))
-    copy_rows, target, column = loops("rows").copy_rows, words_of(out, word), 0
+    copy_rows, target, column = loops("concats", "rows").copy_rows, words_of(out, word), 0
     for table, index, width in zip(tables, indices, widths, strict=True):
         if not copy_rows(target, column, pitch // word, words_of(table, word), width // word, vector(index)):
             return None

@@ -17,8 +17,8 @@ from tkernels.core.arguments import Declined
 from tkernels.core.backends import current_backend
 from tkernels.core.context import call_nested, current_context
 from tkernels.ops.gathers.index_select import index_select_op
-from tkernels.ops.reductions import gradients
-from tkernels.ops.reductions.bag_kernel import sum_dtype
+from tkernels.ops.pooling import gradients
+from tkernels.ops.pooling.bag_kernel import sum_dtype
 
 _torchs_embedding = torch.nn.functional.embedding
 _PARAMETERS = ("input", "weight", "padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse")

@@ -26,8 +26,8 @@ from tkernels.language.addressing import WIDEST_ACCESS
 from tkernels.ops.gathers import gather_kernel
 from tkernels.ops.gathers.gather_kernel import Strides
 from tkernels.ops.key_parts import access_name, source_rows
+from tkernels.ops.pooling import gradients
 from tkernels.ops.random_inputs import Draw, size_in, width_in
-from tkernels.ops.reductions import gradients
 from tkernels.shapes import TensorMeta
 from tkernels.shapes.gathers import take
 from tkernels.shapes.sizes import INDEX_DTYPES

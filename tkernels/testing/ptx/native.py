@@ -73,7 +73,7 @@ def _compile() -> bytes:
 @cache
 def library() -> ctypes.CDLL:
     """The interpreter, built once for each version of its source and kept in Triton's cache."""
-    from tkernels.core.triton_internals import cached_file
+    from tkernels.testing.triton_internals import cached_file
 
     sources = [path.read_text() for path in sorted(_FOLDER.glob("*.[ch]"))]
     key = hashlib.sha256(repr((sources, _FLAGS, platform.machine(), platform.libc_ver())).encode()).hexdigest()

@@ -1,1 +1,0 @@
-"""Numbering the nodes of a sampled subgraph."""

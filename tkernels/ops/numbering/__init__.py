@@ -1,0 +1,1 @@
+"""Numbering ids in order of first appearance."""

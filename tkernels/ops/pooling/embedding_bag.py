@@ -1,0 +1,293 @@
+"""`torch.nn.functional.embedding_bag`, on the bag kernel."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tkernels import shapes
+from tkernels.bridge.declaring import op_behind_function
+from tkernels.bridge.drop_in import drop_in
+from tkernels.bridge.gradients import Gradient, needs_gradient, with_gradient
+from tkernels.bridge.override import overrides
+from tkernels.bridge.parsing import check_flags, integer
+from tkernels.core import torch_internals
+from tkernels.core.arguments import Declined, tensors_in
+from tkernels.core.backends import current_backend
+from tkernels.core.context import call_nested, current_context
+from tkernels.core.dispatch import stop_if_explaining
+from tkernels.core.inference import listed
+from tkernels.core.keys import Key, dtype_named
+from tkernels.core.space import Config
+from tkernels.ops.pooling import bag_kernel, gradients, random_bags
+from tkernels.ops.pooling import offsets as bag_offsets
+from tkernels.ops.pooling.bag_kernel import Bags
+from tkernels.ops.pooling.in_torch import MODES
+from tkernels.ops.random_inputs import Draw
+from tkernels.shapes import TensorMeta
+
+_torchs_embedding_bag = torch.nn.functional.embedding_bag
+
+
+class Lookup(NamedTuple):
+    """The op's arguments. `index` and `offsets` are vectors of one dtype, and `padding` is a row."""
+
+    table: Tensor
+    index: Tensor  # type: ignore[assignment]
+    offsets: Tensor
+    mode: str
+    weights: Tensor | None = None
+    has_last_offset: bool = False
+    padding: int | None = None
+
+    @property
+    def bags(self) -> int:
+        return self.offsets.shape[0] - self.has_last_offset
+
+    def closed_offsets(self) -> Tensor:
+        if self.has_last_offset:
+            return self.offsets
+        return torch.nn.functional.pad(self.offsets, (0, 1), value=self.index.shape[0])
+
+    def bag_sizes(self) -> Tensor:
+        """Padding does not count."""
+        offsets = self.closed_offsets()
+        if self.padding is not None:
+            counted = torch.nn.functional.pad((self.index != self.padding).cumsum(0, dtype=offsets.dtype), (1, 0))
+            offsets = call_nested(counted.index_select, 0, offsets)
+        return offsets[1:] - offsets[:-1]
+
+
+def _meta(*args: Any) -> Any:
+    """The result, and for `max` the row that each element comes from, or -1."""
+    table, index, offsets, mode, weights, has_last_offset, padding = args
+    options = {"per_sample_weights": weights, "include_last_offset": has_last_offset, "padding_idx": padding}
+    result = shapes.embedding_bag(index, table, offsets, mode=mode, **options)
+    return (result, TensorMeta(result.shape, index.dtype)) if mode == "max" else result
+
+
+def _reference(*args: Any) -> Any:
+    table, index, offsets, mode, weights, has_last_offset, padding = lookup = Lookup(*args)
+    bag_offsets.check(offsets, index.shape[0], error=RuntimeError)
+    outputs = torch.embedding_bag(table, index, offsets, False, MODES[mode], False, weights, has_last_offset, padding)
+    if mode != "max":
+        return outputs[0]
+    return outputs[0], torch.where(lookup.bag_sizes()[:, None] > 0, outputs[3], -1)
+
+
+def _key(*args: Any) -> Key:
+    lookup = Lookup(*args)
+    return random_bags.key_of([lookup.table], lookup.index.shape[0], lookup.bags, lookup.mode, lookup.weights)
+
+
+def _inputs(key: Key, device: torch.device, seed: int) -> Lookup:
+    table, index, offsets, mode, weights = random_bags.bags_for(key, Draw(device, seed), dtype_named(key["dtype"]))
+    return Lookup(table, index, offsets[:-1], mode, weights)
+
+
+def _bytes_moved(*args: Any) -> int:
+    table, index, offsets, mode, weights, *_ = lookup = Lookup(*args)
+    written = lookup.bags * table.shape[1] * (table.itemsize + index.itemsize * (mode == "max"))
+    return random_bags.bytes_read(table, index, offsets, weights) + written
+
+
+@op_behind_function(
+    name="embedding_bag",
+    meta=_meta,
+    reference=_reference,
+    space=bag_kernel.SPACE,
+    default=bag_kernel.default_config,
+    key=_key,
+    inputs=_inputs,
+    bytes_moved=_bytes_moved,
+    rtol=random_bags.RTOL,
+    examples=[random_bags.example("bfloat16", "sum", rows=2**18, bags=2**15, picks=2**18, width=128)],
+)
+def embedding_bag_op(
+    config: Config,
+    out: Any,
+    table: Tensor,
+    index: Tensor,
+    offsets: Tensor,
+    mode: str,
+    weights: Tensor | None,
+    has_last_offset: bool,
+    padding: int | None,
+) -> None:
+    out, winners = out if mode == "max" else (out, None)
+    bags, reduce = [Bags(table, index, offsets)], "first_max" if mode == "max" else mode
+    bag_kernel.launch_bags(
+        config, out, bags, reduce, weights=weights, winners=winners, padding=padding, starts_at_zero=True
+    )
+
+
+def _padding_row(padding_idx: int | None, table: Tensor) -> int | None:
+    return None if padding_idx is None else padding_idx + table.shape[0] * (padding_idx < 0)
+
+
+@overrides("_embedding_bag_forward_only")
+def _aten_embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> tuple[Tensor, ...]:
+    """With the three more outputs that torch's backward takes, shaped as its own kernel for the device shapes them."""
+    if indices.ndim != 1 or indices.dtype != offsets.dtype:
+        raise Declined("the indices are not a vector of the offsets' dtype")
+    padding = None if padding_idx < 0 else padding_idx
+    lookup = Lookup(weight, indices, offsets, list(MODES)[mode], per_sample_weights, include_last_offset, padding)
+    result, *winners = listed(embedding_bag_op.launch_kernels(lookup))
+    sizes = lookup.bag_sizes()
+    if not weight.is_cpu and include_last_offset:
+        sizes = torch.nn.functional.pad(sizes, (0, 1))
+    places = gradients.places_of(indices, lookup.closed_offsets())
+    unused = sizes.new_zeros(sizes.shape if weight.is_cpu else 0)
+    return result, places.bags.to(indices.dtype), sizes, winners[0] if winners else unused
+
+
+@overrides("_embedding_bag")
+def _aten_embedding_bag_for_training(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    if torch_internals.has_saved_tensor_hooks():
+        raise Declined("a checkpoint may recompute the call with torch's kernel, whose saved outputs differ")
+    return _aten_embedding_bag(*args, **kwargs)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    table, index, offsets, ctx.mode, weights, *ctx.ends, winners, ctx.scale_grad_by_freq, ctx.sparse = inputs
+    ctx.rows = table.shape[0]
+    ctx.save_for_backward(table if ctx.needs_input_grad[4] else None, index, offsets, weights, winners)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    table, index, offsets, weights, winners = ctx.saved_tensors
+    lookup = Lookup(table, index, offsets, ctx.mode, weights, *ctx.ends)
+    places = gradients.places_of(index, lookup.closed_offsets(), lookup.padding)
+    of_table = of_weights = None
+    if ctx.needs_input_grad[0] and (ctx.sparse or ctx.scale_grad_by_freq):
+        options = (ctx.rows, ctx.scale_grad_by_freq, MODES[ctx.mode], ctx.sparse, weights, lookup.padding)
+        bags = places.bags.to(index.dtype)
+        of_table = torch_internals.bag_backward(grad, index, offsets, bags, lookup.bag_sizes(), *options)
+    elif ctx.needs_input_grad[0] and winners is not None:
+        of_table = gradients.of_maxima(grad, winners, ctx.rows)
+    elif ctx.needs_input_grad[0]:
+        shares = gradients.mean_weights(places, lookup.bag_sizes(), grad.dtype) if ctx.mode == "mean" else weights
+        of_table = gradients.of_sums(grad, places, ctx.rows, shares)
+    if ctx.needs_input_grad[4]:
+        of_weights = gradients.of_weights(grad, table, places, offsets)
+    return of_table, None, None, None, of_weights
+
+
+_GRADIENT = Gradient(_backward, _save)
+
+
+class _Call(NamedTuple):
+    """The arguments of `embedding_bag`."""
+
+    input: Tensor
+    weight: Tensor
+    offsets: Tensor | None = None
+    max_norm: float | None = None
+    norm_type: float = 2
+    scale_grad_by_freq: bool = False
+    mode: str = "mean"
+    sparse: bool = False
+    per_sample_weights: Tensor | None = None
+    include_last_offset: bool = False
+    padding_idx: int | None = None
+
+    def checked(self) -> Lookup:
+        check_flags(self.scale_grad_by_freq, self.sparse)
+        check_flags(self.include_last_offset)
+        index, offsets, weights, has_last_offset = self.input, self.offsets, self.per_sample_weights, False
+        if any(tensor.is_nested or tensor.layout is not torch.strided for tensor in tensors_in(self)):
+            raise Declined("a tensor is sparse or nested")
+        padding_idx = None if self.padding_idx is None else integer(self.padding_idx)
+        shapes.embedding_bag(*self._replace(padding_idx=padding_idx))
+        if offsets is None:
+            offsets = torch.arange(0, index.numel(), index.shape[1], dtype=index.dtype, device=index.device)
+            index, weights = index.reshape(-1), None if weights is None else weights.reshape(-1)
+        else:
+            has_last_offset = self.include_last_offset
+        if index.dtype != offsets.dtype:
+            index, offsets = index.long(), offsets.long()
+        padding = _padding_row(padding_idx, self.weight)
+        return Lookup(self.weight, index, offsets, self.mode, weights, has_last_offset, padding)
+
+    def run(self, lookup: Lookup, route: Callable[[Lookup], Any]) -> Tensor:
+        """The result from the kernels or from the reference, with one autograd node for both."""
+        if self.max_norm is not None and not current_context().explains:
+            rows = lookup.index.contiguous()
+            call_nested(torch.embedding_renorm_, self.weight.detach(), rows, self.max_norm, self.norm_type)
+        with torch.no_grad():
+            result, winners, *_ = (*listed(route(lookup)), None)
+        return with_gradient(result, _GRADIENT, (*lookup, winners, self.scale_grad_by_freq, self.sparse))
+
+    def is_torchs_alone(self) -> bool:
+        """Whether the call gets torch's autograd node on every route."""
+        is_plain = all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors_in(self))
+        has_bags = self.offsets is None or self.offsets.shape[0] > self.include_last_offset
+        return not (is_plain and has_bags and self.input.numel() and self.weight.numel())
+
+
+def _checked_by_torch(input: Any, weight: Any, offsets: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+    """torch's own function. It trusts its offsets, and may read out of bounds by them, so they are checked first."""
+    if isinstance(offsets, Tensor) and isinstance(input, Tensor) and offsets.ndim == input.ndim == 1:
+        bag_offsets.check(offsets, input.shape[0], error=RuntimeError)
+    return _torchs_embedding_bag(input, weight, offsets, *args, **kwargs)
+
+
+def _with_our_node(*args: Any, **kwargs: Any) -> Tensor:
+    lookup = None
+    with suppress(Exception):  # torch will say what is wrong.
+        call = _Call(*args, **kwargs)
+        lookup = call.checked() if needs_gradient(call) and not call.is_torchs_alone() else None
+    return _checked_by_torch(*args, **kwargs) if lookup is None else call.run(lookup, embedding_bag_op.run_reference)
+
+
+def _on_torch(*args: Any, **kwargs: Any) -> Tensor:
+    # What torch's node saves depends on its kernel, and a checkpoint may recompute this call on ours.
+    if torch_internals.has_saved_tensor_hooks() and not torch_internals.is_under_func_or_forward_ad():
+        return _with_our_node(*args, **kwargs)
+    return _checked_by_torch(*args, **kwargs)
+
+
+def _passed_on(*args: Any, **kwargs: Any) -> Tensor:
+    weight = args[1] if len(args) > 1 else kwargs.get("weight")
+    return (_with_our_node if gradients.is_ours(weight) else _on_torch)(*args, **kwargs)
+
+
+@drop_in(_on_torch, embedding_bag_op, takes_aliases=False, when_compiling=_checked_by_torch, when_passed_on=_passed_on)
+def embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor:
+    """As `torch.nn.functional.embedding_bag`."""
+    call = _Call(**locals())
+    lookup = call.checked()
+    if not lookup.bags * weight.shape[1]:
+        raise Declined("the result is empty")
+    if not (input.numel() and weight.numel()):  # There is nothing to gather.
+        stop_if_explaining(embedding_bag_op.name, "the indices or the table are empty")
+        zeros: Tensor = call_nested(_checked_by_torch, *call)
+        return zeros
+    # Rescaling twice can round differently, so a call that may yet go to torch must not begin with it.
+    if max_norm is not None and current_backend() != "triton":
+        embedding_bag_op.decline(lookup, "with max_norm, torch's rescaling of the rows is most of the work")
+    return call.run(lookup, embedding_bag_op.launch_kernels)

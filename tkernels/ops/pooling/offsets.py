@@ -1,0 +1,79 @@
+"""Offsets on the torch route: their checks, and the bag that each place of an index lies in."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tkernels.bridge.library import is_traced
+from tkernels.core import torch_internals
+from tkernels.core.context import current_context
+from tkernels.cpu.loading import loops
+from tkernels.cpu.vectors import vector
+
+_ARRAY_TYPES = {torch.int32: np.dtype(np.int32).str, torch.int64: np.dtype(np.int64).str}
+
+
+def as_array(offsets: Tensor) -> NDArray[Any]:
+    """A view where that is simple. `offsets.numpy()` would forbid the caller ever to resize the tensor."""
+    kind = _ARRAY_TYPES.get(offsets.dtype)
+    if kind and type(offsets) is Tensor and offsets.is_cpu and offsets.is_contiguous() and not offsets.is_neg():
+        memory = {"data": (offsets.data_ptr(), True), "shape": tuple(offsets.shape), "typestr": kind, "version": 3}
+        if offsets.data_ptr():
+            return np.asarray(SimpleNamespace(__array_interface__=memory, owner=offsets))
+    return offsets.clone().numpy()
+
+
+def last_if_usual(offsets: Tensor, count: int) -> int:
+    """The last of plain CPU offsets that rise from 0 to at most `count`, else -1. It is the quick check."""
+    if type(offsets) is Tensor and offsets.is_cpu and offsets.ndim == 1 and offsets.dtype in _ARRAY_TYPES:
+        last: int = loops("pooling", "offsets").last_if_valid(vector(offsets), count)
+        return last
+    return -1
+
+
+def check_on_host(offsets: Tensor, count: int, name: str = "offsets", error: type[Exception] = ValueError) -> slice:
+    """Raise unless plain CPU offsets rise within `[0, count]`. Returns the places of the index that lie in a bag."""
+    values = as_array(offsets)
+    first, last = values.item(0), values.item(-1)
+    if first >= 0 and last <= count and not (values[1:] < values[:-1]).any():
+        return slice(first, last)
+    if values[at := values.argmin()] < 0:
+        raise error(f"{name} must not be negative, but {name}[{at}] is {values[at]}")
+    if values[at := values.argmax()] > count:
+        raise error(f"{name} overrun the index: {name}[{at}] is {values[at]}, but there are {count} indices")
+    at = (values[1:] < values[:-1]).argmax()
+    raise error(f"{name} must not fall, but {name}[{at}] is {values[at]} and the next is {values[at + 1]}")
+
+
+def check(offsets: Tensor, count: int, name: str = "offsets", error: type[Exception] = ValueError) -> None:
+    """`check_on_host` where the values are at hand, and device asserts elsewhere."""
+    if not torch.compiler.is_dynamo_compiling():
+        if type(offsets) is Tensor and offsets.is_cpu and offsets.numel() and not is_traced():
+            if current_context().backend != "auto" or last_if_usual(offsets, count) < 0:
+                check_on_host(offsets, count, name, error)
+            return
+        if torch_internals.is_exporting_for_another_runtime():  # Its graph could not hold an assert.
+            return
+    faults = {
+        "must not be negative": offsets < 0,
+        "overrun the index": offsets > count,
+        "must not fall": offsets[1:] < offsets[:-1],
+    }
+    for cause, is_wrong in faults.items():
+        if not torch.compiler.is_dynamo_compiling():  # `vmap` has no rule for an assert, so it gets the whole batch.
+            is_wrong = torch.func.debug_unwrap(is_wrong)
+        torch_internals.assert_on_device(~is_wrong.any(), f"offsets {cause}")
+
+
+def bag_of_each(offsets: Tensor, count: int) -> Tensor:
+    """For each place of an index, its bag: -1 before the first offset, and the number of bags from the last on."""
+    places = torch.arange(count, device=offsets.device)
+    return torch.searchsorted(offsets.contiguous(), places, right=True) - 1
+
+
+def in_a_bag(bag: Tensor, offsets: Tensor) -> Tensor:
+    return (bag >= 0) & (bag < offsets.shape[0] - 1)

@@ -1,0 +1,177 @@
+"""`tkernels.gather_cat`, and the op behind it that pools: `cat([gather_reduce(t, i, o) for each table], dim=1)`."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tkernels import shapes
+from tkernels.bridge.declaring import op
+from tkernels.bridge.gradients import Gradient, in_dtype, needs_gradient, saveable, with_gradient
+from tkernels.core import torch_internals
+from tkernels.core.keys import Key, bucket
+from tkernels.core.space import Config
+from tkernels.ops.concats import gather_cat as unpooled
+from tkernels.ops.pooling import bag_kernel, gradients, in_torch, pooling_in_loop, random_bags
+from tkernels.ops.pooling import offsets as bag_offsets
+from tkernels.ops.pooling.bag_kernel import TABLES_PER_LAUNCH, Bags
+from tkernels.ops.pooling.gather_reduce import gather_reduce, table_gradient
+from tkernels.ops.random_inputs import Draw, dtypes_in
+from tkernels.shapes.concats import listed_indices, listed_tensors
+from tkernels.shapes.reductions import require_reduce
+
+Tensors = Sequence[Tensor]
+
+
+def _meta(tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str) -> shapes.TensorMeta:
+    return shapes.gather_cat(tables, indices, offsets=offsets, reduce=reduce)
+
+
+def _each_table(pool: Any, tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str) -> Tensor:
+    each = enumerate(zip(tables, indices, offsets, strict=True))
+    return torch.cat([pool(*bags, reduce, None, f"offsets[{at}]") for at, bags in each], dim=1)
+
+
+def _key(tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str) -> Key:
+    picks = sum([index.shape[0] for index in indices]) // len(indices)
+    return {**random_bags.key_of(tables, picks, offsets[0].shape[0] - 1, reduce), "pieces": bucket(len(tables))}
+
+
+def _inputs(key: Key, device: torch.device, seed: int) -> tuple[Any, ...]:
+    draw, dtypes = Draw(device, seed), dtypes_in(key)
+    each = [random_bags.bags_for(key, draw, dtypes[at % len(dtypes)])[:3] for at in range(int(key["pieces"]))]
+    return *map(list, zip(*each, strict=True)), key["reduce"]
+
+
+def _bytes_moved(tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str) -> int:
+    row_bytes = sum([table.shape[1] for table in tables]) * max([table.itemsize for table in tables])
+    return sum(map(random_bags.bytes_read, tables, indices, offsets)) + (offsets[0].shape[0] - 1) * row_bytes
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    tables, indices, offsets, ctx.reduce, *sparse = inputs
+    ctx.tables, ctx.sparse = [(table.shape, table.dtype) for table in tables], bool(sparse)
+    ctx.save_for_backward(*map(saveable, [*indices, *offsets, *(tables if ctx.reduce == "max" else ())]))
+
+
+def _used_rows(index: Tensor, offsets: Tensor) -> Tensor:
+    """The index, with a row that is used in each place that lies in no bag. A sparse optimiser then sees no other."""
+    if not index.shape[0]:
+        return index
+    is_used = bag_offsets.in_a_bag(bag_offsets.bag_of_each(offsets, index.shape[0]), offsets)
+    return torch.where(is_used, index, torch.where(is_used, index, 0).max())
+
+
+def _sparse_gradient(grad: Tensor, rows: int, table: Any, index: Tensor, offsets: Tensor, reduce: str) -> Tensor:
+    """It has a row for each index. Where the offsets are at hand, the places that lie in no bag are left out."""
+    if grad.is_cpu and type(offsets) is Tensor and not torch_internals.dispatch_mode_count():
+        first, last = offsets[0].item(), offsets[-1].item()
+        index, offsets = index[first:last], offsets - first
+    else:
+        index = _used_rows(index, offsets)
+    count = index.shape[0]
+    if reduce == "max" or 0 in (count, *grad.shape):
+        picked = None if table is None else table.detach().index_select(0, index)
+        places = torch.arange(count, device=index.device)
+        return gradients.as_sparse(table_gradient(grad, count, picked, places, offsets, reduce, None), index, rows)
+    if reduce == "mean":
+        grad = (grad / (offsets[1:] - offsets[:-1]).clamp(min=1).to(bag_kernel.sum_dtype(grad.dtype))[:, None]).to(grad)
+    return gradients.as_sparse(in_torch.spread(grad, offsets, count), index, rows)
+
+
+def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+    count, saved = len(ctx.tables), ctx.saved_tensors
+    grads: list[Tensor | None] = [None] * count
+    for at, part in enumerate(grad.split([shape[1] for shape, _ in ctx.tables], dim=1)):
+        if ctx.needs_input_grad[0][at]:
+            (shape, dtype), (index, offsets, *table) = ctx.tables[at], saved[at::count]
+            args = (in_dtype(part, dtype), shape[0], table[0] if table else None, index, offsets, ctx.reduce)
+            grads[at] = _sparse_gradient(*args) if ctx.sparse else table_gradient(*args, None)
+    return grads
+
+
+@op(
+    meta=_meta,
+    reference=lambda *args: _each_table(in_torch.reference, *args),
+    cpu=lambda *args: _each_table(in_torch.on_cpu, *args),
+    space=bag_kernel.SPACE,
+    default=bag_kernel.default_config,
+    key=_key,
+    inputs=_inputs,
+    bytes_moved=_bytes_moved,
+    rtol=random_bags.RTOL,
+    backward=_backward,
+    setup_context=_save,
+    examples=[{**random_bags.example("float32", "sum", rows=2**16, bags=2**13, picks=2**17, width=32), "pieces": 8}],
+)
+def pooled_gather_cat(
+    config: Config, out: Tensor, tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str = "sum"
+) -> None:
+    """`gather_cat` with `offsets`."""
+    by_dtypes, column = defaultdict(list), 0
+    for table, index, bounds in zip(tables, indices, offsets, strict=True):
+        if table.shape[1]:
+            by_dtypes[table.dtype, index.dtype, bounds.dtype].append(Bags(table, index, bounds, column))
+        column += table.shape[1]
+    for alike in by_dtypes.values():
+        for first in range(0, len(alike), TABLES_PER_LAUNCH):
+            bag_kernel.launch_bags(config, out, alike[first : first + TABLES_PER_LAUNCH], reduce)
+
+
+def _cpu_shortcut(tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str) -> Tensor | None:
+    if not {type(tables), type(indices), type(offsets)} <= {list, tuple}:
+        return None
+    if (result := pooling_in_loop.pooled(tables, indices, offsets, reduce)) is not None:
+        return result
+    parts = [in_torch.shortcut(*bags, reduce, None) for bags in zip(tables, indices, offsets, strict=True)]
+    return torch.cat(parts, 1)  # type: ignore[arg-type]  # It raises for a None.
+
+
+pooled_gather_cat.cpu_shortcut = _cpu_shortcut
+_SPARSE_GRADIENT = Gradient(_backward, _save)
+
+
+def _through_sparse_embeddings(tables: Tensors, indices: Tensors, offsets: Tensors | None, reduce: str) -> Tensor:
+    """For compilers and `torch.func`, which know torch's sparse gradients and not ours."""
+    shapes.gather_cat(tables, indices, offsets=offsets, reduce=reduce)
+    parts = []
+    for at, (table, index) in enumerate(zip(tables, indices, strict=True)):
+        index = torch.where(index < 0, table.shape[0], index)  # Inductor would wrap a negative one.
+        rows = torch.nn.functional.embedding(_used_rows(index, offsets[at]) if offsets else index, table, sparse=True)
+        places = torch.arange(index.shape[0], device=index.device)
+        parts.append(gather_reduce(rows, places, offsets[at], reduce) if offsets else rows)
+    return torch.cat(parts, dim=1)
+
+
+def gather_cat(
+    tables: Tensors,
+    indices: Tensors | Tensor,
+    *,
+    offsets: Tensors | None = None,
+    reduce: str = "sum",
+    sparse: bool = False,
+) -> Tensor:
+    """`cat([t.index_select(0, i) for t, i in zip(tables, indices)], dim=1)` for 2-D tables, with no intermediates.
+
+    Args:
+        tables: Any sequence, such as an `nn.ParameterList`.
+        indices: A vector for each table, or one `[rows, tables]` tensor.
+        offsets: A vector for each table. With them, each table's rows are pooled as by `gather_reduce`.
+        reduce: `sum`, `mean` or `max`.
+        sparse: Give the tables sparse gradients.
+    """
+    tables, indices = listed_tensors(tables), listed_indices(indices)
+    offsets = None if offsets is None else listed_tensors(offsets)
+    if reduce != "sum":
+        require_reduce(reduce)
+    args = (tables, indices) if offsets is None else (tables, indices, offsets, reduce)
+    call: Any = unpooled.gather_cat if offsets is None else pooled_gather_cat
+    if not (sparse and needs_gradient((tables,))):
+        return call(*args)  # type: ignore[no-any-return]
+    if torch.compiler.is_compiling() or torch_internals.is_under_func_or_forward_ad():
+        return _through_sparse_embeddings(tables, indices, offsets, reduce)
+    with torch.no_grad():
+        result = call(*args)
+    return with_gradient(result, unpooled.SPARSE_GRADIENT if offsets is None else _SPARSE_GRADIENT, (*args, sparse))

@@ -1,1 +1,0 @@
-"""Gather, then reduce by bag: pooled lookups, and the backward of every row gather."""

@@ -1,0 +1,1 @@
+"""Sampling the neighbours of nodes."""

@@ -1,0 +1,39 @@
+"""Sorting a list of edges into compressed sparse columns (CSC), where column v holds the in-edges of node v."""
+
+import torch
+from torch import Tensor
+
+from tkernels.cpu.vectors import suit_loops
+from tkernels.ops.sampling import csc_on_cpu as cpu
+
+
+def narrowest_index(count: int) -> torch.dtype:
+    """The dtype in which a graph stores numbers below `count`."""
+    return torch.int32 if count <= 2**31 else torch.int64
+
+
+def sort_into_columns(
+    source: Tensor, target: Tensor, num_sources: int, num_targets: int, time: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`(colptr, row, edge_ids)` of the edges in order of target, then of time, then of their own number.
+
+    Args:
+        source: int32 or int64, with any stride, and known to lie in `[0, num_sources)`.
+        target: The same, in `[0, num_targets)`.
+        time: int64, one for each edge, or None.
+
+    Returns:
+        `colptr` in int64; `row`, which is `source[edge_ids]`, in `narrowest_index(num_sources)`; and `edge_ids` in
+        `narrowest_index(len(source))`.
+    """
+    row_dtype, id_dtype = narrowest_index(num_sources), narrowest_index(len(source))
+    if suit_loops(source, target, time):
+        return cpu.sort_into_columns(source, target, num_targets, time, row_dtype, id_dtype)
+    if time is None:
+        order = target.argsort(stable=True)
+    else:
+        order = time.argsort(stable=True)
+        order = order[target[order].argsort(stable=True)]
+    colptr = order.new_zeros(num_targets + 1)
+    torch.cumsum(torch.bincount(target, minlength=num_targets), 0, out=colptr[1:])
+    return colptr, source[order].to(row_dtype), order.to(id_dtype)
