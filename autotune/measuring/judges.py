@@ -1,7 +1,7 @@
 """What the tuner asks of whatever puts a cost on a config: a GPU, or the compiler's output."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from tkernels.autotune.measuring.portable import OpSource
@@ -18,6 +18,8 @@ class Verdict:
     winner: Literal["triton", "torch"] = "triton"
     default_cost: float | None = None
     torch_cost: float | None = None
+    # Configs that passed their trial and were found wrong since, each with its `failure`.
+    rejected: list[TrialSummary] = field(default_factory=list)
 
 
 class Judge(Protocol):

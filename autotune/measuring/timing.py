@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -104,7 +105,7 @@ class Measurer:
     def decide(self, ranked: Sequence[TrialSummary], default: Config) -> Verdict:
         self.expect(())
         finalists: dict[str, Config] = {}
-        failure = None
+        rejected = []
         for trial in ranked:
             if len(finalists) < FINALISTS or trial.config == default:
                 try:
@@ -112,11 +113,11 @@ class Measurer:
                     self._call(self._timeout, trials.check, trial.config)
                     finalists[keys.describe(trial.config)] = trial.config
                 except Failure as error:
-                    failure = error
+                    rejected.append(TrialSummary(config=trial.config, failure=str(error)))
         if not finalists:
-            raise Failure(f"no config passed its second check: {failure}")
+            raise Failure(f"no config passed its second check: {rejected[-1].failure}")
         samples = self._call(self._timeout * (len(finalists) + 1), trials.race, finalists)
-        return verdict_of(samples, finalists, default)
+        return replace(verdict_of(samples, finalists, default), rejected=rejected)
 
     def close(self) -> None:
         self._worker.close()

@@ -8,13 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tkernels.core.space import Config, Space
+from tkernels.core.space import Config, Point, Space, config_at, point_of
 
 if TYPE_CHECKING:
     from tkernels.autotune.searching.sampler import CandidateSampler
 
-# A config as the position of each of its values among that parameter's choices.
-Point: TypeAlias = tuple[int, ...]
 # The cost of each point tried, or None where it failed.
 Costs: TypeAlias = Mapping[Point, float | None]
 
@@ -27,14 +25,6 @@ _NEAR_CANDIDATES, _DRAWN_CANDIDATES = 400, 1200
 # In a sampled grid, how far along one parameter the best point's neighbours are taken.
 _REACH = 8
 _SHORT_LIST = 4
-
-
-def point_of(space: Space, config: Config) -> Point:
-    return tuple(values.index(config[name]) for name, values in space.choices.items())
-
-
-def config_at(space: Space, point: Point) -> Config:
-    return {name: values[at] for (name, values), at in zip(space.choices.items(), point, strict=True)}
 
 
 class Proposer:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tkernels.autotune.searching.proposals import Point, Proposer, config_at
+from tkernels.autotune.searching.proposals import Proposer
 from tkernels.autotune.storing.summary import TrialSummary
-from tkernels.core.space import Config, Space
+from tkernels.core.space import Config, Point, Space, config_at
 
 
 @dataclass(frozen=True)

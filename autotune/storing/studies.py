@@ -1,8 +1,11 @@
-"""One op and key's Optuna study, which any number of workers fill together and any later run resumes."""
+"""One kernel and key's Optuna study, which any number of workers fill together and any later run resumes."""
 
+import hashlib
+import json
 import os
 import re
 import socket
+import uuid
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
@@ -16,10 +19,10 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from tkernels.autotune.measuring.judges import Verdict
-from tkernels.autotune.searching.proposals import Point, config_at, point_of
 from tkernels.autotune.searching.sampler import quiet_optuna
 from tkernels.autotune.storing.summary import TrialSummary
-from tkernels.core.space import Space
+from tkernels.core import keys
+from tkernels.core.space import ABSENT, Config, Point, Space, config_at, point_of
 
 # A failure for lack of disk or memory says nothing about the config, so the next run tries it again. The
 # assembler and the C compiler fail in their own words then, so any failure of theirs counts.
@@ -28,6 +31,10 @@ _SHORTAGE = re.compile(
     r"can(no|')t allocate|bad_alloc|output stream|PTXASError|CalledProcessError|cuobjdump",
     re.IGNORECASE,
 )
+KILLED = "its process died or hung while it ran"
+
+# The tokens of the claims that this process holds, on any thread. An earlier process may have had the same pid.
+_held: set[str] = set()
 
 
 @dataclass
@@ -54,70 +61,127 @@ def _is_running(pid: int) -> bool:
     return True
 
 
+def _is_abandoned(claim: dict[str, Any] | None) -> bool:
+    if claim is None or time() > claim["until"]:
+        return True
+    if claim["host"] != socket.gethostname():
+        return False
+    return claim.get("token") not in _held if claim["pid"] == os.getpid() else not _is_running(claim["pid"])
+
+
+def _outline(space: Space) -> dict[str, Any]:
+    """A space as a study stores it. The list is text, as Optuna copies every study's attributes to find one."""
+    choices = [[name, [value for value in values if value is not ABSENT]] for name, values in space.choices.items()]
+    return {"choices": choices} | ({"listed": json.dumps(space.listed)} if space.listed else {})
+
+
+def _has(outline: dict[str, Any], configs: list[Config]) -> list[bool]:
+    if "listed" in outline:
+        listed = {frozenset(config.items()) for config in json.loads(outline["listed"])}
+        return [frozenset(config.items()) in listed for config in configs]
+    choices = dict(outline["choices"])
+    return [all(value in choices.get(name, ()) for name, value in config.items()) for config in configs]
+
+
+def _name(about: dict[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()[:12]
+    key = keys.describe(dict(sorted(about["key"].items())))
+    return f"{about['op']} {key}, {about['kind']} for {about['device']}"[:400] + f" ({digest})"
+
+
 class SharedStudy:
     """A worker claims a config by adding a running trial for it. Of two claims on one config, the earlier holds.
 
     A trial that fails with no `failure` attribute is a claim that was given up, and says nothing about its config.
+    Optuna lets no study change its choices, so an edited space gets a new one, which inherits the others' trials.
     """
 
-    def __init__(self, storage: BaseStorage, name: str, space: Space, about: dict[str, Any]) -> None:
+    def __init__(self, storage: BaseStorage, space: Space, about: dict[str, Any]) -> None:
         self._storage, self._space = storage, space
+        outline = _outline(space)
         self._distributions: dict[str, BaseDistribution] = {
-            name: CategoricalDistribution(values) for name, values in space.choices.items()
+            name: CategoricalDistribution(values) for name, values in outline["choices"]
         }
+        name = _name(about | outline)
         try:
             self._id = storage.get_study_id_from_name(name)
         except KeyError:
             with quiet_optuna(), suppress(DuplicatedStudyError):
-                storage.set_study_user_attr(storage.create_new_study([StudyDirection.MINIMIZE], name), "about", about)
+                created = storage.create_new_study([StudyDirection.MINIMIZE], name)
+                storage.set_study_user_attr(created, "about", about | outline)
             self._id = storage.get_study_id_from_name(name)
         self._claim: int | None = None
-        # Where nothing ever passed, the machine was the likely cause (no C compiler, no free memory), so start again.
-        earlier = self._trials()
-        has_passed = any(trial.state == TrialState.COMPLETE for trial in earlier)
-        self._forgotten = {
-            trial.number
-            for trial in earlier
-            if trial.state.is_finished() and (not has_passed or _SHORTAGE.search(trial.user_attrs.get("failure", "")))
+        self._token = uuid.uuid4().hex
+        self._relatives = {
+            storage.get_study_id_from_name(study.study_name): study.user_attrs["about"]
+            for study in storage.get_all_studies()
+            if study.study_name != name and study.user_attrs.get("about", {}).get("op") == about["op"]
+        }
+        self._editions = {at: other for at, other in self._relatives.items() if about.items() <= other.items()}
+        self.inherited: dict[Point, TrialSummary] = {}
+        for at in self._editions:
+            self.inherited |= self._read(at, self._inconclusive(at)).finished
+        self._forgotten = self._inconclusive(self._id)
+
+    def _inconclusive(self, study: int) -> set[int]:
+        """The failed trials to try again. Where nothing ever passed, the machine was the likely cause."""
+        trials = self._trials(study)
+        has_passed = any(trial.state == TrialState.COMPLETE for trial in trials)
+        failures = {trial.number: trial.user_attrs["failure"] for trial in trials if "failure" in trial.user_attrs}
+        return {
+            number
+            for number, failure in failures.items()
+            if not failure.startswith(KILLED) and (not has_passed or _SHORTAGE.search(failure))
         }
 
-    def _trials(self) -> list[FrozenTrial]:
-        return self._storage.get_all_trials(self._id, deepcopy=False)
+    def added(self) -> list[Config]:
+        """The configs that the space has gained since this key was last tuned."""
+        configs = list(self._space) if self._editions else []
+        before = [_has(outline, configs) for at, outline in self._editions.items() if at < self._id]
+        return [config for config, *had in zip(configs, *before, strict=True) if had and not any(had)]
+
+    def _trials(self, study: int) -> list[FrozenTrial]:
+        return self._storage.get_all_trials(study, deepcopy=False)
 
     def progress(self) -> Progress:
-        progress = Progress()
-        for trial in self._trials():
-            if trial.number in self._forgotten or trial.params not in self._space:
-                continue
-            point = point_of(self._space, trial.params)
-            if trial.state == TrialState.RUNNING:
-                if self._is_abandoned(trial):
-                    self._end(trial.number, TrialState.FAIL)
-                else:
-                    progress.busy.setdefault(point, trial.number)
-            elif trial.state == TrialState.COMPLETE or "failure" in trial.user_attrs:
-                config, failure = config_at(self._space, point), trial.user_attrs.get("failure")
-                progress.finished.setdefault(point, TrialSummary(config=config, cost=trial.value, failure=failure))
+        progress = self._read(self._id, self._forgotten)
+        progress.finished = self.inherited | progress.finished
         progress.busy = {point: number for point, number in progress.busy.items() if point not in progress.finished}
         return progress
 
-    def _is_abandoned(self, trial: FrozenTrial) -> bool:
-        claim = trial.user_attrs.get("claim")
-        if claim is None or time() > claim["until"]:
-            return True
-        if claim["host"] != socket.gethostname():
-            return False
-        return trial.number != self._claim if claim["pid"] == os.getpid() else not _is_running(claim["pid"])
+    def _read(self, study: int, forgotten: set[int]) -> Progress:
+        progress = Progress()
+        for trial in self._trials(study):
+            if trial.number in forgotten or trial.params not in self._space:
+                continue
+            point, failure = point_of(self._space, trial.params), trial.user_attrs.get("failure")
+            if trial.state == TrialState.RUNNING:
+                claim = trial.user_attrs.get("claim")
+                if not _is_abandoned(claim):
+                    progress.busy.setdefault(point, trial.number)
+                    continue
+                failure = KILLED if claim and claim.get("in_process") else None
+                self._end(study, trial.number, None, failure)
+            if trial.state == TrialState.COMPLETE or failure is not None:
+                config = config_at(self._space, point)
+                progress.finished.setdefault(point, TrialSummary(config=config, cost=trial.value, failure=failure))
+        return progress
 
-    def claim(self, point: Point, budget: int, seconds: float) -> bool:
-        """Whether this worker is the one to try `point`. If so it must `finish` within `seconds`, or `give_up`."""
+    def claim(self, point: Point, budget: int, seconds: float, in_process: bool = False) -> bool:
+        """Whether this worker is the one to try `point`. If so it must `finish` within `seconds`, or `give_up`.
+
+        If it does neither, and the config ran `in_process`, the config is blamed and never tried again.
+        """
+        config = config_at(self._space, point)
+        claim = {"host": socket.gethostname(), "pid": os.getpid(), "token": self._token, "until": time() + seconds}
         trial = create_trial(
             state=TrialState.RUNNING,
-            params=config_at(self._space, point),
-            distributions=self._distributions,
-            user_attrs={"claim": {"host": socket.gethostname(), "pid": os.getpid(), "until": time() + seconds}},
+            params=config,
+            distributions={name: self._distributions[name] for name in config},
+            user_attrs={"claim": claim | {"in_process": in_process}},
         )
         trial.datetime_start = datetime.now()
+        _held.add(self._token)
         number = self._claim = self._storage.get_trial_number_from_id(self._storage.create_new_trial(self._id, trial))
         progress = self.progress()
         ahead = len(progress.finished) + sum(other < number for other in progress.busy.values())
@@ -125,29 +189,32 @@ class SharedStudy:
             self.give_up()
         return self._claim is not None
 
-    def finish(self, outcome: TrialSummary) -> None:
-        number, self._claim = self._claim, None
-        if number is not None:
-            if self._forgotten:  # The stored verdict may have been reached on as many trials, but on others.
-                self._storage.set_study_user_attr(self._id, "verdict", {})
-            self._end(number, TrialState.FAIL if outcome.cost is None else TrialState.COMPLETE, outcome)
+    def finish(self, cost: float | None, failure: str | None = None) -> None:
+        if self._forgotten:  # The stored verdict may have been reached on as many trials, but on others.
+            self._storage.set_study_user_attr(self._id, "verdict", {})
+        self._release(cost, failure)
 
     def give_up(self) -> None:
+        self._release(None, None)
+
+    def _release(self, cost: float | None, failure: str | None) -> None:
         number, self._claim = self._claim, None
         if number is not None:
-            self._end(number, TrialState.FAIL)
+            self._end(self._id, number, cost, failure)
+            _held.discard(self._token)
 
-    def _end(self, number: int, state: TrialState, outcome: TrialSummary | None = None) -> None:
-        trial_id = self._storage.get_trial_id_from_study_id_trial_number(self._id, number)
+    def _end(self, study: int, number: int, cost: float | None, failure: str | None) -> None:
+        trial_id = self._storage.get_trial_id_from_study_id_trial_number(study, number)
         with suppress(UpdateFinishedTrialError):  # Another worker took it for abandoned.
-            if outcome is not None and outcome.failure is not None:
-                self._storage.set_trial_user_attr(trial_id, "failure", outcome.failure)
-            values = None if outcome is None or outcome.cost is None else [outcome.cost]
+            if failure is not None:
+                self._storage.set_trial_user_attr(trial_id, "failure", failure)
+            state, values = (TrialState.FAIL, None) if cost is None else (TrialState.COMPLETE, [cost])
             self._storage.set_trial_state_values(trial_id, state, values)
 
     def verdict(self, trials: int) -> Verdict | None:
         """The stored verdict, if it was reached on this many trials."""
         stored = dict(self._storage.get_study_user_attrs(self._id).get("verdict", {}))
+        stored["rejected"] = [TrialSummary(**trial) for trial in stored.get("rejected", ())]
         return Verdict(**stored) if stored.pop("trials", None) == trials else None
 
     def store_verdict(self, verdict: Verdict, trials: int) -> None:

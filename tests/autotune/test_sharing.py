@@ -17,7 +17,7 @@ import pytest
 from sample_ops import add_one
 
 import tkernels as tk
-from tkernels.autotune import tuner
+from tkernels.autotune import studying, tuner
 from tkernels.autotune.measuring.judges import Verdict
 from tkernels.autotune.measuring.workers import Failure, WorkerLost
 from tkernels.autotune.storing import storages, studies
@@ -132,8 +132,9 @@ def test_a_worker_killed_in_mid_write_loses_no_finished_trial(judge, tuning_dir)
 
 
 def test_a_claim_from_another_machine_holds_until_it_expires(judge, tuning_dir, monkeypatch):
+    about = {"op": "add_one", "key": {}, "kind": "measured", "device": "GPU"}
     with storages.opened(str(tuning_dir / "journal")) as storage:
-        theirs, ours = (studies.SharedStudy(storage, "study", add_one.space, {}) for _ in range(2))
+        theirs, ours = (studies.SharedStudy(storage, add_one.space, about) for _ in range(2))
         with monkeypatch.context() as patch:
             patch.setattr("socket.gethostname", lambda: "another machine")
             assert theirs.claim((0, 0), budget=2, seconds=60)
@@ -163,7 +164,8 @@ def test_a_changed_kernel_starts_a_new_study(judge, monkeypatch):
 
 
 def test_the_deadline_settles_the_key_in_progress_and_starts_no_other(judge, tuning_dir, monkeypatch):
-    monkeypatch.setattr(tuner, "time", SimpleNamespace(monotonic=lambda: 20 * len(judge.measured)))
+    for module in (tuner, studying):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: 20 * len(judge.measured)))
     (study,) = tune(minutes=1)
     assert len(study.trials) == 3
     assert [entry.config for entry in tables.read_table(tables.table_path(tuning_dir, judge.device))] == [

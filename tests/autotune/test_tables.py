@@ -107,7 +107,7 @@ def test_a_stale_entry_gives_one_warning_and_the_default(path, fields, message):
     [
         ("]", "", "not valid JSON"),
         ('"entries"', '<<<<<<< HEAD\n"entries"', "not valid JSON"),
-        ('"version": 1', '"version": 2', "newer than this tkernels reads"),
+        ('"version": 2', '"version": 3', "newer than this tkernels reads"),
         ("tkernels-table", "tkernels-shapes", "not a tkernels table"),
         ('"entries"', '"rows"', "entries is missing"),
         ('"picks": 1024', '"picks": null', "entries[0].key.picks must be a whole number or a string"),

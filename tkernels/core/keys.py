@@ -4,6 +4,7 @@ A key maps names to strings, which must match exactly (dtype, layout), and to in
 """
 
 import math
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import torch
@@ -27,6 +28,14 @@ def dtype_named(name: object) -> torch.dtype:
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"{name!r} is not a torch dtype")
     return dtype
+
+
+def as_key(values: Mapping[str, object]) -> Key:
+    """A key from any arguments: ints are bucketed, and None, floats and dtypes become text."""
+    return {
+        name: bucket(value) if type(value) is int else value if type(value) is bool else str(value)
+        for name, value in values.items()
+    }
 
 
 def check_key(key: object) -> None:

@@ -1,7 +1,8 @@
-"""From a call's key to its tuned config. A bad table costs one warning, never a failed op."""
+"""From a call's key to its tuned configs. A bad table costs one warning, never a failed op."""
 
 import math
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
@@ -10,8 +11,8 @@ from tkernels.core import keys, tables
 from tkernels.core.declaration import Declaration
 from tkernels.core.files import FileError
 from tkernels.core.keys import Key
-from tkernels.core.space import Config
-from tkernels.core.tables import Entry
+from tkernels.core.space import Config, Tunable, config_at, point_of, space_hash
+from tkernels.core.tables import Entry, Timing
 
 
 class TableWarning(UserWarning):
@@ -44,7 +45,7 @@ def _warn_once(path: Path, message: str) -> None:
 
 
 @cache
-def _all_entries() -> list[tuple[Entry, Path]]:
+def all_entries() -> list[tuple[Entry, Path]]:
     found = []
     for folder in (tables.user_folder(), tables.SHIPPED_FOLDER):
         try:
@@ -60,31 +61,66 @@ def _all_entries() -> list[tuple[Entry, Path]]:
     return found
 
 
-def why_stale(entry: Entry, op: Declaration) -> str | None:
-    if entry.kernel_hash != op.kernel_hash:
-        return f"the kernel of {op.name} has changed since it was tuned"
+def why_stale(entry: Entry, kernel: Tunable) -> str | None:
+    if entry.kernel_hash != kernel.kernel_hash:
+        return f"the kernel of {kernel.name} has changed since it was tuned"
     if entry.triton.split(".")[:2] != triton_version().split(".")[:2]:
         return f"it was tuned with Triton {entry.triton}, and this is {triton_version()}"
-    if entry.config not in op.space:
-        return f"{entry.config} is not in the search space of {op.name}"
+    if not any(config in kernel.space for config in _best_first(entry)):
+        return f"{entry.config} is not in the search space of {kernel.name}"
     return None
 
 
+def _best_first(entry: Entry) -> list[Config]:
+    return [entry.config, *(timing.config for timing in entry.timings if timing.config != entry.config)]
+
+
+def _within_space(entry: Entry, kernel: Tunable) -> Entry:
+    """Less the configs that are no longer listed. A JSON tool may have written 512 as 512.0, which is no block size."""
+    space = kernel.space
+    best = next(config for config in _best_first(entry) if config in space)
+    timings = [Timing(config_at(space, point_of(space, t.config)), t.us) for t in entry.timings if t.config in space]
+    return replace(entry, config=config_at(space, point_of(space, best)), timings=timings)
+
+
 @cache
-def fresh_entries(op: Declaration, device: str) -> list[tuple[Entry, Path]]:
+def fresh_entries(kernel: Tunable, device: str) -> list[tuple[Entry, Path]]:
     """The usable entries for a GPU model or an architecture, the user's before the shipped ones."""
     fresh = []
-    for entry, path in _all_entries():
-        if entry.op != op.name or entry.device != device:
+    for entry, path in all_entries():
+        if entry.op != kernel.name or entry.device != device:
             continue
-        reason = why_stale(entry, op)
+        reason = why_stale(entry, kernel)
         if reason is None:
-            # A JSON tool may have written 512 as 512.0, which equals it but is no block size.
-            config = {name: values[values.index(entry.config[name])] for name, values in op.space.choices.items()}
-            fresh.append((replace(entry, config=config), path))
+            fresh.append((_within_space(entry, kernel), path))
         elif path.parent != tables.SHIPPED_FOLDER:  # A user cannot mend a shipped table.
             _warn_once(path, f"{path}: {reason}; stale entries are ignored until `tkernels tune` replaces them")
     return fresh
+
+
+def is_tuned(kernel: Tunable, key: Key, model: str, trials: int) -> bool:
+    """Whether the key has an entry that was chosen from today's space, in at least this many trials."""
+    return any(
+        entry.key == key and (entry.trials or 0) >= trials and entry.space_hash == space_hash(kernel.space)
+        for entry, _ in fresh_entries(kernel, model)
+    )
+
+
+def candidates(kernel: Tunable, key: Key, model: str) -> Iterator[Choice]:
+    """The configs measured on this GPU model, best first: the key's own, then its neighbours'. Some may be illegal."""
+    measured = [(entry, path) for entry, path in fresh_entries(kernel, model) if entry.kind == "measured"]
+    own = []
+    for entry, path in measured:
+        for config in _best_first(entry) if entry.key == key else ():
+            if config not in own:
+                own.append(config)
+                yield Choice(config, "measured", entry, path)
+    distances = [keys.distance(key, entry.key) for entry, _ in measured]
+    for at in sorted(range(len(measured)), key=distances.__getitem__):
+        for config in _best_first(measured[at][0]) if distances[at] < math.inf else ():
+            if config not in own:
+                own.append(config)
+                yield Choice(config, "nearest", *measured[at])
 
 
 def choose(op: Declaration, key: Key, model: str, arch: str) -> Choice:
@@ -95,14 +131,9 @@ def choose(op: Declaration, key: Key, model: str, arch: str) -> Choice:
 def _choose(op: Declaration, items: tuple[tuple[str, int | str], ...], model: str, arch: str) -> Choice:
     key = dict(items)
     legal = op.space_for(key)
-    nearest, shortest = None, math.inf
-    for entry, path in fresh_entries(op, model):
-        if entry.kind == "measured" and (distance := keys.distance(key, entry.key)) < shortest:  # noqa: SIM102
-            if entry.config in legal:
-                nearest = Choice(entry.config, "measured" if entry.key == key else "nearest", entry, path)
-                shortest = distance
-    if nearest is not None:
-        return nearest
+    for choice in candidates(op, key, model):
+        if choice.config in legal:
+            return choice
     for entry, path in fresh_entries(op, arch):
         if entry.kind == "estimated" and entry.key == key and entry.config in legal:
             return Choice(entry.config, "estimated", entry, path)
@@ -110,5 +141,5 @@ def _choose(op: Declaration, items: tuple[tuple[str, int | str], ...], model: st
 
 
 def forget() -> None:
-    for memo in (_all_entries, fresh_entries, _choose):
+    for memo in (all_entries, fresh_entries, _choose):
         memo.cache_clear()

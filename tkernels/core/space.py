@@ -1,10 +1,16 @@
 """The configs that a kernel can be tuned over."""
 
+import copy
+import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 Config: TypeAlias = dict[str, Any]
+# A config as the position of each of its values among that parameter's choices.
+Point: TypeAlias = tuple[int, ...]
+# The last choice of a parameter that only some of the listed configs have.
+ABSENT = ...
 
 
 class Space:
@@ -36,19 +42,59 @@ class Space:
     def __contains__(self, config: object) -> bool:
         return (
             isinstance(config, Mapping)
-            and config.keys() == self.choices.keys()
-            and all(config[name] in values for name, values in self.choices.items())
+            and config.keys() <= self.choices.keys()
+            and all(config.get(name, ABSENT) in values for name, values in self.choices.items())
             and (self.where is None or bool(self.where(dict(config))))
         )
 
     def restricted(self, also: Callable[[Config], bool]) -> "Space":
-        where = self.where
-        space = Space(lambda config: (where is None or where(config)) and also(config), **self.choices)
-        space.listed = self.listed
+        where, space = self.where, copy.copy(self)
+        space.where = lambda config: (where is None or where(config)) and also(config)
         return space
 
     def __repr__(self) -> str:
         return f"Space({', '.join(f'{name}={values}' for name, values in self.choices.items())})"
+
+
+class Tunable(Protocol):
+    """What tables and studies are kept for: one of our ops, or another library's kernel. It must be hashable."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def kernel_hash(self) -> str: ...
+
+    @property
+    def space(self) -> Space: ...
+
+
+def point_of(space: Space, config: Config) -> Point:
+    return tuple(values.index(config.get(name, ABSENT)) for name, values in space.choices.items())
+
+
+def config_at(space: Space, point: Point) -> Config:
+    chosen = zip(space.choices.items(), point, strict=True)
+    return {name: values[at] for (name, values), at in chosen if values[at] is not ABSENT}
+
+
+def space_hash(space: Space) -> str:
+    """Changes when the choices or the listed configs do, but not with their order."""
+    parts = [config.items() for config in space.listed] if space.listed else [space.choices.items()]
+    return hashlib.sha256(repr(sorted(repr(sorted(part)) for part in parts)).encode()).hexdigest()[:8]
+
+
+def listed_space(configs: Iterable[Config]) -> Space:
+    """The space of just these configs, which need not all have the same parameters."""
+    distinct = {frozenset(config.items()): dict(config) for config in configs}
+    space = Space(lambda config: frozenset(config.items()) in distinct)
+    space.listed = list(distinct.values())
+    for name in dict.fromkeys(itertools.chain(*space.listed)):
+        values = [config[name] for config in space.listed if name in config]
+        if all(isinstance(value, (int, float)) for value in values):
+            values.sort()
+        space.choices[name] = tuple(dict.fromkeys(values + [ABSENT] * (len(values) < len(distinct))))
+    return space
 
 
 def _as_config(item: Any) -> Config:
@@ -75,11 +121,4 @@ def space_of(given: Space | Iterable[Any]) -> Space:
     for config in configs:
         if differing := config.keys() ^ names:
             raise ValueError(f"every config of a space must have the same names, but only some have {min(differing)}")
-    rows = dict.fromkeys(tuple(config[name] for name in names) for config in configs)
-    choices = {name: [config[name] for config in configs] for name in names}
-    for values in choices.values():
-        if all(isinstance(value, (int, float)) for value in values):
-            values.sort()
-    space = Space(lambda config: tuple(config[name] for name in names) in rows, **choices)
-    space.listed = [dict(zip(names, row, strict=True)) for row in rows]
-    return space
+    return listed_space(configs)

@@ -1,10 +1,10 @@
-"""Tuning tables on disk: the best config for each op, key and device."""
+"""Tuning tables on disk: the best configs for each kernel, key and device."""
 
 import json
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -12,8 +12,18 @@ from tkernels.core.files import read_list, write_document
 from tkernels.core.keys import Key
 from tkernels.core.space import Config
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED_FOLDER = Path(__file__).parent.parent / "tables"
+
+
+@dataclass(frozen=True)
+class Timing:
+    config: Config
+    us: float
+
+    def __post_init__(self) -> None:
+        if self.us < 0:
+            raise ValueError("us must not be negative")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +41,10 @@ class Entry:
     tuned_us: float | None = None
     default_us: float | None = None
     torch_us: float | None = None
+    # Since version 2: how many configs were tried, from which space, and the fastest of them in order.
+    trials: int | None = None
+    space_hash: str | None = None
+    timings: list[Timing] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         for name in ("tuned_us", "default_us", "torch_us"):
@@ -78,7 +92,7 @@ def merge_into(path: Path, entries: Iterable[Entry]) -> None:
             if earlier is None or earlier.kind == "estimated" or entry.kind == "measured":
                 merged[entry.identity] = entry
         listed = [
-            {name: value for name, value in asdict(merged[identity]).items() if value is not None}
+            {name: value for name, value in asdict(merged[identity]).items() if value not in (None, [])}
             for identity in sorted(merged)
         ]
         write_document(path, "table", FORMAT_VERSION, {"entries": listed})

@@ -1,0 +1,208 @@
+"""The study of one kernel, key and device, from its first trial to its table entry. Every kernel is tuned here."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Literal
+
+from tkernels.autotune.measuring.estimating import ESTIMATE_VERSION
+from tkernels.autotune.measuring.judges import Verdict
+from tkernels.autotune.measuring.workers import Failure, WorkerLost
+from tkernels.autotune.searching.proposals import Proposer
+from tkernels.autotune.storing.summary import StudySummary, TrialSummary
+from tkernels.core import keys, lookup, tables
+from tkernels.core.keys import Key
+from tkernels.core.op import reload_tables
+from tkernels.core.space import ABSENT, Config, Space, Tunable, config_at, space_hash
+
+if TYPE_CHECKING:
+    from optuna.storages import BaseStorage
+
+    from tkernels.autotune.storing.studies import Progress, SharedStudy
+
+DEFAULT_TIMEOUT = 60.0
+JOURNAL_NAME = "studies.journal"
+# Part of a measured study's name. Raise it when costs stop being comparable with those already stored.
+STUDY_VERSION = 1
+KEPT_TIMINGS = 8
+
+# A new worker takes seconds to start, so a key that has only ever lost them is given up.
+_MOST_LOST_WORKERS = 3
+# A claim outlasts compiling ahead, starting a worker, and the trial itself.
+_TIMEOUTS_IN_A_CLAIM = 4
+_POLL_SECONDS = 0.1
+
+
+class Fatal(Exception):
+    """A config has left this process unable to go on, as a device fault does. It is never tried again."""
+
+
+def cheapest(ranked: Sequence[TrialSummary], default: Config) -> Verdict:
+    usual = next((trial.cost for trial in ranked if trial.config == default), None)
+    return Verdict(best_config=ranked[0].config, best_cost=ranked[0].cost or 0.0, default_cost=usual)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """What to tune, and how to put a cost on a config. The functions are those of a `Judge`.
+
+    Attributes:
+        space: The configs that are legal for this key: the kernel's space, or one `restricted` from it.
+        default: The config that is tried first, and that the gain is stated over.
+        measure: Takes a config and the best cost so far. It raises `Failure` to fail the config. Any other exception
+            passes through `run_study`, and leaves the config untried unless it is `Fatal`.
+        in_process: Whether configs run in this process, so that one is to blame if the process dies in its trial.
+    """
+
+    kernel: Tunable
+    key: Key
+    device: str
+    space: Space
+    default: Config
+    measure: Callable[[Config, float], float]
+    decide: Callable[[Sequence[TrialSummary], Config], Verdict] = cheapest
+    begin: Callable[[], None] = lambda: None
+    expect: Callable[[Sequence[Config]], None] = lambda configs: None
+    guesses: int = 0
+    kind: Literal["measured", "estimated"] = "measured"
+    in_process: bool = True
+
+    def __post_init__(self) -> None:
+        for name, values in self.kernel.space.choices.items():
+            if not all(value is None or value is ABSENT or isinstance(value, (int, float, str)) for value in values):
+                raise ValueError(
+                    f"a table can hold only numbers, strings, booleans and None, but {name} lists {values}"
+                )
+        if next(iter(self.space), None) is None:
+            raise ValueError(f"no legal config was found in {self.space}")
+
+
+def open_storage(location: str | None = None) -> AbstractContextManager["BaseStorage"]:
+    """A database by its URL or a journal by its path; by default the journal beside the tables."""
+    from tkernels.autotune.storing import storages
+
+    return storages.opened(location or str(tables.user_folder() / JOURNAL_NAME))
+
+
+def run_study(
+    task: Task,
+    storage: "BaseStorage",
+    *,
+    budget: int,
+    seed: int = 0,
+    deadline: float = math.inf,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> StudySummary:
+    """Try configs until the study has `budget` of them, counting those of earlier runs and of other processes.
+
+    Configs that the space has gained since are tried beyond that, up to `budget` more. No trial starts after
+    `deadline`, by `time.monotonic`. A finished study calls none of the task's functions.
+    """
+    from tkernels.autotune.storing.studies import SharedStudy
+
+    about = {
+        "version": STUDY_VERSION if task.kind == "measured" else ESTIMATE_VERSION,
+        "op": task.kernel.name,
+        "key": task.key,
+        "device": task.device,
+        "kind": task.kind,
+        "triton": lookup.triton_version(),
+        "kernel_hash": task.kernel.kernel_hash,
+    }
+    study = SharedStudy(storage, task.space, about)
+    added = study.added()[:budget]
+    budget = max(budget, len(study.inherited) + len(added)) if added else budget
+    nearest = [choice.config for choice in lookup.candidates(task.kernel, task.key, task.device)][:1]
+    proposer = Proposer(task.space, budget, seed, [task.default, *added, *nearest])
+    budget = min(budget, proposer.size)
+    summary = partial(
+        StudySummary, op=task.kernel.name, key=task.key, device=task.device, kind=task.kind, default_config=task.default
+    )
+    try:
+        progress = study.progress()
+        verdict = study.verdict(len(progress.finished))
+        if verdict is None or len(progress.finished) < budget:
+            task.begin()
+            progress = _search(task, study, proposer, budget, deadline, timeout)
+            if not progress.finished:
+                return summary(trials=[])
+            verdict = study.verdict(len(progress.finished)) or _decide(task, study, progress)
+    except Failure as failure:
+        return summary(trials=[*study.progress().finished.values()], failure=str(failure))
+    found = dict(vars(verdict))
+    rejected = found.pop("rejected")
+    trials = [next((r for r in rejected if r.config == trial.config), trial) for trial in progress.finished.values()]
+    return summary(trials=trials, **found)
+
+
+def _search(
+    task: Task, study: "SharedStudy", proposer: Proposer, budget: int, deadline: float, timeout: float
+) -> "Progress":
+    from tkernels.autotune.storing.studies import KILLED
+
+    lost_workers = 0
+    while len((progress := study.progress()).finished) < budget and time.monotonic() < deadline:
+        if lost_workers >= _MOST_LOST_WORKERS and not progress.ranked:
+            break
+        costs, taken = progress.costs, {*progress.finished, *progress.busy}
+        point = proposer.propose(costs, progress.busy) if len(taken) < budget else None
+        if point is None:
+            time.sleep(_POLL_SECONDS)  # Other workers have the last trials.
+            continue
+        try:
+            if study.claim(point, budget, _TIMEOUTS_IN_A_CLAIM * timeout, task.in_process):
+                upcoming = [point, *proposer.certain(taken), *proposer.likely(costs, task.guesses)]
+                task.expect([config_at(task.space, each) for each in upcoming])
+                best = min((cost for cost in costs.values() if cost is not None), default=math.inf)
+                cost = task.measure(config_at(task.space, point), best)
+                if not 0 <= cost < math.inf:
+                    raise Failure(f"a cost of {cost}")
+                study.finish(round(cost, 3))
+        except Failure as failure:
+            lost_workers += isinstance(failure, WorkerLost)
+            study.finish(None, str(failure))
+        except Fatal as error:
+            study.finish(None, f"{KILLED}: {error}")
+            raise
+        finally:
+            study.give_up()
+    task.expect(())
+    return progress
+
+
+def _decide(task: Task, study: "SharedStudy", progress: "Progress") -> Verdict:
+    if not progress.ranked:
+        first = next(iter(progress.finished.values()))
+        raise Failure(f"all {len(progress.finished)} configs failed; {keys.describe(first.config)}: {first.failure}")
+    verdict = task.decide(progress.ranked, task.default)
+    study.store_verdict(verdict, len(progress.finished))
+    return verdict
+
+
+def store(kernel: Tunable, summary: StudySummary) -> None:
+    """Write what a study found, if it found anything, to the user's table, and serve it from now on."""
+    if summary.best_config is None:
+        return
+    is_measured = summary.kind == "measured"
+    timings = [tables.Timing(trial.config, trial.cost) for trial in summary.trials if trial.cost is not None]
+    entry = tables.Entry(
+        op=kernel.name,
+        key=summary.key,
+        device=summary.device,
+        kind=summary.kind,
+        config=summary.best_config,
+        winner=summary.winner,
+        triton=lookup.triton_version(),
+        kernel_hash=kernel.kernel_hash,
+        tuned_us=summary.best_cost if is_measured else None,
+        default_us=summary.default_cost if is_measured else None,
+        torch_us=summary.torch_cost if is_measured else None,
+        trials=len(summary.trials),
+        space_hash=space_hash(kernel.space),
+        timings=sorted(timings, key=lambda timing: timing.us)[:KEPT_TIMINGS] if is_measured else [],
+    )
+    tables.merge_into(tables.table_path(tables.user_folder(), summary.device), [entry])
+    reload_tables()

@@ -1,0 +1,109 @@
+"""The study of a kernel that is no op, with made-up times."""
+
+import multiprocessing
+import os
+from dataclasses import dataclass, replace
+
+import pytest
+
+from tkernels.autotune import studying
+from tkernels.autotune.measuring.workers import Failure
+from tkernels.autotune.storing.summary import TrialSummary
+from tkernels.core import keys, lookup
+from tkernels.core.space import Space, listed_space
+
+pytestmark = [pytest.mark.usefixtures("tuning_dir"), pytest.mark.filterwarnings("ignore:.*use of fork")]
+
+CONFIGS = [{"B": 64}, {"B": 32, "where": "L2"}, {"B": 16, "where": None}, {"B": 128, "SPLIT": True}]
+KEY = keys.as_key({"n": 1000, "a b/c": None, "causal": False, "scale": 0.5})
+
+
+@dataclass(frozen=True)
+class Kernel:
+    space: Space
+    name: str = "library.kernel"
+    kernel_hash: str = "0"
+
+
+def tune(configs=CONFIGS, measure=lambda config: config["B"], *, budget=20, key=KEY, device="GPU", **fields):
+    """The kernel, its study, and the configs that this run measured."""
+    kernel, measured = Kernel(listed_space(configs)), []
+    task = studying.Task(
+        kernel=kernel,
+        key=key,
+        device=device,
+        space=kernel.space,
+        default=configs[0],
+        measure=lambda config, best: measured.append(config) or measure(config),
+        **fields,
+    )
+    with studying.open_storage() as storage:
+        summary = studying.run_study(task, storage, budget=budget)
+    studying.store(kernel, summary)
+    return kernel, summary, measured
+
+
+def served(kernel, key=KEY):
+    return [(choice.config["B"], choice.source) for choice in lookup.candidates(kernel, key, "GPU")]
+
+
+def test_configs_with_differing_parameters_are_tuned_stored_and_served_best_first():
+    kernel, summary, measured = tune()
+    assert (summary.best_config, summary.best_cost, summary.default_cost) == (CONFIGS[2], 16, 64)
+    assert sorted(measured, key=CONFIGS.index) == CONFIGS
+    assert served(kernel) == [(size, "measured") for size in (16, 32, 64, 128)]
+    assert served(kernel, {**KEY, "n": 64}) == [(size, "nearest") for size in (16, 32, 64, 128)]
+    assert served(kernel, {**KEY, "causal": True}) == []
+    assert tune()[1:] == (summary, [])
+
+
+@pytest.mark.parametrize("budget", [3, 20])
+@pytest.mark.parametrize("new", [{"B": 8}, {"B": 16}, {"B": 8, "NEW": 1}])
+def test_after_an_edit_of_the_list_only_what_is_new_is_measured(budget, new):
+    kernel, before, _ = tune(budget=budget)
+    assert lookup.is_tuned(kernel, KEY, "GPU", 3)
+    assert not lookup.is_tuned(kernel, KEY, "GPU", 5)
+    assert not lookup.is_tuned(Kernel(listed_space([*CONFIGS, new])), KEY, "GPU", 3)
+    _, after, measured = tune([*CONFIGS, new], budget=budget)
+    assert measured == [new]
+    assert after.trials[:-1] == before.trials
+    assert tune([*CONFIGS, new], budget=budget)[2] == []
+
+
+def test_a_winner_that_is_no_longer_listed_gives_way_to_the_next():
+    tune()
+    assert served(Kernel(listed_space(CONFIGS[:2]))) == [(32, "measured"), (64, "measured")]
+    assert tune(CONFIGS[:2])[2] == []
+
+
+@pytest.mark.parametrize("is_fault", [False, True])
+def test_configs_that_kill_their_process_are_never_tried_again(is_fault):
+    def measure(config):
+        if is_fault:
+            raise studying.Fatal("an illegal address")
+        os._exit(1)
+
+    for _ in range(3):
+        process = multiprocessing.get_context("fork").Process(target=tune, args=(CONFIGS, measure))
+        process.start()
+        process.join()
+        assert process.exitcode == 1
+    _, summary, measured = tune()
+    assert measured == [summary.best_config]
+    assert sum("its process died" in (trial.failure or "") for trial in summary.trials) == 3
+
+
+def test_a_config_that_fails_or_is_found_wrong_later_is_never_served():
+    def measure(config):
+        if config["B"] == 128:
+            raise Failure("it does not compile")
+        return config["B"]
+
+    def decide(ranked, default):
+        wrong = TrialSummary(config=ranked[0].config, failure="a wrong result")
+        return replace(studying.cheapest(ranked[1:], default), rejected=[wrong])
+
+    kernel, summary, _ = tune(measure=measure, decide=decide)
+    assert served(kernel) == [(32, "measured"), (64, "measured")]
+    assert {trial.failure for trial in summary.trials} == {None, "a wrong result", "it does not compile"}
+    assert tune()[1] == summary
