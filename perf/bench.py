@@ -121,4 +121,6 @@ def line_for(row: Row) -> str:
     if row.flops and AUTO in row.timings:
         times += f"  ({row.flops / row.timings[AUTO].device_us / 1e3:,.1f} GFLOP/s on auto)"
     bound = "" if row.bound is None else f"\n    {describe_bound(row.bound)}"
-    return f"{row.name:<42} {ratio}  us: {times}  ({row.route} route{shrunk}){bound}"
+    return (
+        f"{row.name:<42} {ratio}  us{' of wall time' if row.waits else ''}: {times}  ({row.route} route{shrunk}){bound}"
+    )

@@ -85,7 +85,8 @@ def compare_rows(old: Row | None, new: Row, is_gpu: bool, relative: bool = False
     elif relative and not (rival in old.timings and rival in new.timings):
         yield Change(new, "no torch time")
     else:
-        clocks: tuple[Clock, ...] = ("device", "wall") if is_gpu and new.group != "host" else ("wall",)
+        has_device_times = is_gpu and new.group != "host" and old.waits == new.waits
+        clocks: tuple[Clock, ...] = ("device", "wall") if has_device_times else ("wall",)
         for variant in (AUTO, DEFAULT, TUNED):
             for clock in clocks:
                 if figure := _figure(old, new, variant, clock):

@@ -21,8 +21,8 @@ from tkernels.core.timers import Samples
 from tkernels.core.version import __version__
 from tkernels.testing.compiled import KernelFacts
 
-# Version 2 added `Row.bound`.
-FORMAT_VERSION = 2
+# Version 2 added `Row.bound`. Version 3 added the route "cpu", and compares calls that wait in wall time.
+FORMAT_VERSION = 3
 
 # The names in `Row.timings`. Any other name is a peer: "torch.compile", "paddle", "pandas".
 AUTO, DEFAULT, TUNED, TORCH = "auto", "default", "tuned", "torch"
@@ -37,13 +37,18 @@ def _interquartile_range(samples: Sequence[float]) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class Timing:
-    """Measured medians in microseconds, each with its interquartile range. On a CPU the two times are one."""
+    """Measured medians in microseconds, each with its interquartile range.
+
+    On a CPU, and in a row where any rival waits for the GPU, both times are the wall time.
+    """
 
     device_us: float
     device_spread_us: float
     wall_us: float
     wall_spread_us: float
     rounds: int
+    # Only where a rival waits: the time without the host's work up to the first wait. It is no ground for a speed-up.
+    head_started_us: float | None = None
 
     @classmethod
     def of(cls, samples: Samples) -> "Timing":
@@ -53,6 +58,7 @@ class Timing:
             wall_us=round(samples.wall_median, 3),
             wall_spread_us=round(_interquartile_range(samples.wall_us), 3),
             rounds=len(samples.device_us),
+            head_started_us=round(statistics.median(samples.head_started_us), 3) if samples.head_started_us else None,
         )
 
 
@@ -90,8 +96,8 @@ class Row:
     target: float | None = None
     # Whether it streams rows of 256 bytes or more, and so should come near the copy bandwidth.
     streams: bool = False
-    # The route that `auto` took.
-    route: Literal["triton", "torch"] | None = None
+    # The route that `auto` took. "cpu" is the op's own implementation for CPU tensors.
+    route: Literal["triton", "torch", "cpu"] | None = None
     default_config: Config | None = None
     tuned_config: Config | None = None
     timings: dict[str, Timing] = field(default_factory=dict)
@@ -100,8 +106,13 @@ class Row:
     failure: str | None = None
 
     @property
+    def waits(self) -> bool:
+        """Whether a rival waits for the GPU, so that all are compared in wall time."""
+        return any(timing.head_started_us is not None for timing in self.timings.values())
+
+    @property
     def speedup(self) -> float | None:
-        """Of `auto` over torch eager, in device time."""
+        """Of `auto` over torch eager."""
         if AUTO not in self.timings or TORCH not in self.timings:
             return None
         return self.timings[TORCH].device_us / self.timings[AUTO].device_us

@@ -153,7 +153,8 @@ def demo(
             results.rows = [_measure(case, checks, sizes.rounds) for case in timed]
             results.copy_gb_per_s = runner.copy_bandwidth()
 
-    _say(f"\n{large.name}, {results.device}: {'device time' if on_gpu else 'the CPU path, not the kernels'}")
+    clock = "device time, or wall time for a step that waits" if on_gpu else "the CPU path, not the kernels"
+    _say(f"\n{large.name}, {results.device}: {clock}")
     _print_timings(results.rows)
     if not on_gpu:
         note(_ON_CPU)

@@ -15,10 +15,15 @@ Calls = Mapping[str, Callable[[], object]]
 
 @dataclass
 class Samples:
-    """Microseconds for each round: on the device alone, and from the call until its result is ready."""
+    """Microseconds for each round: on the device alone, and from the call until its result is ready.
+
+    Where the device cannot be timed alone, both are the wall time: on a CPU, and if any rival waits for the GPU.
+    """
 
     device_us: list[float] = field(default_factory=list)
     wall_us: list[float] = field(default_factory=list)
+    # Only if a rival waits: the time that is left when the host's work up to the first wait is hidden.
+    head_started_us: list[float] = field(default_factory=list)
 
     @property
     def device_median(self) -> float:
@@ -63,25 +68,34 @@ class GpuTimer:
         self._evictor = torch.empty(max(4 * cache_bytes, 2**26), dtype=torch.int8, device=index)
 
     def __call__(self, calls: Calls, rounds: int) -> dict[str, Samples]:
-        samples = {name: Samples() for name in calls}
+        samples, waits = {name: Samples() for name in calls}, dict.fromkeys(calls, 0)
         with torch.cuda.device(self.index):
             host_us = {name: min(_wall_us(call) for _ in range(self._WARM_UP_CALLS)) for name, call in calls.items()}
             for _ in range(rounds):
                 for name, call in calls.items():
-                    samples[name].device_us.append(self._device_us(call, host_us[name]))
+                    device_us, has_waited = self._with_head_start(call, host_us[name])
+                    waits[name] += has_waited
+                    samples[name].device_us.append(device_us)
                     samples[name].wall_us.append(self._latency_us(call))
+        # A head start ends at a call's first wait, so it would favour the rival that waits last, or never.
+        if any(2 * count > rounds for count in waits.values()):
+            return {name: Samples([*each.wall_us], each.wall_us, each.device_us) for name, each in samples.items()}
         return samples
 
-    def _device_us(self, call: Callable[[], object], host_us: float) -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    def _with_head_start(self, call: Callable[[], object], host_us: float) -> tuple[float, bool]:
+        """The time between two events around the call, and whether the call outlasted its head start."""
+        held, start, end = (torch.cuda.Event(enable_timing=True) for _ in range(3))
+        began = time.perf_counter()
+        held.record()
         self._evictor.zero_()
         # The GPU waits while the host queues the call, so gaps between launches are not counted as device time.
         torch_internals.keep_gpu_busy(int(min(3 * host_us + 100, self._LONGEST_HEAD_START_US) * self._CYCLES_PER_US))
         start.record()
         call()
+        queuing_ms = (time.perf_counter() - began) * 1e3
         end.record()
         end.synchronize()
-        return float(start.elapsed_time(end)) * 1e3
+        return float(start.elapsed_time(end)) * 1e3, queuing_ms >= held.elapsed_time(start)
 
     def _latency_us(self, call: Callable[[], object]) -> float:
         self._evictor.zero_()
