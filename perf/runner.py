@@ -22,10 +22,10 @@ from tkernels.perf.bounds import bound_of
 from tkernels.perf.cases import Case
 from tkernels.perf.peers import Peer, peers_of
 from tkernels.perf.results import AUTO, DEFAULT, TORCH, TUNED, Row, Timing
+from tkernels.testing import TARGETS, compile_for
 from tkernels.testing.checking import blank_copy_of, poisoned_outputs
 from tkernels.testing.comparing import assert_same, copy_of
 from tkernels.testing.oracle import Oracle
-from tkernels.testing.standin import TARGETS, compile_for
 
 _FEWEST_ROUNDS = 5
 _OUR_VARIANTS: dict[str, dict[str, Any]] = {

@@ -161,6 +161,19 @@ def test_a_barrier_cut_from_a_compiled_reduction_leaves_a_race(monkeypatch):
 
 
 @triton.jit
+def sum_of_squares(out_ptr, x_ptr):
+    x = tl.load(x_ptr + tl.program_id(0) * 128 + tl.arange(0, 128))
+    tl.store(out_ptr + tl.program_id(0), tl.sum(x * x))
+
+
+def test_lanes_that_round_one_sum_differently_do_not_race():
+    x, out = torch.randn(32, 128, generator=torch.Generator().manual_seed(0)), torch.empty(32)
+    with execute():
+        sum_of_squares[(32,)](out, x)
+    torch.testing.assert_close(out, x.square().sum(1))
+
+
+@triton.jit
 def through_a_table(out_ptr, table_ptr):
     tl.store(out_ptr, tl.load(tl.load(table_ptr).to(tl.pointer_type(tl.float32))))
 

@@ -36,6 +36,11 @@ CASES = {
     "programs store different values": ("add.u32 r1, pid, 1; st.global.b32 [base], r1;", 1, 2, "race in global"),
     "programs store one value and read it": ("st.global.b32 [base], 3; ld.global.b32 r1, [base];", 2, 9, None),
     "lanes store different values": ("st.global.b32 [base], lane;", 1, 1, "two lanes store different"),
+    "threads store their copies to shared memory": ("st.shared.b32 [smem], tid;", 2, 1, None),
+    "two stores to shared memory": (
+        "setp.eq.u32 p, warp, 0; @p st.shared.b32 [smem], 1; @!p st.shared.b32 [smem], 2;",
+        *(2, 1, "race in shared"),
+    ),
     "programs store the bytes of one word": ("mad.wide.u32 at, pid, 1, base; st.global.b8 [at], 1;", 1, 4, None),
     "a wide read of another's byte": (
         "setp.eq.u32 p, pid, 0; @p st.global.b8 [base+13], 1; @!p ld.global.v2.b64 {a64, b64}, [base];",

@@ -22,6 +22,7 @@ from tkernels.testing import memory, ptx
 from tkernels.testing.comparing import poison
 from tkernels.testing.simulator import Grid, SimulationError
 from tkernels.testing.standin import RecordedLaunch, StandIn, check_target, installed
+from tkernels.testing.targets import cuda_answered_by
 
 if HAS_TRITON:
     from tkernels.testing import triton_internals
@@ -156,6 +157,6 @@ def execute(
     if target not in EXECUTABLE_TARGETS:
         raise NotImplementedError(f"the executor runs code for {' and '.join(EXECUTABLE_TARGETS)}, not for {target}")
     execution = Execution(target, seed, races, list(tensors), programs, max_steps)
-    with installed(execution), backends.backend("triton"):
+    with installed(execution), cuda_answered_by(target), backends.backend("triton"):
         yield execution
     execution.check_outputs()

@@ -22,6 +22,7 @@ from tkernels.shapes import TensorMeta
 from tkernels.testing import memory
 from tkernels.testing.comparing import poison
 from tkernels.testing.memory import SimulationError as SimulationError
+from tkernels.testing.targets import DescribingDriver, cuda_answered_by
 
 if HAS_TRITON:
     from tkernels.core.triton_internals import bound_arguments, replaced
@@ -269,6 +270,8 @@ def simulate(
     simulation = Simulation(seed, resident, list(tensors), programs, max_steps, allow_overflow)
     with (
         cpu_tensors_on(simulation),
+        cuda_answered_by(simulation.arch),
+        triton_internals.active_driver(DescribingDriver(simulation.arch)),
         backends.backend("triton"),
         triton_internals.launches_sent_to(simulation.run),
         triton_internals.autotuning_skipped(),

@@ -16,28 +16,11 @@ from tkernels.shapes import TensorMeta
 from tkernels.testing import fake_libcuda
 from tkernels.testing.compiled import KernelFacts, facts_of
 from tkernels.testing.simulator import Grid, check_grid
+from tkernels.testing.targets import TARGETS, DescribingDriver
 
 if HAS_TRITON:
     from tkernels.core.triton_internals import interprets, replaced
     from tkernels.testing import triton_internals
-
-
-@dataclass(frozen=True)
-class Target:
-    backend: str
-    arch: int | str
-    warp_size: int
-    shared_bytes: int
-    processors: int = 1
-
-
-TARGETS = {
-    "sm_80": Target("cuda", 80, 32, 163 * 1024, 108),
-    "sm_90": Target("cuda", 90, 32, 227 * 1024, 132),
-    "sm_100": Target("cuda", 100, 32, 227 * 1024, 148),
-    "gfx942": Target("hip", "gfx942", 64, 64 * 1024, 304),
-    "gfx1100": Target("hip", "gfx1100", 32, 64 * 1024, 48),
-}
 
 
 @dataclass(frozen=True)
@@ -99,8 +82,8 @@ class StandIn(Gpu):
         return tensor if meta.shape else tensor.zero_()
 
 
-class _Driver:
-    """The part of Triton's driver that compiling and launching use. It is its own `utils`.
+class _Driver(DescribingDriver):
+    """The part of Triton's driver that compiling and launching use.
 
     Triton keeps compiled kernels, bound to their launchers, for as long as the process lives; so do these drivers.
     """
@@ -108,7 +91,8 @@ class _Driver:
     device: StandIn
 
     def __init__(self, target: str, real_launcher: bool, records: bool) -> None:
-        self.target, self.records, self.utils = target, records, self
+        super().__init__(target)
+        self.records = records
         self._real_utils = self._real_launcher = None
         if real_launcher:
             fake_libcuda.load()
@@ -122,19 +106,6 @@ class _Driver:
 
     def get_current_stream(self, device: tuple["_Driver", int]) -> int:
         return self.device.runtime.current_stream(device[1])
-
-    def get_current_target(self) -> Any:
-        target = TARGETS[self.target]
-        return triton_internals.target(target.backend, target.arch, target.warp_size)
-
-    def get_device_properties(self, device: object) -> dict[str, int]:
-        target = TARGETS[self.target]
-        return {
-            "max_shared_mem": target.shared_bytes,
-            "multiprocessor_count": target.processors,
-            "warpSize": target.warp_size,
-            "max_num_regs": 2**16,
-        }
 
     def load_binary(self, *_: object) -> tuple[int, ...]:
         # A persistent kernel's launcher divides by the registers. `KernelFacts` has their real number.

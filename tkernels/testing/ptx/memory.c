@@ -149,7 +149,8 @@ static void write_lane(Machine *machine, const Request *request, int lane, const
 static void write_lanes(Machine *machine, const Request *request, Data data) {
     EACH_LANE(lane, request->lanes) write_lane(machine, request, lane, data[lane]);
     mark_written(machine->launch, request);
-    if (!may_race(machine, request) || HAS(request->instruction, STRONG)) return;
+    /* Lanes that meet in shared memory hold copies of one value: see races.c. */
+    if (!machine->shadow || request->space != SPACE_GLOBAL || HAS(request->instruction, STRONG)) return;
     EACH_LANE(lane, request->lanes)
         if (memcmp(request->host[lane], data[lane], request->bytes))
             fail_access(machine, STATUS_LANE_RACE, request, lane);

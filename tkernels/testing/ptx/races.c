@@ -176,6 +176,13 @@ static void check_change(Machine *machine, const Request *request, int lane, con
     }
 }
 
+/* Triton lays out shared memory itself, and sends threads to one address in one store only if they hold copies of one
+   value. Copies can differ: in a sum of products each lane fuses its own product, and so rounds in its own way. */
+static bool is_copy_of_last_write(const Machine *machine, const Request *request, const Cell *cell, const Access *now) {
+    return request->space == SPACE_SHARED && !now->is_strong && is_recent(machine, &cell->write) &&
+           cell->write.pc == now->pc;
+}
+
 /* Call this before `data` is stored. */
 void note_write(Machine *machine, const Request *request, int lane, const uint8_t *data) {
     Access now = access_of(machine, request);
@@ -183,7 +190,8 @@ void note_write(Machine *machine, const Request *request, int lane, const uint8_
     Cell *cell = cells_of(machine, request, lane, &cell_bytes);
     for (int at = 0; at < request->bytes; at += cell_bytes, cell++) {
         acquire(machine, request, cell);
-        now.is_silent = !memcmp(request->host[lane] + at, data + at, cell_bytes);
+        now.is_silent = is_copy_of_last_write(machine, request, cell, &now) ||
+                        !memcmp(request->host[lane] + at, data + at, cell_bytes);
         if (!now.is_silent) check_change(machine, request, lane, cell, &now);
         if (now.is_silent && is_recent(machine, &cell->write) && cell->write.is_strong == now.is_strong) {
             cell->write.warps |= now.warps;

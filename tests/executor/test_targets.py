@@ -1,0 +1,61 @@
+"""What libraries hear when they ask about the GPU inside `execute` and `simulate`."""
+
+from functools import partial
+
+import pytest
+import torch
+import triton
+
+from tkernels.testing import execute, simulate
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the true answers must be those of no GPU")
+
+BLOCKS = [
+    (partial(execute, "sm_80"), "A100", 8, 108, 166_912),
+    (execute, "H100", 9, 132, 232_448),
+    (simulate, "H100", 9, 132, 232_448),
+]
+
+
+@pytest.mark.parametrize(("block", "name", "major", "processors", "shared_bytes"), BLOCKS)
+def test_the_answers_are_the_targets(block, name, major, processors, shared_bytes):
+    with block():
+        driver, properties = triton.runtime.driver.active, torch.cuda.get_device_properties(torch.cuda.current_device())
+        assert (driver.get_current_target().backend, driver.get_current_target().arch) == ("cuda", 10 * major)
+        assert driver.utils.get_device_properties(0)["max_shared_mem"] == shared_bytes
+        assert name in torch.cuda.get_device_name(0)
+        assert torch.cuda.get_device_capability() == (properties.major, properties.minor) == (major, 0)
+        assert properties.multi_processor_count == processors
+        assert properties.shared_memory_per_block_optin == shared_bytes
+        assert torch.cuda.device_count() == 1
+    assert torch.cuda.device_count() == 0
+    assert "device" not in vars(torch.Tensor)
+
+
+def has_gpu():
+    return torch.cuda.is_available()
+
+
+def partial_sums(x):
+    """As Liger's norms size their grids."""
+    programs = 1
+    if x.device.type == "cuda" and has_gpu():
+        programs = torch.cuda.get_device_properties(x.device).multi_processor_count
+    return torch.zeros(programs, device=x.device)
+
+
+@pytest.mark.parametrize("block", [execute, simulate])
+def test_only_a_function_that_counts_processors_hears_that_tensors_are_on_a_gpu(block):
+    x = torch.ones(1)
+    with block():
+        sums = partial_sums(x)
+        assert (len(sums), sums.device, has_gpu()) == (132, torch.device("cpu"), False)
+        assert triton.runtime.driver.active.get_active_torch_device() == torch.device("cpu")
+    assert len(partial_sums(x)) == 1
+
+
+def test_torch_itself_hears_of_no_gpu():
+    x = torch.ones(1)
+    with execute(), torch.random.fork_rng(), torch.cuda.device(x.device):
+        torch.cuda.synchronize()
+        assert torch.rand(1).is_cpu
