@@ -145,6 +145,36 @@ def as_floats(typing: Any, vector: Any) -> Any:
     return VECTOR(VECTOR), lambda context, builder, signature, args: _side_by_side(builder, args[0], 4)
 
 
+@intrinsic
+def elements(typing: Any, vector: Any, like: Any) -> Any:
+    """A pointer to a vector's elements, which lie side by side and have the type of the number `like`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(_field(builder, args[0], "address"), context.get_value_type(signature.return_type))
+
+    return types.CPointer(like)(VECTOR, like), emit
+
+
+@intrinsic(prefer_literal=True)
+def on_stack(typing: Any, count: Any, like: Any) -> Any:
+    """A pointer to room for a constant `count` of numbers. LLVM knows that it overlaps nothing, and so vectorises."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.alloca_once(builder, context.get_data_type(like), size=count.literal_value)
+
+    return types.CPointer(like)(count, like), emit
+
+
+@intrinsic
+def prefer_wide_vectors(typing: Any) -> Any:
+    """Let the calling function use AVX-512's full width, where LLVM would stop at half."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # llvmlite's own `add` does not know it.
+
+    return types.void(), emit
+
+
 _INLINED = {"jit_options": {"forceinline": True}, "strict": False}
 
 

@@ -4,6 +4,10 @@
 a loop again for each dtype and layout.
 """
 
+import ctypes
+import mmap
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -18,6 +22,8 @@ NOTHING: Vector = (0, 0, 8, 8, torch.empty(0, device="cpu"))
 # For more work than this, torch's threads may beat a loop on one.
 ONE_THREAD_BYTES = 2 * 2**20
 _PLAIN = (Tensor, torch.nn.Parameter)
+_HUGE_PAGE_BYTES = 2 * 2**20
+_madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
 
 
 def suit_loops(*tensors: Tensor | None) -> bool:
@@ -34,6 +40,15 @@ def vector(tensor: Tensor) -> Vector:
     if length and not address:
         raise RuntimeError("a tensor has elements but no storage")
     return address, length, tensor.stride()[0] * itemsize, itemsize, tensor
+
+
+def new_output(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A large one asks Linux for huge pages, as NumPy's do: faults on small ones would take as long as the loop."""
+    out = like.new_empty(shape, dtype=dtype)
+    if _madvise is not None and out.nbytes >= 2 * _HUGE_PAGE_BYTES:
+        skipped = -out.data_ptr() % mmap.PAGESIZE
+        _madvise(ctypes.c_void_p(out.data_ptr() + skipped), ctypes.c_size_t(out.nbytes - skipped), mmap.MADV_HUGEPAGE)
+    return out
 
 
 def new_vector(tensor: Tensor) -> Vector:
