@@ -1,6 +1,7 @@
-"""Benchmark `gather_rows`: `torchrun --standalone --nproc-per-node 2 -m tkernels.perf.sharded`.
+"""Benchmark sharded tables: `torchrun --standalone --nproc-per-node 2 -m tkernels.perf.sharded`.
 
-The rival is torch's `embedding` on the same DTensor, which needs the ids of all ranks on each.
+The rival of `gather_rows` is torch's `embedding` on the same DTensor, which needs the ids of all ranks on each. That of
+a training step on a `ShardedEmbedding` is the same step on a tenth of the rows.
 """
 
 import argparse
@@ -20,13 +21,14 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, empty
 from torch.profiler import ProfilerActivity, profile
 
-from tkernels.distributed import gather_rows
+from tkernels.distributed import ShardedEmbedding, gather_rows
 from tkernels.ops.random_inputs import Draw
 from tkernels.perf.results import Results
 from tkernels.perf.units import duration, factor, size
 from tkernels.testing.comparing import assert_same
 
 OURS, TORCH, TENTH = "gather_rows", "torch's embedding", "gather_rows, a tenth of the rows"
+OPTIMIZERS = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
 
 
 def torchs_embedding(table: DTensor, ids: Tensor) -> Tensor:
@@ -77,13 +79,25 @@ def _microseconds(call: Callable[[], object], device: torch.device) -> float:
     return (time.perf_counter() - start) * 1e6
 
 
+def _medians(calls: Sequence[Callable[[], object]], device: torch.device, rounds: int) -> list[float]:
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(rounds):
+        for call, own in zip(calls, times, strict=True):
+            call()  # A call inherits the caches and the heap of the one before it, so each follows itself.
+            own.append(_microseconds(call, device))
+    return list(map(statistics.median, times))
+
+
+def _skewed_ids(mesh: DeviceMesh, rows: int, count: int) -> Tensor:
+    """All ranks agree on which rows are popular, and those lie in every shard."""
+    by_popularity = torch.randperm(rows, generator=torch.Generator().manual_seed(0))
+    return by_popularity[Draw(torch.device("cpu"), dist.get_rank()).skewed_indices(count, rows)].to(mesh.device_type)
+
+
 def _table_and_ids(mesh: DeviceMesh, rows: int, width: int, count: int) -> tuple[DTensor, Tensor]:
     table = empty(rows, width, device_mesh=mesh, placements=[Shard(0)])
     table.to_local().uniform_(dist.get_rank(), dist.get_rank() + 1)
-    # All ranks agree on which rows are popular, and those lie in every shard.
-    by_popularity = torch.randperm(rows, generator=torch.Generator().manual_seed(0))
-    ids = by_popularity[Draw(torch.device("cpu"), dist.get_rank()).skewed_indices(count, rows)]
-    return table, ids.to(table.device)
+    return table, _skewed_ids(mesh, rows, count)
 
 
 def measure(mesh: DeviceMesh, rows: int, width: int, count: int, rounds: int) -> dict[str, tuple[float, int, int]]:
@@ -95,18 +109,34 @@ def measure(mesh: DeviceMesh, rows: int, width: int, count: int, rounds: int) ->
         TENTH: partial(gather_rows, *_table_and_ids(mesh, max(rows // 10, 1), width, count)),
     }
     assert_same(calls[OURS](), calls[TORCH]())
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(rounds):
-        for name, call in calls.items():
-            call()  # A call inherits the caches and the heap of the one before it, so each follows itself.
-            times[name].append(_microseconds(call, table.device))
+    times = dict(zip(calls, _medians(list(calls.values()), table.device, rounds), strict=True))
     # An all-gather and a reduce-scatter cannot send less.
     sent = {TORCH: (mesh.size() - 1) * (ids.nbytes + count * width * table.itemsize)}
     for name in (OURS, TENTH):
         with counted_bytes() as each:
             calls[name]()
         sent[name] = sum(each)
-    return {name: (statistics.median(times[name]), sent[name], peak_bytes(calls[name], table.device)) for name in calls}
+    return {name: (times[name], sent[name], peak_bytes(calls[name], table.device)) for name in calls}
+
+
+def _training_step(mesh: DeviceMesh, rows: int, width: int, count: int, kind: Any) -> Callable[[], None]:
+    table, ids = ShardedEmbedding(rows, width, mesh), _skewed_ids(mesh, rows, count)
+    optimizer, grad = kind(table.parameters(), lr=0.01), torch.randn(count, width, device=ids.device)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        table(ids).backward(grad)
+        optimizer.step()
+
+    return step
+
+
+def measure_steps(mesh: DeviceMesh, rows: int, width: int, count: int, rounds: int, kind: Any) -> list[float]:
+    """The slowest rank's median microseconds for a step with this kind of optimizer, on all the rows and on a tenth."""
+    steps = [_training_step(mesh, each, width, count, kind) for each in (rows, max(rows // 10, 1))]
+    medians = torch.tensor(_medians(steps, torch.device(mesh.device_type), rounds), device=mesh.device_type)
+    dist.all_reduce(medians, dist.ReduceOp.MAX)
+    return medians.tolist()
 
 
 def _report(by_rank: Sequence[Any]) -> None:
@@ -131,11 +161,16 @@ def main() -> None:
         parser.error("start it with torchrun")
     mesh = init_device_mesh("cuda" if torch.cuda.is_available() else "cpu", (int(os.environ["WORLD_SIZE"]),))
     by_rank: list[Any] = [None] * mesh.size()
-    dist.all_gather_object(by_rank, measure(mesh, options.rows, options.width, options.ids, options.rounds))
+    sizes = options.rows, options.width, options.ids, options.rounds
+    dist.all_gather_object(by_rank, measure(mesh, *sizes))
+    steps = {kind.__name__: measure_steps(mesh, *sizes, kind) for kind in OPTIMIZERS}
     if dist.get_rank() == 0:
         device = Results.for_this_machine().device
         print(f"{device}: [{options.rows:,}, {options.width}] float32, {options.ids:,} Zipf ids a rank")
         _report(by_rank)
+        for name, (whole, tenth) in steps.items():
+            over = f"{factor(whole / tenth)} that on a tenth of the rows ({duration(tenth)})"
+            print(f"A step of ShardedEmbedding with {name}: {duration(whole)}, {over}")
     dist.destroy_process_group()
 
 

@@ -1,6 +1,9 @@
 """What each rank does in the tests. All draw the same whole table, to compare with."""
 
+import copy
 import os
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ import torch.distributed.checkpoint as checkpoints
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from tkernels.distributed import gather_rows
+from tkernels.distributed import ShardedEmbedding, gather_rows
 from tkernels.ops.random_inputs import Draw
 from tkernels.perf.sharded import counted_bytes, peak_bytes
 from tkernels.testing import assert_same, execute
@@ -104,6 +107,14 @@ def survive_a_wrong_shard():
     compare(9, 2)
 
 
+def survive_a_disagreement(shapes, dtypes, message):
+    rank = dist.get_rank()
+    table = DTensor.from_local(torch.ones(shapes[rank], dtype=dtypes[rank]), world(), [Shard(0)])
+    with pytest.raises(ValueError, match=re.escape(message)):
+        gather_rows(table, torch.tensor([0, 3, 4, 5]))
+    compare(9, 2)
+
+
 def refuse_tables():
     mesh, square = world(), torch.ones(4, 4)
     wrong = [
@@ -173,3 +184,96 @@ def load(folder):
     state = {"table": sharded(torch.zeros(11, 2))}
     checkpoints.load(state, checkpoint_id=folder)
     return gather_rows(state["table"], torch.tensor([10, 0, 5])).tolist()
+
+
+def embeddings(rows):
+    """One on this rank alone, and a sharded one with the same rows."""
+    whole = torch.nn.Embedding.from_pretrained(Draw(CPU, 0).values((rows, 3), torch.float64), freeze=False, sparse=True)
+    table = ShardedEmbedding(rows, 3, world(), dtype=torch.float64)
+    table.load_state_dict(whole.state_dict())
+    return whole, table
+
+
+def step_on(table, optimizer, seed, ranks):
+    """Two calls add to the gradient, and the second asks for the first row alone."""
+    optimizer.zero_grad()
+    for ids in (ids_of(rank, table.num_embeddings, seed).abs() % table.num_embeddings for rank in ranks):
+        (table(ids).sin().sum() + table(ids * 0).cos().sum()).backward()
+    optimizer.step()
+
+
+def train_sparsely(optimizer_name, rows):
+    whole, table = embeddings(rows)
+    before = whole.weight.detach().clone()
+    for each, ranks in ((table, [dist.get_rank()]), (whole, range(dist.get_world_size()))):
+        optimizer = getattr(torch.optim, optimizer_name)(each.parameters(), lr=0.1)
+        for seed in range(4):
+            step_on(each, optimizer, seed, ranks)
+    assert [type(each) for each in table.parameters()] == [torch.nn.Parameter]
+    assert table.weight.grad.is_sparse
+    assert not torch.equal(whole.weight, before)
+    torch.testing.assert_close(table.state_dict()["weight"].full_tensor(), whole.weight.detach())
+
+
+def train_sparsely_on_kernels():
+    with execute() as run:
+        train_sparsely("SGD", 11)
+    return {launch.name for launch in run.launches}
+
+
+def memory_of_a_step(rows):
+    table = ShardedEmbedding(rows, 3, world())
+    optimizer = torch.optim.Adagrad(table.parameters())
+    ids = torch.arange(100) * (rows // 100)
+    return peak_bytes(lambda: (table(ids).sum().backward(), optimizer.step()), CPU)
+
+
+def first_rows():
+    torch.manual_seed(0)
+    table = ShardedEmbedding(1001, 8, world()).state_dict()["weight"].full_tensor()
+    return len(table.unique(dim=0)), round(table.std().item(), 1), torch.rand(()).item()
+
+
+def refuse_misuse_of_an_embedding():
+    rank, (whole, table) = dist.get_rank(), embeddings(9)
+    for bad in (-1, 9):
+        with pytest.raises(IndexError, match=f"the id {bad} on rank 1"):
+            table(torch.tensor([bad if rank else 0]))
+    with pytest.raises(ValueError, match="disagree on the table"):
+        ShardedEmbedding(9 + rank, 3, world())(torch.tensor([0]))
+    with pytest.raises(RuntimeError, match=r"the whole table is \[9, 3\], not \[[45], 3\]"):
+        table.load_state_dict({"weight": table.weight})
+    with pytest.raises(ValueError, match="shape of weight"):
+        table.as_dtensor(whole.weight)
+    with pytest.raises(ValueError, match="1-D mesh"):
+        ShardedEmbedding(9, 3, init_device_mesh("cpu", (2, 1)))
+    with pytest.raises(TypeError, match="must be a DeviceMesh"):
+        ShardedEmbedding(9, 3, dist.group.WORLD)
+    with pytest.raises(ValueError, match=r"shape \[-1, 3\]"):
+        ShardedEmbedding(-1, 3, world())
+    assert_same(copy.deepcopy(table)(torch.arange(9)), whole.weight)
+
+
+def load_into_a_model():
+    whole, table = embeddings(11)
+    model = torch.nn.Sequential(ShardedEmbedding(11, 3, world()).double())
+    model.load_state_dict(torch.nn.Sequential(table).state_dict())
+    assert_same(model(torch.arange(11)), whole.weight)
+
+
+def train_around_a_checkpoint(optimizer_name, folder, saved_by):
+    """Two steps on `saved_by` ranks, which save, or a third on these, which load. It runs the manual's code."""
+    manual = {}
+    page = (Path(__file__).parents[2] / "docs" / "distributed.md").read_text()
+    exec(re.search(r"```python\n(import torch.distributed.checkpoint.*?)```", page, re.DOTALL)[1], manual)
+    rank, size, (whole, table) = dist.get_rank(), dist.get_world_size(), embeddings(11)
+    reference, optimizer = (getattr(torch.optim, optimizer_name)(each.parameters(), lr=0.1) for each in (whole, table))
+    if size == saved_by:
+        for seed in (0, 1):
+            step_on(table, optimizer, seed, [rank])
+        return manual["save"](table, optimizer, folder)
+    manual["load"](table, optimizer, folder)
+    step_on(table, optimizer, 2, [rank])
+    for seed, ranks in enumerate((saved_by, saved_by, size)):
+        step_on(whole, reference, seed, range(ranks))
+    torch.testing.assert_close(table.state_dict()["weight"].full_tensor(), whole.weight.detach())

@@ -1,4 +1,4 @@
-"""`gather_rows` in real processes over gloo, against the unsharded table."""
+"""`gather_rows` and `ShardedEmbedding` in real processes over gloo, against the unsharded table."""
 
 import contextlib
 import re
@@ -11,7 +11,8 @@ from ranks import Ranks
 
 pytestmark = pytest.mark.ecosystem
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "sharded_graphsage.py"
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SPARSE_OPTIMIZERS = ["SGD", "Adagrad", "SparseAdam"]
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +51,7 @@ def test_traffic_follows_the_distinct_remote_ids_and_memory_the_batch(ranks):
     few, repeated, large = (
         ranks(2).run(jobs.traffic_and_memory, *each)[0] for each in ((100, 1), (100, 9), (10**5, 1))
     )
-    header, ids, rows = 24, 100 * 4, 100 * 64 * 4
+    header, ids, rows = 48, 100 * 4, 100 * 64 * 4
     assert few[0] == repeated[0] == large[0] == header + ids + 2 * rows
     assert 2 * rows < large[1] < 10 * rows
 
@@ -74,6 +75,19 @@ def test_a_shard_of_the_wrong_size_raises_on_all(ranks):
     ranks(2).run(jobs.survive_a_wrong_shard)
 
 
+@pytest.mark.parametrize(
+    ("shapes", "dtypes", "message"),
+    [
+        ([(4, 1), (3, 1)], [torch.float32] * 2, "[8, 1] of torch.float32 on rank 0 of the mesh and [6, 1]"),
+        ([(7, 1), (0, 1)], [torch.float32] * 2, "and [0, 1] of torch.float32 on rank 1"),
+        ([(4, 1), (4, 2)], [torch.float32] * 2, "and [8, 2] of"),
+        ([(4, 1), (4, 1)], [torch.float16, torch.bfloat16], "torch.bfloat16 on rank 1"),
+    ],
+)
+def test_ranks_that_disagree_on_the_table_all_raise(shapes, dtypes, message, ranks):
+    ranks(2).run(jobs.survive_a_disagreement, shapes, dtypes, message)
+
+
 def test_a_wrong_table_is_refused_before_any_collective(ranks):
     assert ranks(2).run(jobs.refuse_tables) == [[], []]
 
@@ -95,12 +109,52 @@ def test_a_checkpoint_loads_on_another_number_of_ranks(ranks, tmp_path):
         assert ranks(size).run(jobs.load, tmp_path) == [[[20, 21], [0, 1], [10, 11]]] * size
 
 
+@pytest.mark.parametrize("optimizer", SPARSE_OPTIMIZERS)
+@pytest.mark.parametrize(("size", "rows"), [(1, 11), (2, 101), (3, 101), (3, 2)])
+def test_an_embedding_trains_as_one_process_trains_a_sparse_one(size, rows, optimizer, ranks):
+    ranks(size).run(jobs.train_sparsely, optimizer, rows)
+
+
+def test_an_embedding_runs_on_our_kernels(ranks):
+    assert {"_insert_kernel", "_gather_kernel"} <= ranks(2).run(jobs.train_sparsely_on_kernels)[0]
+
+
+def test_the_memory_of_a_step_does_not_grow_with_the_table(ranks):
+    small, large = (ranks(2).run(jobs.memory_of_a_step, rows)[0] for rows in (1000, 10**5))
+    assert 0 < large < 2 * small
+
+
+def test_ranks_with_one_seed_draw_different_rows_and_stay_in_step(ranks):
+    (result,) = set(ranks(3).run(jobs.first_rows))
+    assert result[:2] == (1001, 1.0)
+
+
+def test_misuse_of_an_embedding_is_refused(ranks):
+    ranks(2).run(jobs.refuse_misuse_of_an_embedding)
+
+
+def test_an_embeddings_state_loads_inside_a_model(ranks):
+    ranks(3).run(jobs.load_into_a_model)
+
+
+@pytest.mark.parametrize("optimizer", SPARSE_OPTIMIZERS)
+def test_training_resumes_on_another_number_of_ranks(optimizer, ranks, tmp_path):
+    for size in (3, 2, 4):
+        ranks(size).run(jobs.train_around_a_checkpoint, optimizer, tmp_path, 3)
+
+
 def test_the_benchmark_reports_each_rank(torchrun):
     report = torchrun("-m", "tkernels.perf.sharded", "--rows=1000", "--ids=100", "--rounds=1")
     assert len(re.findall(r"(?m)^\D+ [01] +[\d.,]+ .s +[\d.]+ k?B +[\d.]+ k?B$", report)) == 6
+    assert re.findall(r"with (\w+): .* [\d.]+x that on a tenth", report) == SPARSE_OPTIMIZERS
+
+
+def test_the_recommender_example_learns_on_sharded_tables(torchrun):
+    report = torchrun(EXAMPLES / "recommender.py")
+    assert float(re.findall(r"on 2 x cpu: held-out accuracy ([\d.]+)", report)[-1]) > 0.85
 
 
 def test_the_example_learns_with_unequal_numbers_of_batches(torchrun):
-    report = torchrun(EXAMPLE, "--epochs=2")
+    report = torchrun(EXAMPLES / "sharded_graphsage.py", "--epochs=2")
     assert len(set(re.search(r"batches by rank: \[(\d+), (\d+)\]", report).groups())) == 2
     assert float(re.findall(r"held-out accuracy ([\d.]+)", report)[-1]) > 0.8
