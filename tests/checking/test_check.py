@@ -8,6 +8,7 @@ import users_kernels as kernels
 
 from tkernels.core.modules import built_in_ops
 from tkernels.testing import checking
+from tkernels.testing.examiner import CALLS
 from tkernels.testing.untouched import LargeTensorsUntouched
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the example whole, and unguarded")
@@ -35,7 +36,7 @@ def outcome_of(op):
 def test_a_right_kernel_passes_in_full(declare):
     outcome = outcome_of(declare())
     assert (outcome.failure, outcome.unchecked, outcome.verdict) == (None, {}, "ok")
-    assert outcome.calls >= checking.CALLS
+    assert outcome.calls >= CALLS
 
 
 @without_gpu
@@ -103,5 +104,7 @@ def test_large_tensors_cost_nothing_and_small_ones_keep_their_values():
 
 @pytest.mark.ecosystem
 @pytest.mark.parametrize("op", built_in_ops(), ids=lambda op: op.name)
-def test_every_built_in_op_passes_in_full(op):
-    assert [(each.failure, each.unchecked) for each in checking.check(op)] == [(None, {})] * len(op.examples)
+def test_every_built_in_op_passes_with_its_default_config(op):
+    """tests/kernels draws the other configs."""
+    found = [(each.failure, list(each.unchecked)) for each in checking.check(op, configs=1)]
+    assert found == [(None, ["some configs"])] * len(op.examples)

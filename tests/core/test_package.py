@@ -115,9 +115,11 @@ def test_only_measurements_ship():
 def test_check_passes_and_fails(tmp_path):
     guide = (ROOT / "examples" / "custom_kernel.py").read_text()
     (tmp_path / "broken.py").write_text(guide.replace("tl.store(", "tl.store(1 + "))
-    passed = python("-m", "tkernels", "check", "--op", "gather_nd", "--target", "sm_80", TRITON_INTERPRET="1")
+    passed = python(
+        "-m", "tkernels", "check", "--op", "gather_nd", "--target", "sm_80", "--configs=1", TRITON_INTERPRET="1"
+    )
     assert passed.returncode == 0, passed.stdout + passed.stderr
-    assert passed.stdout.split()[-2:] == ["128", "ok"]
+    assert "128 ok in part" in " ".join(passed.stdout.split())
     if not torch.cuda.is_available():
         failed = python("-m", "tkernels", "check", "--module", tmp_path / "broken.py")
         assert failed.returncode == 1

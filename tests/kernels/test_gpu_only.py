@@ -33,7 +33,7 @@ def expected_from(args):
 
 @pytest.mark.parametrize("op", BUILT_IN, ids=lambda op: op.name)
 def test_every_op_at_full_size(op):
-    assert [outcome.failure for outcome in checking.check(op)] == [None] * len(op.examples)
+    assert [outcome.failure for outcome in checking.check(op, configs=1)] == [None] * len(op.examples)
 
 
 def test_launches_go_to_the_current_stream(kernels):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from tkernels.core.arguments import map_tensors, tensors_in
 from tkernels.core.inference import listed
 from tkernels.core.op import Op
 from tkernels.testing.comparing import assert_same, copy_of
-from tkernels.testing.oracle import assert_as_exact, in_float64
+from tkernels.testing.oracle import assert_as_exact, call_in_float64, in_float64
 
 # A gradient is a sum in an order of its own, so even an op that is exact gets these, as shares of a typical element.
 _LEAST_TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 3e-5, torch.float64: 1e-10}
@@ -85,7 +85,8 @@ class GradientCheck:
             assert_same(actual, expected, name=name, atol=atol or self.op.atol, rtol=rtol)
         except AssertionError as difference:
             try:
-                exact = self._gradients(self.op.reference, in_float64(copy_of(self.args)))[at]
+                reference = partial(call_in_float64, self.op.reference)
+                exact = self._gradients(reference, in_float64(copy_of(self.args)))[at]
             except Exception:  # The reference need not take float64.
                 exact = None
             if exact is None or exact.is_complex():

@@ -17,6 +17,10 @@ class SimulationError(AssertionError):
     """A kernel did what would be undefined on a GPU. The message names the kernel, the program and the seed."""
 
 
+class UnwrittenError(SimulationError):
+    """No program wrote some element of an output."""
+
+
 class Region:
     """The bytes of one tensor. Those between the rows of a strided view are not its own."""
 
@@ -117,7 +121,7 @@ class Watcher:
     def check_outputs(self) -> None:
         for output in self._outputs:
             if (missed := output.missed_elements()).size:
-                raise SimulationError(
+                raise UnwrittenError(
                     f"{self.launches[-1].name if self.launches else 'no kernel'}, seed {self.seed}: no program wrote "
                     f"{missed.size} of the {output.tensor.numel()} elements of an output, the first at {missed[0]}"
                 )

@@ -1,7 +1,7 @@
 """What a call of an op must give, and what it must leave alone. `check` and the tuner both ask here."""
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from tkernels.core.arguments import map_tensors, tensors_in
 from tkernels.core.inference import listed
 from tkernels.core.op import Op
+from tkernels.core.torch_internals import TorchDispatchMode
 from tkernels.testing.comparing import assert_same, copy_of
 
 # A kernel that adds in another order may be this many times further from the exact result than the reference is.
@@ -17,6 +18,20 @@ _ERROR_RATIO = 4
 
 def in_float64(args: Sequence[Any]) -> tuple[Any, ...]:
     return map_tensors(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor.clone(), args)
+
+
+class _WithoutFloat32(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **(kwargs | {"dtype": torch.float64} if kwargs.get("dtype") == torch.float32 else kwargs))
+        is_by_default = isinstance(result, torch.Tensor) and result.dtype == torch.float32 and not tensors_in(args)
+        return result.double() if is_by_default else result
+
+
+def call_in_float64(reference: Callable[..., Any], *args: Any) -> Any:
+    """A reference that asks for float32, as in `x.float().sum()`, means high precision, and here it gets float64."""
+    with _WithoutFloat32():  # type: ignore[no-untyped-call]
+        return reference(*args)
 
 
 def assert_as_exact(
@@ -32,7 +47,7 @@ class Oracle:
 
     def __init__(self, op: Op, args: Sequence[Any]) -> None:
         self.op, self.args = op, args
-        self.expected = {} if op.verify is not None else self._from_reference(copy_of(args))
+        self.expected = {} if op.verify is not None else self._from(op.reference, copy_of(args))
 
     def _argument_tensors(self, args: Sequence[Any], *, mutated: bool) -> Iterator[tuple[str, torch.Tensor]]:
         for at, (name, arg) in enumerate(zip(self.op.parameters.names_for(args), args, strict=True)):
@@ -45,14 +60,14 @@ class Oracle:
         named = {"the result": result} if isinstance(result, torch.Tensor) else outputs
         return named | dict(self._argument_tensors(args, mutated=True))
 
-    def _from_reference(self, args: Sequence[Any]) -> dict[str, torch.Tensor]:
+    def _from(self, reference: Callable[..., Any], args: Sequence[Any]) -> dict[str, torch.Tensor]:
         with torch.no_grad():
-            return self._written(self.op.reference(*args), args)
+            return self._written(reference(*args), args)
 
     @cached_property
     def _exact(self) -> dict[str, torch.Tensor]:
         try:
-            return self._from_reference(in_float64(self.args))
+            return self._from(partial(call_in_float64, self.op.reference), in_float64(self.args))
         except Exception:  # The reference need not take float64.
             return {}
 

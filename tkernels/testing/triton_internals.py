@@ -64,23 +64,29 @@ def launches_restored() -> Iterator[None]:
 
 
 _tune_and_run = Autotuner.run
+# The errors for which Triton's autotuner drops a config.
+NOT_VIABLE = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
+
+
+def first_viable(kernel: str, configs: Sequence[Any], run: Callable[[Any], Any]) -> Any:
+    for config in configs[:-1]:
+        with suppress(*NOT_VIABLE):
+            return run(config)
+    return run(configs[-1])
 
 
 @contextmanager
-def autotuning_skipped() -> Iterator[None]:
-    """Make each `@triton.autotune` kernel take its first viable config. Nothing is timed, and no choice is kept."""
-
-    def run_with(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with replaced(tuner, "configs", [config]):  # Given one config, Triton neither times it nor caches it.
-            return _tune_and_run(tuner, *args, **kwargs)
+def autotuning_skipped(choose: Callable[..., Any] = first_viable) -> Iterator[None]:
+    """Let `choose` run each `@triton.autotune` kernel with one of its configs. Nothing is timed, and nothing kept."""
 
     def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        def run_with(config: Any) -> Any:
+            with replaced(tuner, "configs", [config]):  # Given one config, Triton neither times it nor caches it.
+                return _tune_and_run(tuner, *args, **kwargs)
+
         with replaced(tuner, "nargs", dict(zip(tuner.arg_names, args, strict=False))):
-            *configs, last = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
-        for config in configs:
-            with suppress(OutOfResources, CompileTimeAssertionFailure, PTXASError):
-                return run_with(tuner, config, args, kwargs)
-        return run_with(tuner, last, args, kwargs)
+            configs = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
+        return choose(tuner.base_fn.__name__, list(configs), run_with)
 
     with replaced(Autotuner, "run", run):
         yield
