@@ -22,7 +22,7 @@ test: $(VENV)/.test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 # Also needs Chromium and PostgreSQL.
-test-ecosystem: $(VENV)/.ecosystem
+test-ecosystem: $(VENV)/.libraries
 	$(BIN)/pytest -q -n 2 --dist worksteal -m ecosystem $(ARGS)
 
 lint: $(VENV)/.lint
@@ -53,6 +53,11 @@ EXTRAS.core =
 EXTRAS.test = [test]
 EXTRAS.ecosystem = [test,ecosystem]
 EXTRAS.lint = [test,lint]
+
+# Without their requirements, which could replace torch or Triton.
+$(VENV)/.libraries: $(VENV)/.ecosystem Makefile
+	VIRTUAL_ENV=$(VENV) $(INSTALL) --no-deps liger-kernel==0.8.7 fla-core==0.6.2
+	touch $@
 
 # Torch's GPU builds bring a Triton, ROCm's under another name. Only a torch that brought none gets the extra.
 $(VENV)/.%: pyproject.toml

@@ -3,8 +3,9 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
@@ -16,7 +17,7 @@ from tkernels.autotune.storing.summary import StudySummary, TrialSummary
 from tkernels.core import keys, lookup, tables
 from tkernels.core.keys import Key
 from tkernels.core.op import reload_tables
-from tkernels.core.space import ABSENT, Config, Space, Tunable, config_at, space_hash
+from tkernels.core.space import ABSENT, Config, Point, Space, Tunable, config_at, space_hash
 
 if TYPE_CHECKING:
     from optuna.storages import BaseStorage
@@ -138,6 +139,12 @@ def run_study(
     return summary(trials=trials, **found)
 
 
+def _on_a_new_thread(function: Callable[..., Point | None], *args: object) -> Point | None:
+    """The sampler uses autograd, and the caller may be in inference mode or inside activation checkpointing."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *args).result()
+
+
 def _search(
     task: Task, study: "SharedStudy", proposer: Proposer, budget: int, deadline: float, timeout: float
 ) -> "Progress":
@@ -148,7 +155,7 @@ def _search(
         if lost_workers >= _MOST_LOST_WORKERS and not progress.ranked:
             break
         costs, taken = progress.costs, {*progress.finished, *progress.busy}
-        point = proposer.propose(costs, progress.busy) if len(taken) < budget else None
+        point = _on_a_new_thread(proposer.propose, costs, progress.busy) if len(taken) < budget else None
         if point is None:
             time.sleep(_POLL_SECONDS)  # Other workers have the last trials.
             continue
@@ -182,8 +189,11 @@ def _decide(task: Task, study: "SharedStudy", progress: "Progress") -> Verdict:
     return verdict
 
 
-def store(kernel: Tunable, summary: StudySummary) -> None:
-    """Write what a study found, if it found anything, to the user's table, and serve it from now on."""
+def store(kernel: Tunable, summary: StudySummary, was_pruned: Callable[[Config], bool] = lambda config: False) -> None:
+    """Write what a study found, if it found anything, to the user's table, and serve it from now on.
+
+    The key's earlier entry keeps those of its configs that this study `was_pruned` of, for the calls that can use them.
+    """
     if summary.best_config is None:
         return
     is_measured = summary.kind == "measured"
@@ -204,5 +214,13 @@ def store(kernel: Tunable, summary: StudySummary) -> None:
         space_hash=space_hash(kernel.space),
         timings=sorted(timings, key=lambda timing: timing.us)[:KEPT_TIMINGS] if is_measured else [],
     )
+    for earlier, _ in lookup.fresh_entries(kernel, summary.device):
+        if earlier.key == entry.key and (kept := [each for each in earlier.timings if was_pruned(each.config)]):
+            entry = replace(
+                earlier if was_pruned(earlier.config) else entry,
+                trials=max(earlier.trials or 0, len(summary.trials)),
+                space_hash=entry.space_hash,
+                timings=sorted([*entry.timings, *kept], key=lambda timing: timing.us),
+            )
     tables.merge_into(tables.table_path(tables.user_folder(), summary.device), [entry])
     reload_tables()

@@ -39,7 +39,7 @@ from tkernels.ops.searches.searchsorted import searchsorted as searchsorted
 __all__ = ["__version__", "language", "shapes"]
 __all__ += [name for name, value in globals().items() if callable(value) and value is not ModuleType]
 
-_LOADED_ON_USE = ("autotune", "distributed", "onnx", "paddle", "perf", "popart", "pyg", "testing")
+_LOADED_ON_USE = ("autotune", "distributed", "onnx", "paddle", "perf", "popart", "pyg", "testing", "triton")
 
 
 def __getattr__(name: str) -> ModuleType:

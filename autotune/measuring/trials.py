@@ -16,7 +16,7 @@ from tkernels.core.devices import Device, device_of
 from tkernels.core.keys import Key
 from tkernels.core.op import Op
 from tkernels.core.space import Config
-from tkernels.core.timers import Samples
+from tkernels.core.timers import Samples, Timer
 from tkernels.testing.checking import run_poisoned
 from tkernels.testing.comparing import copy_of
 from tkernels.testing.oracle import Oracle
@@ -71,10 +71,13 @@ def measure(config: Config, best_us: float) -> float:
     subject = _prepared[0]
     scratch = copy_of(subject.args)
     _check(config, scratch)
-    timer, calls = subject.device.timer(), {"config": partial(subject.op.bind_config(config), scratch)}
-    times = timer(calls, FIRST_ROUNDS)["config"].device_us
+    return median_us(subject.device.timer(), partial(subject.op.bind_config(config), scratch), best_us)
+
+
+def median_us(timer: Timer, call: Callable[[], object], best_us: float) -> float:
+    times = timer({"config": call}, FIRST_ROUNDS)["config"].device_us
     if min(times) <= PLAINLY_SLOW * best_us:
-        times += timer(calls, FURTHER_ROUNDS)["config"].device_us
+        times += timer({"config": call}, FURTHER_ROUNDS)["config"].device_us
     return statistics.median(times)
 
 

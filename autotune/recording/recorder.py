@@ -1,8 +1,6 @@
 """Recording which ops and keys a program uses."""
 
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +8,7 @@ from pathlib import Path
 from tkernels.autotune.recording.shapes_file import Usage, costliest_first, read_shapes, write_shapes
 from tkernels.autotune.recording.tally import counting, read_tallies
 from tkernels.core.files import FileError
+from tkernels.core.startup import in_new_processes
 
 _LOCK_SECONDS = 60
 
@@ -32,14 +31,12 @@ def collecting(path: Path, usages: list[Usage]) -> Iterator[Path]:
     _check_replaceable(path)
     before, has_failed, counted = _stamp(path), True, []
     try:
-        with tempfile.TemporaryDirectory(prefix="tkernels-record-", ignore_cleanup_errors=True) as name:
-            shutil.copyfile(Path(__file__).with_name("startup_hook.py"), Path(name, "sitecustomize.py"))
+        with in_new_processes(counting) as folder:
             try:
-                with _first_on_python_path(name):
-                    yield Path(name)
+                yield folder
                 has_failed = False
             finally:
-                counted = costliest_first(read_tallies(Path(name)))
+                counted = costliest_first(read_tallies(folder))
     finally:  # Only now, since on a full disk the file needs the room that the tallies had.
         if counted or not has_failed:  # A program that fails to start should not cost the last recording.
             _save(path, counted, before)
@@ -68,18 +65,3 @@ def _save(path: Path, usages: list[Usage], before: tuple[int, int] | None) -> No
     with SoftFileLock(path.with_name(f".{path.name}.lock"), timeout=_LOCK_SECONDS):
         of_other_ranks = [] if _stamp(path) in (before, None) else read_shapes(path)
         write_shapes(path, [*of_other_ranks, *usages])
-
-
-@contextmanager
-def _first_on_python_path(folder: str) -> Iterator[None]:
-    def entries() -> list[str]:
-        return os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
-
-    os.environ["PYTHONPATH"] = os.pathsep.join([folder, *entries()])
-    try:
-        yield
-    finally:
-        others = [entry for entry in entries() if entry != folder]
-        os.environ["PYTHONPATH"] = os.pathsep.join(others)
-        if not others:
-            del os.environ["PYTHONPATH"]

@@ -212,10 +212,15 @@ class SharedStudy:
             self._storage.set_trial_state_values(trial_id, state, values)
 
     def verdict(self, trials: int) -> Verdict | None:
-        """The stored verdict, if it was reached on this many trials."""
+        """The stored verdict, if it was reached on this many trials and with the same configs pruned."""
         stored = dict(self._storage.get_study_user_attrs(self._id).get("verdict", {}))
         stored["rejected"] = [TrialSummary(**trial) for trial in stored.get("rejected", ())]
-        return Verdict(**stored) if stored.pop("trials", None) == trials else None
+        is_alike = stored.pop("pruned", []) == self._pruned()
+        return Verdict(**stored) if stored.pop("trials", None) == trials and is_alike else None
+
+    def _pruned(self) -> list[int]:
+        return [at for at, config in enumerate(self._space.listed or ()) if config not in self._space]
 
     def store_verdict(self, verdict: Verdict, trials: int) -> None:
-        self._storage.set_study_user_attr(self._id, "verdict", {**asdict(verdict), "trials": trials})
+        stored = {**asdict(verdict), "trials": trials, "pruned": self._pruned()}
+        self._storage.set_study_user_attr(self._id, "verdict", stored)

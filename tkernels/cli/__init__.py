@@ -1,4 +1,4 @@
-"""The `tkernels` command. Each module beside this one holds the command of its name."""
+"""The `tkernels` command. Each of its commands is in the module of that name."""
 
 import importlib
 import os
@@ -8,7 +8,7 @@ import typer
 
 from tkernels.core.backends import check_backend, current_backend
 
-COMMANDS = ("demo", "check", "record", "tune", "bench", "report", "compare")
+COMMANDS = ("demo", "check", "record", "tune", "run", "bench", "report", "compare")
 
 
 def build_app() -> typer.Typer:
@@ -22,7 +22,8 @@ def build_app() -> typer.Typer:
 
 def main() -> None:
     # The tools compile as well as simulate, and Triton settles at import that it will only interpret.
-    if sys.argv[1:2] != ["record"] and os.environ.pop("TRITON_INTERPRET", ""):
+    runs_a_command = sys.argv[1:2] in (["record"], ["run"]) or (sys.argv[1:2] == ["tune"] and "--" in sys.argv)
+    if not runs_a_command and os.environ.pop("TRITON_INTERPRET", ""):
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
     try:
         check_backend(current_backend())

@@ -1,15 +1,20 @@
 """`tkernels tune`."""
 
+import math
+import sys
+import time
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tkernels.autotune import tuner
+from tkernels.autotune import studying, tuner
 from tkernels.autotune.recording.shapes_file import costliest_first, read_shapes
 from tkernels.autotune.storing.summary import StudySummary
+from tkernels.cli import commands
 from tkernels.cli.common import Modules, OpNames, console, print_table
 from tkernels.core import keys, tables
 from tkernels.core.keys import Key
@@ -17,6 +22,7 @@ from tkernels.core.lookup import TableWarning
 from tkernels.core.modules import select_ops
 from tkernels.core.op import Op, registry
 from tkernels.perf.results import Results
+from tkernels.triton.serving import Settings
 
 
 def _jobs(names: Sequence[str] | None, modules: Sequence[str] | None, files: Sequence[Path]) -> list[tuple[Op, Key]]:
@@ -64,7 +70,28 @@ def _print_summary(studies: Sequence[StudySummary]) -> None:
         console.print(f"Saved {tables.table_path(tables.user_folder(), device)}", soft_wrap=True)
 
 
+def _tune_command(command: list[str], settings: Settings, out: Path | None) -> int:
+    commands.check_comes_last("tune", command)
+    with studying.open_storage(settings.storage):  # Fail now, not in the middle of training.
+        if settings.storage and "://" not in settings.storage:  # The program may change its directory.
+            settings = replace(settings, storage=str(Path(settings.storage).expanduser().absolute()))
+    code, summary = commands.served(command, settings)
+    for device in sorted({study.device for study in summary.studies if study.best_config is not None}):
+        print(f"tkernels: the table is {tables.table_path(tables.user_folder(), device)}", file=sys.stderr)
+    if out is not None and summary.studies:
+        results = Results.for_this_machine()
+        results.studies += summary.studies
+        results.save(out)
+    elif out is not None:
+        print(f"tkernels: nothing was tuned, so {out} is not written", file=sys.stderr)
+    return code
+
+
 def tune(
+    command: Annotated[
+        list[str] | None,
+        typer.Argument(metavar=f"[{commands.METAVAR}]", help="Tune the triton.autotune kernels of this program."),
+    ] = None,
     op: OpNames = None,
     module: Modules = None,
     shapes: Annotated[
@@ -82,7 +109,17 @@ def tune(
     seed: Annotated[int, typer.Option(min=0, help="Seeds the inputs and the search.")] = 0,
     timeout: Annotated[float, typer.Option(help="Seconds until a config counts as hung.")] = tuner.DEFAULT_TIMEOUT,
 ) -> None:
-    """Find the best config for each op and shape, costliest first, for later calls to use. Exits 1 if a key fails."""
+    """Find the best config for each op and shape, costliest first, for later calls to use. Exits 1 if a key fails.
+
+    With a command, tune each triton.autotune kernel that it calls, on that call's arguments, and exit as it does.
+    """
+    if command:
+        if op or module or shapes or target or timeout != tuner.DEFAULT_TIMEOUT:
+            raise ValueError("--op, --module, --shapes, --target and --timeout are for ops, and go with no command")
+        if minutes is not None and not minutes > 0:
+            raise ValueError(f"minutes must be a number above 0, not {minutes}")
+        deadline = time.monotonic() + 60 * (minutes or math.inf)
+        raise typer.Exit(_tune_command(command, Settings("tune", budget, storage, seed, deadline), out))
     jobs = _jobs(op, module, shapes or ())
     if out is not None and out.resolve() in [file.resolve() for file in shapes or ()]:
         raise ValueError(f"--out {out} would overwrite the recorded shapes")

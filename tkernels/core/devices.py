@@ -93,7 +93,7 @@ def real_gpu(index: int) -> Gpu:
     properties = torch.cuda.get_device_properties(index)
     arch = properties.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
     runtime = GpuRuntime(
-        torch_internals.current_gpu(), torch.cuda.device, torch_internals.current_raw_stream(), cache(GpuTimer)
+        torch_internals.current_gpu(), torch.cuda.device, torch_internals.current_raw_stream(), GpuTimer
     )
     return Gpu(index, properties.name, arch, runtime)
 

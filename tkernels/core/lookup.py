@@ -38,7 +38,7 @@ def triton_version() -> str:
 _warned: set[Path] = set()
 
 
-def _warn_once(path: Path, message: str) -> None:
+def warn_once(path: Path, message: str) -> None:
     if path not in _warned:
         _warned.add(path)
         warnings.warn(message, TableWarning, stacklevel=2)
@@ -51,13 +51,13 @@ def all_entries() -> list[tuple[Entry, Path]]:
         try:
             paths = tables.table_paths(folder)
         except OSError as error:
-            _warn_once(folder, f"{folder}: {error.strerror}; the tuning tables there are ignored")
+            warn_once(folder, f"{folder}: {error.strerror}; the tuning tables there are ignored")
             continue
         for path in paths:
             try:
                 found += [(entry, path) for entry in tables.read_table(path)]
             except FileError as error:
-                _warn_once(path, f"{error}; this tuning table is ignored")
+                warn_once(path, f"{error}; this tuning table is ignored")
     return found
 
 
@@ -94,7 +94,7 @@ def fresh_entries(kernel: Tunable, device: str) -> list[tuple[Entry, Path]]:
         if reason is None:
             fresh.append((_within_space(entry, kernel), path))
         elif path.parent != tables.SHIPPED_FOLDER:  # A user cannot mend a shipped table.
-            _warn_once(path, f"{path}: {reason}; stale entries are ignored until `tkernels tune` replaces them")
+            warn_once(path, f"{path}: {reason}; stale entries are ignored until `tkernels tune` replaces them")
     return fresh
 
 

@@ -35,21 +35,23 @@ class Samples:
 
 
 class Timer(Protocol):
-    def __call__(self, calls: Calls, rounds: int) -> dict[str, Samples]: ...
+    def __call__(self, calls: Calls, rounds: int, reset: Callable[[], object] = ...) -> dict[str, Samples]:
+        """`reset` runs before each call, and is not timed."""
 
 
-def _wall_us(call: Callable[[], object]) -> float:
+def _wall_us(call: Callable[[], object], reset: Callable[[], object]) -> float:
+    reset()
     start = time.perf_counter()
     call()
     return (time.perf_counter() - start) * 1e6
 
 
-def time_on_cpu(calls: Calls, rounds: int) -> dict[str, Samples]:
+def time_on_cpu(calls: Calls, rounds: int, reset: Callable[[], object] = lambda: None) -> dict[str, Samples]:
     samples = {name: Samples() for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            call()  # A call inherits the caches and the heap of the one before it, so each follows itself.
-            elapsed = _wall_us(call)
+            _wall_us(call, reset)  # A call inherits the caches and heap of the last, so each follows itself.
+            elapsed = _wall_us(call, reset)
             samples[name].device_us.append(elapsed)
             samples[name].wall_us.append(elapsed)
     return samples
@@ -67,15 +69,19 @@ class GpuTimer:
         cache_bytes = torch.cuda.get_device_properties(index).L2_cache_size
         self._evictor = torch.empty(max(4 * cache_bytes, 2**26), dtype=torch.int8, device=index)
 
-    def __call__(self, calls: Calls, rounds: int) -> dict[str, Samples]:
+    def __call__(self, calls: Calls, rounds: int, reset: Callable[[], object] = lambda: None) -> dict[str, Samples]:
         samples, waits = {name: Samples() for name in calls}, dict.fromkeys(calls, 0)
         with torch.cuda.device(self.index):
-            host_us = {name: min(_wall_us(call) for _ in range(self._WARM_UP_CALLS)) for name, call in calls.items()}
+            host_us = {
+                name: min(_wall_us(call, reset) for _ in range(self._WARM_UP_CALLS)) for name, call in calls.items()
+            }
             for _ in range(rounds):
                 for name, call in calls.items():
+                    reset()
                     device_us, has_waited = self._with_head_start(call, host_us[name])
                     waits[name] += has_waited
                     samples[name].device_us.append(device_us)
+                    reset()
                     samples[name].wall_us.append(self._latency_us(call))
         # A head start ends at a call's first wait, so it would favour the rival that waits last, or never.
         if any(2 * count > rounds for count in waits.values()):

@@ -69,6 +69,13 @@ def fake_tensors_only() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
         yield lambda like: torch.empty([*map(plain, like.shape)], dtype=like.dtype, device=like.device)
 
 
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """A block whose torch calls no mode sees: not a FLOP counter, a default device or selective checkpointing."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
 def count_flops_by(packet: Any, formula: Callable[..., int]) -> None:
     """`register_flop_formula`, which an op that is declared again may call again."""
     from torch.utils.flop_counter import flop_registry

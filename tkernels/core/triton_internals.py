@@ -3,6 +3,7 @@
 tests/core/test_triton_internals.py fails when one changes. Import this module only where Triton is installed.
 """
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -77,3 +78,72 @@ def bound_arguments(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 _signature = cache(inspect.signature)
+
+
+# What may be `Autotuner.run`, of which the last that is set is: Triton's own, a stand-in's, and the tables'.
+_OWN, STAND_IN, TABLES = range(3)
+_autotuner_runs: list[Any] = [None] * 3
+
+
+def put_autotuner_run(layer: int, run: Callable[..., Any] | None) -> Callable[..., Any] | None:
+    """Set or clear one layer over `Autotuner.run`, and return what it held. Layers may come and go in any order."""
+    runs, autotuner = _autotuner_runs, triton.runtime.Autotuner
+    if not any(runs[STAND_IN:]):
+        runs[_OWN] = autotuner.run
+    previous: Callable[..., Any] | None = runs[layer]
+    runs[layer] = run
+    autotuner.run = runs[TABLES] or runs[STAND_IN] or runs[_OWN]
+    return previous
+
+
+def run_without_tables(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return (_autotuner_runs[STAND_IN] or _autotuner_runs[_OWN])(tuner, *args, **kwargs)
+
+
+def pruned_configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The `triton.Config`s that an autotuned kernel's own pruning leaves for a call."""
+    tuner = copy.copy(tuner)  # Pruning reads the arguments from the tuner, which other threads may be using.
+    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    return list(tuner.prune_configs(kwargs))
+
+
+def run_config(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What `Autotuner.run` does once it has chosen."""
+    tuner.best_config, options = config, config.all_kwargs()
+    if config.pre_hook is not None:
+        config.pre_hook({**dict(zip(tuner.arg_names, args, strict=False)), **kwargs, **options})
+    return tuner.fn.run(*args, **kwargs, **options)
+
+
+def has_cached_choice(tuner: Any, arguments: dict[str, Any]) -> bool:
+    """Whether Triton's own autotuner would launch at once."""
+    arguments = {name: value for name, value in arguments.items() if name in tuner.arg_names}
+    dtypes = (str(value.dtype) for value in arguments.values() if hasattr(value, "dtype"))
+    return (*(arguments[name] for name in tuner.keys if name in arguments), *dtypes) in tuner.cache
+
+
+def own_benchmarker(tuner: Any) -> Callable[..., Any] | None:
+    """The `do_bench` that a kernel's author chose, if any."""
+    assigned = vars(tuner).get("do_bench")  # Triton also caches its default here.
+    is_default = getattr(assigned, "__module__", None) == "triton.testing"
+    chosen: Callable[..., Any] | None = tuner._do_bench if assigned is None or is_default else assigned
+    return chosen
+
+
+def own_hooks(tuner: Any) -> tuple[Callable[..., Any] | None, Callable[..., Any] | None]:
+    """The `pre_hook` and `post_hook` that a kernel's author gave to `triton.autotune`, to go around each trial."""
+    before, after = tuner.user_defined_pre_hook, tuner.user_defined_post_hook
+    return tuner.pre_hook if before else None, tuner.post_hook if after else None
+
+
+def is_compile_error(error: BaseException) -> bool:
+    """Whether a launch failed before it began, because its config cannot be compiled or loaded."""
+    from triton.runtime.errors import OutOfResources, PTXASError
+
+    is_from_a_pass = isinstance(error, RuntimeError) and "PassManager::run failed" in str(error)
+    return is_from_a_pass or isinstance(error, (triton.CompilationError, OutOfResources, PTXASError))
+
+
+def typed_ir(launched: object) -> str:
+    """The Triton IR of what a launch returned. An interpreted launch has none."""
+    return str(launched.asm.get("ttir", "")) if isinstance(launched, triton.compiler.CompiledKernel) else ""

@@ -11,6 +11,7 @@ from functools import cache, partial
 from typing import Any
 
 import triton
+import triton.compiler.code_generator  # If first imported while the language is patched, it drops `tl.static_assert`.
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import CompiledKernel
@@ -18,12 +19,18 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
-from triton.runtime.autotuner import Autotuner
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
 
-from tkernels.core.triton_internals import interpreter_asserts, replaced
+from tkernels.core.triton_internals import (
+    STAND_IN,
+    interpreter_asserts,
+    pruned_configs,
+    put_autotuner_run,
+    replaced,
+    run_config,
+)
 
 _KERNEL_TYPES = (JITFunction, interpreter.InterpretedFunction)
 
@@ -63,7 +70,6 @@ def launches_restored() -> Iterator[None]:
         yield
 
 
-_tune_and_run = Autotuner.run
 # The errors for which Triton's autotuner drops a config.
 NOT_VIABLE = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
@@ -79,17 +85,15 @@ def first_viable(kernel: str, configs: Sequence[Any], run: Callable[[Any], Any])
 def autotuning_skipped(choose: Callable[..., Any] = first_viable) -> Iterator[None]:
     """Let `choose` run each `@triton.autotune` kernel with one of its configs. Nothing is timed, and nothing kept."""
 
-    def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        def run_with(config: Any) -> Any:
-            with replaced(tuner, "configs", [config]):  # Given one config, Triton neither times it nor caches it.
-                return _tune_and_run(tuner, *args, **kwargs)
+    def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        configs = pruned_configs(tuner, args, kwargs) if len(tuner.configs) > 1 else list(tuner.configs)
+        return choose(tuner.base_fn.__name__, configs, lambda config: run_config(tuner, config, args, kwargs))
 
-        with replaced(tuner, "nargs", dict(zip(tuner.arg_names, args, strict=False))):
-            configs = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
-        return choose(tuner.base_fn.__name__, list(configs), run_with)
-
-    with replaced(Autotuner, "run", run):
+    previous = put_autotuner_run(STAND_IN, run)
+    try:
         yield
+    finally:
+        put_autotuner_run(STAND_IN, previous)
 
 
 @contextmanager

@@ -1,10 +1,12 @@
-"""Copied as `sitecustomize.py` into a recording's folder, which makes every new Python process count its calls there.
+"""Copied as `sitecustomize.py` by `startup.in_new_processes`, so every new Python process runs it.
 
 It waits for the program to import torch, since programs set variables such as CUDA_VISIBLE_DEVICES before they do.
 """
 
+import json
 import sys
 from contextlib import ExitStack
+from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
@@ -18,6 +20,7 @@ _WATCHED = ("torch", "triton", "tkernels")
 
 class _ImportWatcher:
     def __init__(self) -> None:
+        self._order = json.loads((FOLDER / "start.json").read_text(encoding="utf-8"))
         self._is_finding = False
         self._depth = 0
         self._until_exit = ExitStack()
@@ -42,17 +45,17 @@ class _ImportWatcher:
             execute(module)
         finally:
             self._depth -= 1
-        if not self._depth and "torch" in sys.modules and self in sys.meta_path:
+        if not self._depth and sys.modules.keys() >= {*self._order["after"]} and self in sys.meta_path:
             sys.meta_path.remove(self)
-            self._start_counting()
+            self._start()
 
-    def _start_counting(self) -> None:
+    def _start(self) -> None:
         try:
-            from tkernels.autotune.recording.tally import counting
+            block = getattr(import_module(self._order["module"]), self._order["name"])
         except ImportError as error:
-            print(f"tkernels: {sys.executable} is not recorded: {error}", file=sys.stderr)
+            print(f"tkernels: {sys.executable} runs without it: {error}", file=sys.stderr)
         else:
-            self._until_exit.enter_context(counting(FOLDER))
+            self._until_exit.enter_context(block(FOLDER, **self._order["options"]))
 
 
 def _run_hidden_sitecustomize() -> None:
