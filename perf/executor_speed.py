@@ -1,4 +1,4 @@
-"""The speed of `tkernels.testing.execute`, in warp instructions a second of CPU time.
+"""The speed of `tkernels.testing.execute`, in warp instructions a second of CPU time, and in seconds for a matmul.
 
 Run `python -m tkernels.perf.executor_speed`. It exits 1 if a case misses the goal.
 """
@@ -17,8 +17,10 @@ from tkernels.core.backends import current_backend
 from tkernels.core.optional_triton import tl
 from tkernels.language.definitions import Value, device_function
 from tkernels.testing import assert_same, execute
+from tkernels.testing.executor import EXECUTABLE_TARGETS
 
 GOAL = 5e6  # With race checks off.
+MATMUL_SIZE, MATMUL_GOAL_SECONDS = 512, 10
 ROUNDS = 5
 
 
@@ -38,6 +40,26 @@ def _softmax(x: torch.Tensor) -> torch.Tensor:
     return out
 
 
+@device_function
+def _matmul_kernel(c_ptr: Value, a_ptr: Value, b_ptr: Value, size: Value, BLOCK: tl.constexpr) -> None:
+    rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    sums = tl.zeros((BLOCK, BLOCK), tl.float32)
+    for start in range(0, size, 32):
+        k = start + tl.arange(0, 32)
+        a, b = tl.load(a_ptr + rows * size + k[None, :]), tl.load(b_ptr + k[:, None] * size + columns)
+        sums = tl.dot(a, b, sums)
+    tl.store(c_ptr + rows * size + columns, sums.to(tl.float16))
+
+
+def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if current_backend() == "torch":
+        return (a.float() @ b.float()).half()
+    c = torch.empty_like(a)
+    _matmul_kernel[(len(a) // 64, len(a) // 64)](c, a, b, len(a), 64)
+    return c
+
+
 def cases(rows: int = 8192) -> dict[str, Callable[[], object]]:
     generator = torch.Generator().manual_seed(0)
     table = torch.rand(rows, 128, generator=generator)
@@ -53,31 +75,46 @@ def cases(rows: int = 8192) -> dict[str, Callable[[], object]]:
     }
 
 
-def speed(call: Callable[[], object], races: bool, rounds: int = ROUNDS) -> float:
-    """The median over `rounds` whole calls, with every check of bounds and outputs. Compiling is left out."""
+def _timed(call: Callable[[], object], target: str, races: bool, rounds: int) -> tuple[float, int]:
+    """The median seconds of a whole call, with every check of bounds and outputs, and its warp instructions."""
     with tk.backend("torch"):
         expected = call()
-    speeds = []
+    seconds = []
     for seed in range(1 + rounds):
-        with execute(seed=seed, races=races) as run:
+        with execute(target, seed, races=races) as run:
             start = time.process_time()
             actual = call()
-            seconds = time.process_time() - start
+            seconds.append(time.process_time() - start)
         assert_same(actual, expected, 1e-6)
-        speeds.append(sum(launch.counts.instructions for launch in run.launches) / seconds)
-    return statistics.median(speeds[1:])
+    # The first round compiles.
+    return statistics.median(seconds[1:]), sum(launch.counts.instructions for launch in run.launches)
+
+
+def speed(call: Callable[[], object], races: bool, rounds: int = ROUNDS) -> float:
+    seconds, instructions = _timed(call, "sm_90", races, rounds)
+    return instructions / seconds
+
+
+def matmul_seconds(target: str, races: bool, size: int = MATMUL_SIZE, rounds: int = ROUNDS) -> float:
+    a, b = torch.randint(-2, 3, (2, size, size), generator=torch.Generator().manual_seed(0)).half()
+    return _timed(lambda: _matmul(a, b), target, races, rounds)[0]
 
 
 def main() -> int:
     torch.set_num_threads(1)
-    table = Table("Case", "Race checks off", "On", "Goal", title="Millions of warp instructions a CPU second")
-    missed = False
+    columns, met = ("Race checks off", "On", "Goal"), []
+    speeds = Table("Case", *columns, title="Millions of warp instructions a CPU second")
     for name, call in cases().items():
         unchecked, checked = speed(call, races=False), speed(call, races=True)
-        missed |= unchecked < GOAL
-        table.add_row(name, f"{unchecked / 1e6:.1f}", f"{checked / 1e6:.1f}", "missed" if unchecked < GOAL else "met")
-    Console().print(table)
-    return int(missed)
+        met.append(unchecked >= GOAL)
+        speeds.add_row(name, f"{unchecked / 1e6:.1f}", f"{checked / 1e6:.1f}", "met" if met[-1] else "missed")
+    matmuls = Table("Target", *columns, title=f"CPU seconds for a float16 matmul of size {MATMUL_SIZE}")
+    for target in EXECUTABLE_TARGETS:
+        unchecked, checked = matmul_seconds(target, races=False), matmul_seconds(target, races=True)
+        met.append(unchecked <= MATMUL_GOAL_SECONDS)
+        matmuls.add_row(target, f"{unchecked:.2f}", f"{checked:.2f}", "met" if met[-1] else "missed")
+    Console().print(speeds, matmuls)
+    return int(not all(met))
 
 
 if __name__ == "__main__":

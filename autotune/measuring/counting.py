@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -51,6 +52,8 @@ def work_of(op: Op, args: Sequence[Any], config: Config, target: str) -> list[Wo
     launches, scale = run(args, lambda launch: ()), 1.0
     if not launches:
         return []
+    if any(re.search(r"\b(?:mma|wgmma|cp)\.(?:sync|mma_async|async)", each.compiled.asm["ptx"]) for each in launches):
+        raise NotImplementedError("the counts say nothing of tensor cores, nor of what asynchronous copies overlap")
     if _are_independent(op, launches):
         one_of_each = sum(launch.counts.instructions for launch in run(args, _spread(1)))
         launches = run(args, _spread(min(max(_SAMPLED_INSTRUCTIONS // one_of_each, 1), _SAMPLED_PROGRAMS)))

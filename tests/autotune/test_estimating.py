@@ -51,7 +51,7 @@ def test_tuning_with_no_gpu(tuning_dir, caplog):
     assert copying.best_config == {"METHOD": "plain"}
     assert min(costs["looping"], costs["scattered"], costs["atomic"]) > 1.5 * costs["plain"]
 
-    # Tensor cores cannot be run.
+    # The work of tensor cores is not counted.
     assert (multiplying.best_config, multiplying.failure) == ({"num_stages": 3}, None)
     assert [trial.failure for trial in multiplying.trials] == [None, None]
     assert [message.partition(",")[0] for message in caplog.messages] == ["small_matmul keeps its default config"]

@@ -73,7 +73,6 @@ def test_a_planted_fault_fails(declare, fault, cause):
 @pytest.mark.parametrize(
     ("declare", "part", "verdict"),
     [
-        (kernels.matmul, "the compiled code", "ok in part"),
         (partial(kernels.softmax, "zeros", tolerance=0.5), "the result", "ok in part"),
         (partial(kernels.row_sum, "wants a gpu"), "the results", "unchecked"),
     ],

@@ -278,7 +278,7 @@ def test_the_callers_flushing_of_subnormals_neither_reaches_a_kernel_nor_is_lost
 @pytest.mark.parametrize(
     ("body", "named"),
     [
-        ("cp.async.wait_all;", "cp.async.wait_all"),
+        ("cp.async.bulk.commit_group;", "cp.async.bulk.commit_group"),
         ("prmt.b32.f4e d32, a32, b32, c32;", "prmt.b32.f4e"),
         ("max.xorsign.abs.f32 d32, a32, b32;", "max.xorsign.abs.f32"),
         ("max.f32 d32, a32, b32, c32;", "max.f32"),
@@ -286,7 +286,7 @@ def test_the_callers_flushing_of_subnormals_neither_reaches_a_kernel_nor_is_lost
         ("bar.sync 1, 64;", "bar.sync"),
         ("mov.u32 d32, %clock;", "%clock"),
         ("call malloc;", "malloc"),
-        ("ret; wgmma.fence.sync.aligned;", "wgmma.fence.sync.aligned"),
+        ("ret; setmaxnreg.inc.sync.aligned.u32 24;", "setmaxnreg.inc.sync.aligned.u32"),
     ],
 )
 def test_what_is_lacking_is_named_and_never_skipped(body, named):

@@ -171,12 +171,10 @@ def dot_kernel(out_ptr, a_ptr, b_ptr):
     tl.store(out_ptr + at, tl.dot(tl.load(a_ptr + at), tl.load(b_ptr + at), input_precision="ieee"))
 
 
-def test_a_dot_runs_unless_it_needs_tensor_cores():
+def test_a_dot_without_tensor_cores():
     a, b, out = random(16, 16), random(16, 16, seed=1), torch.empty(16, 16)
     with execute():
         dot_kernel[(1,)](out, a, b)
-        with pytest.raises(NotImplementedError, match=r"dot_kernel, test_triton_language.py:\d+: .* `mma.sync"):
-            dot_kernel[(1,)](out, a.half(), b.half())
     assert_same(out, a @ b, 1e-5)
 
 

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tkernels.testing.ptx import arithmetic, communication
+from tkernels.testing.ptx import arithmetic, communication, products
 from tkernels.testing.ptx.emitting import Code, Emitter, Label, Memory, Scope, Unsupported
 from tkernels.testing.ptx.native import ENUMS, STRUCTS, enumerator
 from tkernels.testing.ptx.parsing import Block, Function, Module, Statement, Variable, parse
 from tkernels.testing.ptx.registers import share_registers
 
 WARP_SIZE = 32
-_DECODERS = arithmetic.DECODERS | communication.DECODERS
+_DECODERS = arithmetic.DECODERS | communication.DECODERS | products.DECODERS
 _SPECIAL_REGISTERS = (
     "tid.x",
     "laneid",

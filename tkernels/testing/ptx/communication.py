@@ -1,4 +1,4 @@
-"""Decoders of the instructions through which threads communicate: memory accesses, shuffles, fences and barriers."""
+"""Decoders of the instructions through which threads communicate: accesses, copies, shuffles, fences and barriers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -86,6 +86,31 @@ def _atomic(code: Emitter) -> None:
     _drop_hints(code)
 
 
+def group_operation(code: Emitter, queue: str) -> None:
+    """Close a group of asynchronous copies or products, or wait for all but the latest groups."""
+    operation, count = code.required(("commit_group", "wait_group", "wait_all")), enumerator("QUEUE", queue)
+    if operation != "wait_group":
+        code.emit("commit", count=count, members=code.constant(-1))
+    if operation != "commit_group":
+        left = int(code.text(), 0) if operation == "wait_group" else 0
+        code.emit("wait", count=count, offset=left, members=code.constant(-1))
+
+
+def _copy(code: Emitter) -> None:
+    code.required(("async",))
+    if not code.optional(("ca", "cg")):
+        group_operation(code, "copies")
+        return
+    code.required(("shared", "shared::cta"))
+    code.required(("global",))
+    target, source, size = code.address("shared"), code.address("global"), int(code.text(), 0)
+    if size not in (4, 8, 16) or code.has_modifier("L2::cache_hint"):
+        raise Unsupported
+    read = code.inputs(1)[0] if code.has_operand() else code.constant(size)
+    code.emit("copy", sources=[source["address"], code.constant(source["offset"]), read], count=size, **target)
+    _drop_hints(code)
+
+
 def _cvta(code: Emitter) -> None:
     opcode, space = "sub" if code.flags("to") else "add", _space(code)
     space = code.parameter_space if space == "param" else space
@@ -149,6 +174,11 @@ def _barrier(code: Emitter) -> None:
 
 
 def _fence(code: Emitter) -> None:
+    if code.flags("proxy"):  # It shows stores to the tensor cores, which here see them at once.
+        code.required(("async",))
+        code.optional(("shared::cta", "global"))
+        code.emit("nop")
+        return
     code.optional(("sc", "acq_rel", "acquire", "release"))
     code.required((*_SCOPES, "gl"))
     code.emit("fence")
@@ -171,6 +201,7 @@ DECODERS: dict[str, Callable[[Emitter], None]] = {
     **dict.fromkeys(("bar", "barrier"), _barrier),
     **dict.fromkeys(("fence", "membar"), _fence),
     "activemask": _active_mask,
+    "cp": _copy,
     "createpolicy": _create_policy,
     "cvta": _cvta,
     "elect": _elect,

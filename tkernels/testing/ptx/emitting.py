@@ -46,7 +46,7 @@ class Code:
     registers: int = ENUMS["REG_FIRST_FREE"]
 
     def __post_init__(self) -> None:
-        self.temporaries = [self.new_register() for _ in range(4)]
+        self.temporaries = [self.new_register() for _ in range(8)]
 
     def new_register(self) -> int:
         self.registers += 1
@@ -179,6 +179,7 @@ class Emitter:
         flags: Iterable[str] = (),
         *,
         source_type: str | None = None,
+        second_type: str | None = None,
         mode: str = "none",
         rounding: str = "rn",
         space: str = "generic",
@@ -194,6 +195,7 @@ class Emitter:
             guard=self._guard,
             type=_type_number(type),
             source_type=_type_number(source_type or type),
+            second_type=_type_number(second_type or type),
             mode=enumerator("MODE", mode),
             rounding=enumerator("ROUND", rounding),
             space=enumerator("SPACE", space),

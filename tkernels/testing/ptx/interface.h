@@ -14,8 +14,11 @@ typedef enum {
     OP_INT_TO_FLOAT,
     /* memory.c */
     OP_LOAD, OP_STORE, OP_ATOMIC,
-    /* These wait for the lanes in `members`: memory.c and collectives.c */
-    OP_LOAD_MATRIX, OP_STORE_MATRIX, OP_MOVE_MATRIX, OP_SHUFFLE, OP_VOTE, OP_REDUX, OP_MATCH, OP_WARP_SYNC,
+    /* asynchronous.c and products.c */
+    OP_COPY, OP_DESCRIBED_ROWS,
+    /* These wait for the lanes in `members`: the three files above, and collectives.c */
+    OP_LOAD_MATRIX, OP_STORE_MATRIX, OP_COMMIT, OP_WAIT, OP_PRODUCT,
+    OP_MOVE_MATRIX, OP_SHUFFLE, OP_VOTE, OP_REDUX, OP_MATCH, OP_WARP_SYNC,
     /* warp.c */
     OP_PACK, OP_UNPACK, OP_ACTIVE_MASK, OP_FENCE, OP_NOP, OP_PRINT, OP_BRANCH, OP_BARRIER, OP_EXIT, OP_ASSERT, OP_TRAP,
 } Opcode;
@@ -38,11 +41,11 @@ typedef enum { SPACE_GENERIC, SPACE_GLOBAL, SPACE_SHARED, SPACE_LOCAL, SPACE_CON
 
 /* The numbers of the bits of `flags`. A comparison is true for each of LESS, EQUAL, GREATER and UNORDERED that is set.
    PACKED works on both 16-bit halves. STRONG marks a volatile or atomic access. CONTINUED marks all but the first of
-   the steps into which one PTX instruction was split. */
+   the steps into which one PTX instruction was split. ASYNC marks the steps of a wgmma. */
 typedef enum {
     FLAG_LESS, FLAG_EQUAL, FLAG_GREATER, FLAG_UNORDERED, FLAG_PACKED, FLAG_FTZ, FLAG_SAT, FLAG_SATFINITE, FLAG_RELU,
     FLAG_NAN, FLAG_APPROX, FLAG_CLAMP, FLAG_SHIFTAMT, FLAG_TRANS, FLAG_STRONG, FLAG_ACQUIRE, FLAG_RELEASE,
-    FLAG_GUARD_NEGATED, FLAG_CONTINUED,
+    FLAG_GUARD_NEGATED, FLAG_CONTINUED, FLAG_ASYNC,
 } Flag;
 
 /* The first registers of every thread. NONE is no guard, and takes results that nobody wants. */
@@ -54,13 +57,19 @@ typedef enum {
 /* A generic address holds its space in its top byte, except that a global one is simply the host's address. */
 typedef enum { WINDOW_SHIFT = 56 } Window;
 
+/* What a commit or a wait is for. */
+typedef enum { QUEUE_COPIES, QUEUE_PRODUCTS } QueueKind;
+
+/* Where a product's operands begin among its sources. The last says whether to add to the sums, or to start from 0. */
+typedef enum { PRODUCT_A = 0, PRODUCT_B = 8, PRODUCT_SUMS = 12, PRODUCT_ADDS = 16 } ProductOperand;
+
 /* An operand is the number of a register, or the complement of the number of a constant. */
 typedef struct {
-    int32_t opcode, flags, guard, type, source_type, mode, rounding, space;
-    int32_t count; /* the elements of a vector, or the number of matrices */
+    int32_t opcode, flags, guard, type, source_type, second_type, mode, rounding, space;
+    int32_t count; /* of elements, matrices, blocks or a copy's bytes; or a QueueKind */
     int32_t address, members;
-    int32_t targets[8], sources[8];
-    int64_t offset; /* added to the address; the destination of a branch; the number of a barrier */
+    int32_t targets[8], sources[17];
+    int64_t offset; /* added to the address; the destination of a branch; the groups that a wait leaves */
 } Instruction;
 
 /* The bytes of one tensor. If it has gaps, `dims` holds a step in bytes and a size for each dimension, widest first. */
@@ -81,10 +90,10 @@ typedef struct {
 
 typedef enum {
     STATUS_RUNNING, STATUS_DONE, STATUS_STRAY, STATUS_MISALIGNED, STATUS_RACE, STATUS_LANE_RACE, STATUS_DIVERGENT,
-    STATUS_ASSERT, STATUS_TRAP, STATUS_LIVELOCK, STATUS_NO_MEMORY,
+    STATUS_IN_FLIGHT, STATUS_UNFINISHED, STATUS_ASSERT, STATUS_TRAP, STATUS_LIVELOCK, STATUS_NO_MEMORY,
 } Status;
 
-/* Where a launch stopped. `other` is the earlier access of a race, or the barrier at which other threads wait. */
+/* Where a launch stopped. `other` is the earlier access, the unfinished work, or where other threads wait. */
 typedef struct {
     int64_t pc, program, thread, space, bytes, address, other_pc, other_program, other_warp;
 } Fault;

@@ -83,6 +83,12 @@ def _cause(status: str, program: Program, state: Any) -> str:
                 f"race in {space} memory: nothing orders this {kind} by warp {fault.thread // WARP_SIZE} "
                 f"after the {other_kind} at {other_source} by {other} ({access})"
             )
+        case "in_flight" if kind == "wait":
+            return f"missing wait: an operand of a product was overwritten before this wait for it ({access})"
+        case "in_flight":
+            return f"missing wait: this {kind} meets the copy at {other_source}, which is still in flight ({access})"
+        case "unfinished":
+            return f"missing wait: this uses the result of the product at {other_source}, which is still in flight"
         case "lane_race":
             return f"race in {space} memory: two lanes store different values to one address ({access})"
         case "divergent" if fault.other_pc != fault.pc:

@@ -19,8 +19,25 @@ typedef uint32_t Mask;
     for (Mask rest_ = (mask), lane; rest_ && (lane = __builtin_ctz(rest_), true); rest_ &= rest_ - 1)
 #define HAS(instruction, flag) ((instruction)->flags >> FLAG_##flag & 1)
 
+typedef struct Pending Pending;
+typedef struct Origin Origin;
+
+/* A warp's copies or its products, oldest first. Their groups count from 1. */
+typedef struct {
+    Pending *pending;
+    size_t count, capacity;
+    uint32_t committed, finished;
+} Queue;
+
+/* What a warp has started and not yet waited for. */
+typedef struct {
+    Queue queues[2];
+    Origin *origins; /* by register */
+} Flight;
+
 typedef struct {
     Lanes *registers;
+    Flight *flight;
     uint8_t *local;
     int number;
     Mask alive, at_barrier;
@@ -33,6 +50,7 @@ typedef struct {
 /* A Triton program, which CUDA calls a block. */
 typedef struct {
     Warp warps[MAX_WARPS];
+    Flight flights[MAX_WARPS];
     uint8_t *memory, *shared;
     uint32_t serial; /* its place in Launch.programs, from 1 */
     Mask runnable_warps;
@@ -146,9 +164,24 @@ void flush_lanes(Type type, uint64_t *bits);
 void run_collective(Machine *machine, const Instruction *instruction, Mask lanes);
 
 /* memory.c */
+void locate(Machine *machine, Request *request);
+void note_reads(Machine *machine, const Request *request);
 void access_memory(Machine *machine, const Instruction *instruction, Mask lanes);
 void access_matrices(Machine *machine, const Instruction *instruction);
 uint8_t *local_memory(const Machine *machine, int lane);
+
+/* asynchronous.c */
+void start_copy(Machine *machine, const Instruction *instruction, Mask lanes);
+void hold_operand(Machine *machine, const Request *request);
+void commit_group(Machine *machine, const Instruction *instruction);
+void wait_for_groups(Machine *machine, const Instruction *instruction);
+void watch_sums(Machine *machine, const Instruction *instruction);
+void abandon_flight(Flight *flight);
+void free_flight(Flight *flight);
+
+/* products.c */
+void multiply_matrices(Machine *machine, const Instruction *instruction);
+void describe_rows(Machine *machine, const Instruction *instruction);
 
 /* counts.c */
 void count_global(Counts *counts, const Request *request, uint64_t *addresses, int count);
@@ -159,6 +192,7 @@ Shadow *shadow_create(int64_t programs);
 void shadow_destroy(Shadow *shadow);
 void note_read(Machine *machine, const Request *request, int lane);
 void note_write(Machine *machine, const Request *request, int lane, const uint8_t *data);
+void note_copy(Machine *machine, const Request *request, int lane, bool starts);
 void note_release(Machine *machine);
 void note_fence(Machine *machine);
 void note_barrier(Machine *machine);

@@ -109,11 +109,12 @@ static void locate_on_chip(Machine *machine, Request *request) {
         request->host[lane] = (uint8_t *)((uintptr_t)base + lane * lane_step + offset);
     }
     EACH_LANE(lane, outside & request->lanes) fail_access(machine, STATUS_STRAY, request, lane);
-    if (is_shared) count_shared(&launch->counts, request);
+    /* The warps of a wgmma share one read of B, which is no request of theirs. */
+    if (is_shared && !HAS(request->instruction, ASYNC)) count_shared(&launch->counts, request);
 }
 
 /* Check a request, count it, and find its bytes on the host. */
-static void locate(Machine *machine, Request *request) {
+void locate(Machine *machine, Request *request) {
     (request->space == SPACE_GLOBAL ? locate_global : locate_on_chip)(machine, request);
     Mask misaligned = 0;
     EVERY_LANE(lane) misaligned |= (Mask)(((uint32_t)request->address[lane] & (request->bytes - 1)) != 0) << lane;
@@ -124,7 +125,7 @@ static bool may_race(const Machine *machine, const Request *request) {
     return machine->shadow && (request->space == SPACE_GLOBAL || request->space == SPACE_SHARED);
 }
 
-static void note_reads(Machine *machine, const Request *request) {
+void note_reads(Machine *machine, const Request *request) {
     if (may_race(machine, request)) EACH_LANE(lane, request->lanes) note_read(machine, request, lane);
 }
 
@@ -280,6 +281,7 @@ void access_matrices(Machine *machine, const Instruction *instruction) {
     request.lanes = low_bits(8 * instruction->count);
     locate(machine, &request);
     if (loads) note_reads(machine, &request);
+    if (HAS(instruction, ASYNC)) hold_operand(machine, &request);
     for (int matrix = 0; matrix < instruction->count; matrix++) {
         uint64_t *target = machine->warp->registers[instruction->targets[matrix]];
         const uint64_t *source = operand(machine, instruction->sources[matrix]);

@@ -13,7 +13,8 @@ typedef struct {
     uint32_t program; /* its serial, or 0 for no access */
     Mask warps;
     uint32_t time;
-    uint32_t pc : 30, is_strong : 1;
+    uint32_t pc : 29, is_strong : 1;
+    uint32_t is_in_flight : 1; /* an asynchronous copy that has not been waited for */
     uint32_t is_silent : 1; /* a write of the value that was there already */
 } Access;
 
@@ -89,7 +90,7 @@ static Cell *cells_of(Machine *machine, const Request *request, int lane, int *c
 
 static Access access_of(const Machine *machine, const Request *request) {
     return (Access){machine->program->serial, (Mask)1 << machine->warp->number, machine->shadow->time,
-                    machine->warp->pc, HAS(request->instruction, STRONG), false};
+                    request->instruction - machine->launch->code, HAS(request->instruction, STRONG), false, false};
 }
 
 /* Whether this program made the access, since its last barrier. */
@@ -120,6 +121,13 @@ static _Noreturn void fail_race(Machine *machine, const Request *request, int la
     launch->fault.other_program = launch->programs[other->program - 1];
     launch->fault.other_warp = __builtin_ctz(warps);
     fail_access(machine, STATUS_RACE, request, lane);
+}
+
+/* Not even a barrier, or being the same warp, orders an access after a copy in flight. */
+static void check_landed(Machine *machine, const Request *request, int lane, const Cell *cell) {
+    if (!cell->write.is_in_flight || cell->write.program != machine->program->serial) return;
+    machine->launch->fault.other_pc = cell->write.pc;
+    fail_access(machine, STATUS_IN_FLIGHT, request, lane);
 }
 
 static void acquire(Machine *machine, const Request *request, const Cell *cell) {
@@ -162,6 +170,7 @@ void note_read(Machine *machine, const Request *request, int lane) {
     int cell_bytes;
     Cell *cell = cells_of(machine, request, lane, &cell_bytes);
     for (int at = 0; at < request->bytes; at += cell_bytes, cell++) {
+        check_landed(machine, request, lane, cell);
         acquire(machine, request, cell);
         read_cell(machine, request, lane, cell, &now);
     }
@@ -189,6 +198,7 @@ void note_write(Machine *machine, const Request *request, int lane, const uint8_
     int cell_bytes;
     Cell *cell = cells_of(machine, request, lane, &cell_bytes);
     for (int at = 0; at < request->bytes; at += cell_bytes, cell++) {
+        check_landed(machine, request, lane, cell);
         acquire(machine, request, cell);
         now.is_silent = is_copy_of_last_write(machine, request, cell, &now) ||
                         !memcmp(request->host[lane] + at, data + at, cell_bytes);
@@ -201,6 +211,21 @@ void note_write(Machine *machine, const Request *request, int lane, const uint8_
         } else { /* An atomic that changes nothing is only a read. */
             read_cell(machine, request, lane, cell, &now);
         }
+    }
+}
+
+/* An asynchronous copy must come after earlier accesses when it starts, and counts as a write when it is waited for. */
+void note_copy(Machine *machine, const Request *request, int lane, bool starts) {
+    Access now = access_of(machine, request);
+    now.is_in_flight = starts;
+    int cell_bytes;
+    Cell *cell = cells_of(machine, request, lane, &cell_bytes);
+    for (int at = 0; at < request->bytes; at += cell_bytes, cell++) {
+        if (starts && !is_copy_of_last_write(machine, request, cell, &now)) {
+            check_landed(machine, request, lane, cell);
+            check_change(machine, request, lane, cell, &now);
+        }
+        cell->write = now;
     }
 }
 

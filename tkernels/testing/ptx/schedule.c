@@ -80,8 +80,10 @@ static void start_program(Machine *machine) {
     program->serial = machine->started;
     program->runnable_warps = low_bits(warps);
     program->arrived = program->barrier_time = program->acquire_time = 0;
-    for (int at = 0; at < warps; at++)
+    for (int at = 0; at < warps; at++) {
         start_warp(launch, &program->warps[at], at, program->memory + shared_bytes + at * warp_bytes, place);
+        abandon_flight(program->warps[at].flight = &program->flights[at]);
+    }
 }
 
 static void end_program(Machine *machine, int slot) {
@@ -163,6 +165,7 @@ Machine *machine_create(Launch *launch) {
 
 void machine_destroy(Machine *machine) {
     for (int at = 0; at < MAX_RESIDENT && machine->resident[at]; at++) {
+        for (int warp = 0; warp < MAX_WARPS; warp++) free_flight(&machine->resident[at]->flights[warp]);
         free(machine->resident[at]->memory);
         free(machine->resident[at]);
     }

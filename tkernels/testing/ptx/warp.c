@@ -129,18 +129,28 @@ static void arrive(Machine *machine, Mask lanes) {
     if (machine->shadow) note_barrier(machine);
 }
 
+static void perform_together(Machine *machine, const Instruction *instruction, Mask lanes) {
+    switch (instruction->opcode) {
+    case OP_LOAD_MATRIX: case OP_STORE_MATRIX: access_matrices(machine, instruction); break;
+    case OP_COMMIT: commit_group(machine, instruction); break;
+    case OP_WAIT: wait_for_groups(machine, instruction); break;
+    case OP_PRODUCT: multiply_matrices(machine, instruction); break;
+    default: run_collective(machine, instruction, lanes);
+    }
+}
+
 static void perform(Machine *machine, const Instruction *instruction, Mask lanes) {
     Warp *warp = machine->warp;
     const Opcode opcode = instruction->opcode;
+    if (warp->flight->queues[QUEUE_PRODUCTS].count) watch_sums(machine, instruction);
     if (opcode < OP_LOAD) {
         compute(machine, instruction, lanes);
         return;
     }
     switch (opcode) {
     case OP_LOAD: case OP_STORE: case OP_ATOMIC: access_memory(machine, instruction, lanes); break;
-    case OP_LOAD_MATRIX: case OP_STORE_MATRIX:
-        if (has_gathered(machine, instruction, lanes)) access_matrices(machine, instruction);
-        break;
+    case OP_COPY: start_copy(machine, instruction, lanes); break;
+    case OP_DESCRIBED_ROWS: describe_rows(machine, instruction); break;
     case OP_PACK: pack(machine, instruction, lanes); break;
     case OP_UNPACK: unpack(machine, instruction, lanes); break;
     case OP_ACTIVE_MASK: EACH_LANE(lane, lanes) warp->registers[instruction->targets[0]][lane] = lanes; break;
@@ -154,7 +164,7 @@ static void perform(Machine *machine, const Instruction *instruction, Mask lanes
         machine->launch->fault.address = operand(machine, instruction->sources[0])[__builtin_ctz(lanes)];
         fail(machine, STATUS_ASSERT, __builtin_ctz(lanes));
     case OP_TRAP: fail(machine, STATUS_TRAP, __builtin_ctz(lanes));
-    default: if (has_gathered(machine, instruction, lanes)) run_collective(machine, instruction, lanes);
+    default: if (has_gathered(machine, instruction, lanes)) perform_together(machine, instruction, lanes);
     }
 }
 
