@@ -20,7 +20,7 @@ from tkernels.core.op import Op
 from tkernels.core.space import Config, Space
 
 # Part of an estimated study's name. Raise it when costs stop being comparable with those already stored.
-ESTIMATE_VERSION = 2
+ESTIMATE_VERSION = 3
 # The estimate is coarse, so the default stays unless another config is cheaper by this share in both models.
 MARGIN = 0.1
 # What every config costs where the default's work cannot be counted.

@@ -16,6 +16,8 @@ Limit = Literal["memory", "issue", "L1", "atomics"]
 
 MEMORY_LATENCY = 600
 _INSTRUCTIONS_A_CYCLE = 4
+# One unit hands out the programs of a launch to all the processors.
+_PROGRAMS_STARTED_A_CYCLE = 1
 # One for each slice of the L2 cache.
 _ATOMICS_A_CYCLE = 80
 # What one processor holds at once. The registers are those of one lane of all its warps.
@@ -56,7 +58,7 @@ def least_cycles(launches: Sequence[Work], bytes_moved: int, chip: Chip, *, leni
 
 
 def estimated_cycles(launches: Sequence[Work], bytes_moved: int, chip: Chip, *, lenient: bool) -> float:
-    """For ranking configs. Unlike `least_cycles`, it charges for idle processors and for low occupancy."""
+    """For ranking configs. Unlike `least_cycles`, it charges for program starts, idle processors and low occupancy."""
     total = 0.0
     for work in launches:
         facts, assigned = work.facts, math.ceil(work.programs / chip.processors)
@@ -69,5 +71,6 @@ def estimated_cycles(launches: Sequence[Work], bytes_moved: int, chip: Chip, *, 
         # Each wave of resident programs waits for memory at least once, and a warp issues one instruction a cycle.
         wave = MEMORY_LATENCY + work.instructions / (work.programs * facts.num_warps)
         waves = math.ceil(assigned / max(resident, 1))
-        total += max(waves * wave, *_cycles(work, assigned / work.programs, lenient).values())
+        starting = work.programs / _PROGRAMS_STARTED_A_CYCLE
+        total += max(starting, waves * wave, *_cycles(work, assigned / work.programs, lenient).values())
     return max(total, chip.memory_cycles(bytes_moved))

@@ -86,11 +86,12 @@ def test_the_models_follow_their_formulas():
     def cycles(lenient=False, bytes_moved=0, **changes):
         return estimated_cycles([replace(work, **changes)], bytes_moved, H100, lenient=lenient)
 
-    # 132 processors get 32 programs each, in two waves of 16, and each warp issues 10 instructions.
-    work = Work(facts=FACTS, programs=132 * 32, instructions=132 * 32 * 4 * 10, **NO_TRAFFIC)
+    # 132 processors get 8 programs each, in two waves of 4, and each warp issues 10 instructions.
+    work = Work(facts=replace(FACTS, num_warps=16), programs=132 * 8, instructions=132 * 8 * 16 * 10, **NO_TRAFFIC)
     assert cycles() == 2 * (600 + 10)
-    assert cycles(facts=replace(FACTS, registers=128)) == 8 * (600 + 10)
-    assert cycles(facts=replace(FACTS, shared_bytes=200_000)) == 32 * (600 + 10)
+    assert cycles(facts=replace(work.facts, registers=64)) == 4 * (600 + 10)
+    assert cycles(facts=replace(work.facts, shared_bytes=200_000)) == 8 * (600 + 10)
+    assert cycles(facts=replace(FACTS, num_warps=1), programs=2**15) == 2**15
     assert cycles(bytes_moved=3 * 10**9) == pytest.approx(1.755e6)
     assert cycles(programs=1, instructions=4, lines=5000) == 5000
 
@@ -101,6 +102,18 @@ def test_the_models_follow_their_formulas():
     assert least_cycles([replace(work, **traffic, **atomics)] * 2, 3 * 10**6, H100, lenient=False) == pytest.approx(
         {"memory": 1755, "issue": 2 * 320, "L1": 2 * 9000, "atomics": 2 * 8000}
     )
+
+
+@pytest.mark.parametrize("num_warps", [1, 2, 4])
+def test_many_tiny_programs_lose_to_fewer_full_ones(num_warps):
+    def estimate(block):
+        """An add over 2^20 float32, at 15 instructions a warp and 5 for each value of a lane."""
+        programs, facts = 2**20 // block, replace(FACTS, num_warps=num_warps)
+        instructions = programs * (15 * num_warps + 5 * max(block // 32, num_warps))
+        work = Work(facts=facts, programs=programs, instructions=instructions, **NO_TRAFFIC)
+        return Estimate(*(estimated_cycles([work], 12 * 2**20, H100, lenient=each) for each in (False, True)))
+
+    assert estimate(1024).beats(estimate(32))
 
 
 @pytest.mark.parametrize(
