@@ -28,14 +28,15 @@ def drawn(lengths, device="cpu", *, width=WIDTH, dtype=torch.float32, margin=0, 
 
 
 def by_loop(table, index, offsets, reduce="sum", *, weights=None):
-    wide, pooled = table.double(), []
+    """On the CPU: CUDA divides by a number through its reciprocal, which rounds twice."""
+    wide, index, pooled = table.cpu().double(), index.cpu(), []
     for start, stop in zip(offsets[:-1].tolist(), offsets[1:].tolist(), strict=True):
         rows = wide[index[start:stop].long()]
         if weights is not None:
-            rows = rows * weights[start:stop, None].double()
+            rows = rows * weights[start:stop, None].cpu().double()
         is_sum = reduce == "sum" or start == stop
-        pooled.append(rows.sum(0) if is_sum else rows.sum(0) / len(rows) if reduce == "mean" else rows.max(0).values)
-    return (torch.stack(pooled) if pooled else wide[:0]).to(table.dtype)
+        pooled.append(rows.sum(0) if is_sum else rows.mean(0) if reduce == "mean" else rows.max(0).values)
+    return (torch.stack(pooled) if pooled else wide[:0]).to(table.dtype).to(table.device)
 
 
 def cat_by_loop(tables, indices, *, offsets, reduce="sum"):
