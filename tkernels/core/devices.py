@@ -108,7 +108,7 @@ class Interpreter(Device):
 
     @contextmanager
     def calling(self, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-        with Interpreter.lock, triton_internals.interpreter_asserts():
+        with Interpreter.lock, triton_internals.interpreter_asserts(), triton_internals.interpreter_masks():
             yield
 
 

@@ -50,6 +50,20 @@ def interpreter_asserts() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def interpreter_masks() -> Iterator[None]:
+    """Make the interpreter broadcast a comparison of scalars to bools. Triton 3.9 takes no integers for a mask."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    def splat(block_type: Any, scalar: Any) -> Any:
+        is_bool = scalar.data.dtype == bool
+        return stock_splat(block_type, dataclasses.replace(scalar, dtype=tl.int1) if is_bool else scalar)
+
+    stock_splat = builder.create_splat
+    with replaced(builder, "create_splat", splat):
+        yield
+
+
 def specialiser(kernel: Any) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
     """From a launch's arguments to all that Triton specialises on, on the current device."""
     binder = kernel.device_caches[triton.runtime.driver.active.get_current_device()][4]
