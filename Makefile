@@ -4,7 +4,8 @@ BIN = $(VENV)/bin
 # What pip installs beside tkernels, such as "torch==2.11.0 triton==3.6.0".
 STACK ?=
 INSTALL ?= $(BIN)/python -m pip install --quiet
-OUT ?= out/gpu
+# Not read from the environment, where a job runner may set an OUT that it empties between commands.
+OUT = out/gpu
 MINUTES ?= 8
 # For `make wheels`: the GPU machine's Python and processor, and the large packages that it has already.
 # They are not read from the environment, where Python's Docker images set a PYTHON_VERSION of their own.
@@ -13,7 +14,7 @@ PYTHON_VERSION = 3.12
 MACHINE = x86_64
 HAVE = scipy numba
 
-.PHONY: run test test-ecosystem lint docs wheels gpu ship
+.PHONY: run test test-ecosystem test-newest-triton lint docs wheels gpu ship
 
 run: $(VENV)/.core
 	$(BIN)/tkernels demo $(ARGS)
@@ -24,6 +25,15 @@ test: $(VENV)/.test
 # Also needs Chromium and PostgreSQL.
 test-ecosystem: $(VENV)/.libraries
 	$(BIN)/pytest -q -n 2 --dist worksteal -m ecosystem $(ARGS)
+
+# Torch pins its Triton, so the newest goes beside the environment. The tests are those of the private APIs, the
+# interpreter and the simulator, and one that compiles, executes and replays every kernel.
+NEWEST_TRITON = $(abspath $(VENV))/newest-triton
+TRITON_TESTS = tests/core/test_triton_internals.py tests/core/test_package.py tests/core/test_simulator.py \
+	tests/perf/test_kernel_checks.py
+test-newest-triton: $(VENV)/.test
+	VIRTUAL_ENV=$(VENV) $(INSTALL) --upgrade --no-deps --target "$(NEWEST_TRITON)" triton
+	PYTHONPATH="$(NEWEST_TRITON)" $(BIN)/pytest -q -n 2 -m "" $(TRITON_TESTS) $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

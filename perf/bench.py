@@ -17,6 +17,7 @@ from tkernels.perf.workloads import WORKLOADS
 _MIB = 2**20
 # From this size on, a shrunken workload gets the default config of the full one.
 _REPRESENTATIVE_BYTES = 16 * _MIB
+_CPU_BYTES = 256 * _MIB
 
 
 def release_memory() -> None:
@@ -43,7 +44,7 @@ class Settings:
     @property
     def memory_bytes(self) -> int:
         if self.device.type == "cpu":
-            return (4 if self.quick else 256) * _MIB
+            return 4 * _MIB if self.quick else _CPU_BYTES
         release_memory()
         return int(min(torch.cuda.mem_get_info()[0] // 2, 256 * _MIB if self.quick else 2**62))
 
@@ -60,7 +61,12 @@ class Settings:
         return workload.within(self.device, self.memory_bytes)
 
 
-def measure_workload(workload: Workload, settings: Settings, with_facts: bool = True) -> Row:
+def case_to_count(workload: Workload, memory_bytes: int = _CPU_BYTES) -> Case:
+    """For a bound on paper. It is drawn on the CPU, as a GPU's arguments would take gigabytes to copy."""
+    return workload.within(torch.device("cpu"), memory_bytes)
+
+
+def measure_workload(workload: Workload, settings: Settings, with_facts: bool = True, with_bound: bool = True) -> Row:
     try:
         case = settings.case(workload)
     except Exception as error:
@@ -73,12 +79,12 @@ def measure_workload(workload: Workload, settings: Settings, with_facts: bool = 
         target=settings.target if is_workload and with_facts else None,
         with_compile=settings.with_compile and is_workload,
     )
-    if is_workload and with_facts:
-        runner.add_bound(row, case, settings.target)
+    if is_workload and with_facts and with_bound:
+        runner.add_bound(row, case if settings.device.type == "cpu" else case_to_count(workload), settings.target)
         # A poor bound of a single kernel may be that of the default config for small calls.
         is_tiny = settings.memory_bytes < _REPRESENTATIVE_BYTES
         if is_tiny and row.bound is not None and row.bound.ratio > 1 and len(row.facts) == 1:
-            runner.add_bound(row, workload.within(settings.device, _REPRESENTATIVE_BYTES), settings.target)
+            runner.add_bound(row, case_to_count(workload, _REPRESENTATIVE_BYTES), settings.target)
     return row
 
 

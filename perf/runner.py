@@ -15,7 +15,7 @@ from tkernels.bridge.explain import explain
 from tkernels.core import backends, lookup
 from tkernels.core.context import context_with
 from tkernels.core.devices import Device, real_gpu
-from tkernels.core.op import Op
+from tkernels.core.op import Op, registry
 from tkernels.core.optional_triton import HAS_TRITON
 from tkernels.core.timers import Timer, time_on_cpu
 from tkernels.perf.bounds import bound_of
@@ -81,6 +81,18 @@ def _check_against_declaration(op: Op, case: Case, variants: list[str], gpu: Dev
             oracle.assert_right(result, args)
 
 
+def _check(op: Op, case: Case, contenders: dict[str, Peer]) -> None:
+    if case.function == op.apply:
+        _check_against_declaration(op, case, [name for name in contenders if name in _OUR_VARIANTS], this_gpu())
+    else:
+        _check_against_baseline(op, case, contenders, this_gpu())
+
+
+def check_kernels(case: Case) -> None:
+    """Raise unless the kernels, with their default config, are right when launched, recorded and replayed."""
+    _check(registry[case.op], case, {DEFAULT: Peer(_variant(case, DEFAULT))})
+
+
 def _fill(row: Row, case: Case, rounds: int, target: str | None, with_compile: bool, seconds: float) -> None:
     gpu, op_calls = this_gpu(), case.op_calls()
     op, op_args = op_calls[-1]
@@ -100,11 +112,8 @@ def _fill(row: Row, case: Case, rounds: int, target: str | None, with_compile: b
             contenders[TUNED] = Peer(_variant(case, TUNED))
     contenders |= peers_of(case, with_compile)
 
+    _check(op, case, contenders)
     slowest = 0.0
-    if case.function == op.apply:
-        _check_against_declaration(op, case, [name for name in contenders if name in _OUR_VARIANTS], gpu)
-    else:
-        _check_against_baseline(op, case, contenders, gpu)
     for contender in contenders.values():
         start = time.perf_counter()
         contender.call()

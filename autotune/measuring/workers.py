@@ -132,7 +132,7 @@ def _end_with_parent(pipe: int) -> None:
     os._exit(1)
 
 
-def _device_fault() -> str | None:
+def device_fault() -> str | None:
     """After a fault, every later call to the GPU in this process fails too."""
     try:
         if torch.cuda.is_initialized():
@@ -153,5 +153,5 @@ def answer_calls(descriptor: int) -> None:
         try:
             connection.send((function(*args), None))
         except Exception as error:
-            fault = _device_fault()
+            fault = device_fault()
             connection.send((None, WorkerLost(f"a device fault: {fault}") if fault else Failure(one_line(error))))

@@ -1,4 +1,4 @@
-"""Runs the stages in order of value, shares the time among them, and outlives any of them."""
+"""Runs the stages in the order that a short run needs, and outlives any of them."""
 
 import os
 import signal
@@ -8,6 +8,8 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,25 +17,29 @@ import torch
 
 from tkernels.core.files import FileError
 from tkernels.core.modules import select_ops
-from tkernels.perf.collect import needs, outcomes, sanitizer, summary
+from tkernels.perf.collect import kernel_checks, needs, outcomes, sanitizer, summary
 from tkernels.perf.collect.job import UNFINISHED, Job, parse
+from tkernels.perf.collect.outcomes import Outcome
 from tkernels.perf.collect.stages import LOST
 from tkernels.perf.reading import read_results
 from tkernels.perf.results import Results, Row
+from tkernels.perf.units import counted
 
 _CHECKOUT = Path(__file__).resolve().parents[2]
 _MOST_PROCESSES = 12
 _BYTES_PER_PROCESS = 4 * 2**30
-# The share of the budget by which each stage must end. What one stage leaves over, the next may use.
-_ENDS_BY = {"compile": 0.1, "tests": 0.35, "sanitizer": 0.45, "default": 0.6, "tuning": 0.8, "tuned": 0.97}
+# The rest of the budget lets the last stage finish the row in hand.
+_USABLE_SHARE = 0.97
 _GRACE_SECONDS = 15
 _MOST_PROBLEMS_SHOWN = 30
+KERNELS, UNTUNED, TESTS = "Kernels", "Benchmark, default", "Tests"
 
 
 class Collection:
     def __init__(self, job: Job, argv: Sequence[str]) -> None:
         self.job, self.argv = job, argv
         self.start = time.time()
+        self.end = self.start + _USABLE_SHARE * 60 * job.minutes
         self.environment = {**os.environ, "TKERNELS_TUNING_DIR": str(job.out.resolve()), "PYTHONUNBUFFERED": "1"}
         memory = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 2**62
         self.processes = max(min(len(os.sched_getaffinity(0)), _MOST_PROCESSES, memory // _BYTES_PER_PROCESS), 1)
@@ -53,8 +59,9 @@ class Collection:
         if not is_finished:
             self.unfinished.append(stage)
 
-    def deadline(self, stage: str) -> float:
-        return self.start + _ENDS_BY[stage] * 60 * self.job.minutes
+    def has_stalled(self, progress: Path, since: float) -> bool:
+        saved = progress.stat().st_mtime if progress.exists() else 0.0
+        return saved > since and time.time() > saved + self.job.stall_seconds
 
     def run(
         self,
@@ -79,92 +86,124 @@ class Collection:
                     os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
 
-    def stage(self, name: str, parameter: object) -> list[str]:
-        return [sys.executable, "-m", "tkernels.perf.collect.stages", name, str(parameter), *self.argv]
+    def stage(self, name: str, deadline: float, scratch: Path | str = "") -> list[str]:
+        return [sys.executable, "-m", "tkernels.perf.collect.stages", name, str(deadline), str(scratch), *self.argv]
 
-    def compile(self) -> None:
-        shares = [self.stage("compile", f"{share}/{self.processes}") for share in range(self.processes)]
-        statuses = self.run(shares, lambda: time.time() > self.deadline("compile"))
-        outcome = f"{statuses.count(0)} of {self.processes} processes compiled all their default configs"
-        self.conclude("Compiling", outcome, None not in statuses)
-        if any(statuses):
-            self.problems.append("some workloads did not compile or launch; the log names them")
+    def run_stage(self, command: Sequence[str], progress: Path, deadline: float, processes: int = 1) -> int | None:
+        """Until it ends, hangs or is well past its deadline. The status is that of the first process."""
+        began = time.time()
+        return self.run(
+            [command] * processes,
+            lambda: self.has_stalled(progress, began) or time.time() > deadline + _GRACE_SECONDS,
+        )[0]
 
-    def test(self, folder: Path) -> None:
+    def report(self, stage: str, checks: Sequence[Outcome], is_finished: bool, addition: str = "") -> None:
+        self.conclude(stage, summary.tally(checks) + addition, is_finished)
+        for check in checks:
+            if check.state == "started":
+                self.say(f"Cut off: {check.name}")
+        self.problems += [f"{check.name}: {summary.cause_of(check)}" for check in checks if check.state == "failed"]
+
+    def check_kernels(self, deadline: float) -> None:
+        path, names = self.job.checks, list(kernel_checks.checks_of(self.job, kernel_checks.UNWATCHED))
+        began, left = time.time(), len(outcomes.left_to_do(path, names))
+        with tempfile.TemporaryDirectory() as claims:
+            # Each round replaces the processes that a fault, a crash or a hang has cost.
+            while unclaimed := left - len(list(Path(claims).iterdir())):
+                command = self.stage(kernel_checks.UNWATCHED, deadline, claims)
+                self.run_stage(command, path, deadline, min(self.processes, unclaimed))
+                if time.time() > deadline:
+                    break
+                lost = [each for each in outcomes.latest(path, names) if each.state == "started" and each.time > began]
+                outcomes.append(path, *(Outcome(each.name, "failed", LOST) for each in lost))
+                if unclaimed == left - len(list(Path(claims).iterdir())):
+                    self.problems.append("the kernel checks stopped outside any check; see the log")
+                    break
+        checks = outcomes.latest(path, names)
+        kernels = {kernel for each in checks if each.state == "passed" for kernel in each.detail.split()}
+        is_finished = all(each.state in ("passed", "failed") for each in checks)
+        self.report(KERNELS, checks, is_finished, f"; {counted(len(kernels), 'kernel')} gave right results")
+
+    def test(self, folder: Path, deadline: float) -> None:
         if obstacle := needs.obstacle_to_tests() or (not folder.exists() and "this is not a checkout"):
             return self.say(f"Tests: skipped, because {obstacle}.")
-        began = time.time()
+        began, path = time.time(), self.job.checks
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"]
-        command += ["-p", "tkernels.perf.collect.pytest_plugin", f"--outcomes={self.job.checks}", f"--began={began}"]
-        command += ["-k", "test_launch_count"] if self.job.tiny else ["-m", "on_device and not ecosystem"]
-        command += ["-n", str(self.processes)] if find_spec("xdist") and not self.job.tiny else []
-        (status,) = self.run([[*command, str(folder)]], lambda: time.time() > self.deadline("tests"))
+        command += ["-p", "tkernels.perf.collect.pytest_plugin", f"--outcomes={path}", f"--began={began}"]
+        command += ["-k", "test_launch_count"] if self.job.tiny else ["-m", "on_device"]
+        if find_spec("xdist") and not self.job.tiny:  # Tests are dealt one at a time, which keeps their order.
+            command += ["-n", str(self.processes), "--maxschedchunk=1", "--max-worker-restart=1000"]
+        (status,) = self.run([[*command, str(folder)]], lambda: time.time() > deadline)
 
-        results = outcomes.of_tests_selected_since(self.job.checks, began)
-        failed = [test for test in results if test.state == "failed"]
-        has_passed = bool(results) and all(test.state in ("passed", "skipped") for test in results)
+        tests = outcomes.latest(path, outcomes.selected_since(path, began))
+        has_passed = bool(tests) and all(test.state in ("passed", "skipped") for test in tests)
         if has_passed and status is not None:
-            is_news = any(test.state == "passed" and test.time > began for test in results)
-            return self.say(f"Tests: {'passed' if is_news else 'passed earlier'}. {summary.tally(results)}.")
-        self.conclude("Tests", summary.tally(results), status is not None)
-        for test in results:
-            if test.state == "started":
-                self.say(f"Cut off: {test.name}")
-        self.problems += [f"{test.name}: {summary.cause_of(test)}" for test in failed]
-        if not failed and not has_passed:
-            self.problems.append("not every test has run" if status is None else f"pytest ended with status {status}")
+            is_news = any(test.state == "passed" and test.time > began for test in tests)
+            return self.say(f"Tests: {'passed' if is_news else 'passed earlier'}. {summary.tally(tests)}.")
+        self.report(TESTS, tests, status is not None)
+        if status is not None and not any(test.state == "failed" for test in tests):
+            self.problems.append(f"pytest ended with status {status}")
 
-    def sanitize(self) -> None:
+    def sanitize(self, deadline: float) -> None:
         if (program := sanitizer.find()) is None:
             return self.say("compute-sanitizer: skipped, because it is not installed.")
-        passed = outcomes.passed_before(self.job.checks, time.time())
-        if not (tools := [tool for tool in sanitizer.TOOLS if sanitizer.name_of(tool) not in passed]):
+        path, names = self.job.checks, {tool: [*kernel_checks.checks_of(self.job, tool)] for tool in sanitizer.TOOLS}
+        if not (tools := [tool for tool in names if outcomes.left_to_do(path, names[tool])]):
             return self.say("compute-sanitizer: passed earlier.")
-        with tempfile.TemporaryDirectory() as reports:
-            watched = self.stage("sanitized", "all")
-            commands = [sanitizer.command(program, tool, Path(reports, tool), watched) for tool in tools]
-            statuses = self.run(commands, lambda: time.time() > self.deadline("sanitizer"), sanitizer.ENVIRONMENT)
-            for tool, status in zip(tools, statuses, strict=True):
-                outcome = sanitizer.judge(tool, status, Path(reports, tool))
-                outcomes.append(self.job.checks, outcome)
-                words = {"failed": "FAILED", "skipped": f"skipped, because {outcome.detail}", "started": "no error yet"}
-                self.conclude(outcome.name, words.get(outcome.state, "passed"), status is not None)
-                if outcome.state == "failed":
-                    self.problems.append(f"{outcome.name}: {' '.join(outcome.detail.splitlines()[:2])}")
+        with tempfile.TemporaryDirectory() as scratch:
+            folders = {tool: Path(tempfile.mkdtemp(dir=scratch)) for tool in tools}
+            commands = [
+                sanitizer.command(program, tool, folder / "report", self.stage(tool, deadline, folder))
+                for tool, folder in folders.items()
+            ]
+            statuses = self.run(commands, lambda: time.time() > deadline + _GRACE_SECONDS, sanitizer.ENVIRONMENT)
+            for (tool, folder), status in zip(folders.items(), statuses, strict=True):
+                verdict = sanitizer.judge(tool, status, folder / "report")
+                self.record_watched(verdict, outcomes.read(folder / path.name), names[tool])
 
-    def benchmark(self, stage: str) -> None:
-        path, deadline = self.job.results(stage), self.deadline(stage)
-        _keep_rows(path, lambda row: row.failure is None)  # Rows that failed earlier get another chance.
+    def record_watched(self, verdict: Outcome, watched: Sequence[Outcome], names: Sequence[str]) -> None:
+        if verdict.state == "skipped":
+            return self.say(f"{verdict.name}: skipped, because {verdict.detail}.")
+        if verdict.state == "failed":  # A finding names a kernel and not a call, so it tells against every call.
+            cause = " ".join(verdict.detail.splitlines()[:2])
+            self.problems.append(f"{verdict.name}: {cause}")
+            watched = [replace(each, state="skipped") if each.state == "passed" else each for each in watched]
+        outcomes.append(self.job.checks, *watched, verdict)
+        found = "; FAILED" if verdict.state == "failed" else ""
+        self.report(verdict.name, outcomes.latest(self.job.checks, names), verdict.state != "started", found)
 
-        def has_stalled() -> bool:
-            saved = path.stat().st_mtime if path.exists() else 0.0
-            return saved > started and time.time() > saved + self.job.stall_seconds
-
-        status: int | None = UNFINISHED
-        while (started := time.time()) < deadline:
-            rows_before = len(_rows_in(path))
-            command = self.stage(stage, deadline)
-            (status,) = self.run([command], lambda: has_stalled() or time.time() > deadline + _GRACE_SECONDS)
-            if status is None and not has_stalled():  # The row in progress was not at fault.
-                _drop_row_in_progress(path, rows_before)
-                break
-            if status in (0, UNFINISHED):
-                break
-            if len(_rows_in(path)) == rows_before:
-                self.problems.append(f"the {stage} benchmark stopped outside any row")
-                status = 0
-                break
+    def benchmark(self, stage: str, deadline: float) -> None:
+        path = self.job.results(stage)
+        failed_earlier = {row.name for row in _rows_in(path) if row.failure}
+        is_finished = self.measure_missing_rows(stage, deadline)
+        if is_finished and failed_earlier and time.time() < deadline:
+            _drop_rows(path, failed_earlier)
+            is_finished = self.measure_missing_rows(stage, deadline)
         rows = _rows_in(path)
         failures = [f"{row.name}: {row.failure}" for row in rows if row.failure]
         self.problems += failures
-        self.conclude(f"Benchmark, {stage}", f"{len(rows)} rows, {len(failures)} failed", status == 0)
+        self.conclude(f"Benchmark, {stage}", f"{len(rows)} rows, {len(failures)} failed", is_finished)
 
-    def tune(self) -> None:
-        path, deadline = self.job.results("tuning"), self.deadline("tuning")
+    def measure_missing_rows(self, stage: str, deadline: float) -> bool:
+        """False if time ran out."""
+        path = self.job.results(stage)
+        while time.time() < deadline:
+            rows_before = len(_rows_in(path))
+            status = self.run_stage(self.stage(stage, deadline), path, deadline)
+            added = _rows_in(path)[rows_before:]
+            if status in (0, UNFINISHED):
+                return status == 0
+            if status is None and time.time() > deadline + _GRACE_SECONDS:  # The row in hand was not at fault.
+                _drop_rows(path, {row.name for row in added if row.failure == LOST})
+            elif not added:
+                self.problems.append(f"the {stage} benchmark stopped outside any row")
+                return True
+        return False
+
+    def tune(self, deadline: float) -> None:
+        path = self.job.results("tuning")
         if obstacle := needs.obstacle_to_tuning():
             return self.say(f"Tuning: skipped, because {obstacle}.")
-        if time.time() > deadline:
-            return self.conclude("Tuning", "not started", is_finished=False)
         before = self.tables()
         (status,) = self.run([self.stage("tuning", deadline)], lambda: time.time() > deadline + _GRACE_SECONDS)
         if self.tables() != before:  # Rows timed with the earlier tables are out of date.
@@ -180,11 +219,8 @@ class Collection:
         return [path.read_bytes() for path in sorted(self.job.out.glob("*.table.json"))]
 
     def summarize(self) -> None:
-        runs = [read_results(path) for path in map(self.job.results, ("default", "tuned")) if path.exists()]
-        if runs:
-            # The tuned benchmark may not have reached every workload.
-            runs[-1].rows = list({row.name: row for run in runs for row in run.rows}.values())
-            self.write("\n".join(summary.times_and_bounds(runs[-1])))
+        if (results := summary.best_results(self.job.out)) is not None:
+            self.write("\n".join(summary.times_and_goals(results)))
         problems = list(dict.fromkeys(self.problems))
         for problem in problems[:_MOST_PROBLEMS_SHOWN]:
             self.say(f"Problem: {problem}")
@@ -195,12 +231,20 @@ class Collection:
         self.say(f"The results and the log are in {self.job.out}")
 
     def collect(self) -> None:
-        self.compile()
-        self.test(_CHECKOUT / ("tests/kernels" if self.job.tiny else "tests"))
-        self.sanitize()
-        self.benchmark("default")
-        self.tune()
-        self.benchmark("tuned")
+        # Each stage may use this share of the time that is left, so nothing starts before the first two are through.
+        stages: list[tuple[str, float, Callable[[float], None]]] = [
+            (KERNELS, 1, self.check_kernels),
+            (UNTUNED, 1, partial(self.benchmark, "default")),
+            (TESTS, 0.4, partial(self.test, _CHECKOUT / ("tests/kernels" if self.job.tiny else "tests"))),
+            ("compute-sanitizer", 0.25, self.sanitize),
+            ("Tuning", 0.6, self.tune),
+            ("Benchmark, tuned", 1, partial(self.benchmark, "tuned")),
+        ]
+        for name, share, stage in stages:
+            if (now := time.time()) < self.end:
+                stage(now + share * (self.end - now))
+            else:
+                self.conclude(name, "not started", is_finished=False)
         for leftover in (*self.job.out.glob("*.lock"), *self.job.out.glob(".*.tmp")):
             leftover.unlink()
         self.summarize()
@@ -210,16 +254,11 @@ def _rows_in(path: Path) -> list[Row]:
     return read_results(path).rows if path.exists() else []
 
 
-def _keep_rows(path: Path, is_kept: Callable[[Row], bool]) -> None:
-    if path.exists():
+def _drop_rows(path: Path, names: set[str]) -> None:
+    if names:
         results = read_results(path)
-        results.rows = list(filter(is_kept, results.rows))
+        results.rows = [row for row in results.rows if row.name not in names]
         results.save(path)
-
-
-def _drop_row_in_progress(path: Path, rows_before: int) -> None:
-    last = _rows_in(path)[rows_before:][-1:]
-    _keep_rows(path, lambda row: row not in last or row.failure != LOST)
 
 
 def _check_can_collect(job: Job) -> None:
@@ -244,7 +283,7 @@ def main(argv: list[str]) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the stages are stopped too.
     collection = Collection(job, argv)
     collection.collect()
-    return 1 if collection.problems else 0
+    return 1 if collection.problems or {KERNELS, UNTUNED, TESTS} & {*collection.unfinished} else 0
 
 
 if __name__ == "__main__":

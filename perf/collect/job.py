@@ -4,6 +4,11 @@ import argparse
 from dataclasses import dataclass
 from pathlib import Path
 
+from tkernels.core.modules import select_ops
+from tkernels.perf import bench
+from tkernels.perf.cases import Workload
+from tkernels.perf.collect.order import in_turns
+
 # The exit status of a stage that stopped at its deadline with work left.
 UNFINISHED = 3
 
@@ -31,6 +36,15 @@ class Job:
     def is_shrunk(self) -> bool:
         return self.tiny or self.rehearse
 
+    @property
+    def settings(self) -> bench.Settings:
+        return bench.Settings(quick=self.is_shrunk)
+
+    def workloads(self, *groups: str) -> list[Workload]:
+        """Group after group, and within each the ops in turns."""
+        every = in_turns(self.settings.workloads(select_ops(self.op, self.module)), lambda each: (each.group, each.op))
+        return [each for group in groups for each in every if each.group == group]
+
     def results(self, stage: str) -> Path:
         """Of `default`, `tuning` or `tuned`."""
         return self.out / f"{stage}.json"
@@ -41,7 +55,7 @@ def parse(argv: list[str]) -> Job:
     parser.add_argument("--out", type=Path, required=True, help="the folder for the results; an earlier one is resumed")
     parser.add_argument("--minutes", type=float, default=8.0, help="the time budget")
     parser.add_argument("--budget", type=int, default=16, help="configs to try for each key")
-    parser.add_argument("--stall-seconds", type=float, default=60.0, help="after this long a benchmark row has hung")
+    parser.add_argument("--stall-seconds", type=float, default=60.0, help="after this long a check or a row has hung")
     parser.add_argument("--tiny", action="store_true", help="rehearse a few tests and keys on tiny sizes, with no GPU")
     parser.add_argument("--rehearse", action="store_true", help="rehearse everything on tiny sizes, with no GPU")
     parser.add_argument("--op", action="append", default=[], help="only this op; may be repeated")

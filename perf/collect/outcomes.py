@@ -1,7 +1,10 @@
 """The outcome of each check, appended to a file as it ends, so that a process that is killed loses none."""
 
 import json
+import math
 import time
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -12,7 +15,7 @@ State = Literal["selected", "started", "passed", "skipped", "failed"]
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of a test or of a sanitizer's tool. `detail` is the whole report of a failure."""
+    """Of a test, or of a call of the kernels. `detail` is the whole report of a failure, or the kernels that ran."""
 
     name: str
     state: State
@@ -35,17 +38,18 @@ def read(path: Path) -> list[Outcome]:
     return outcomes
 
 
-def passed_before(path: Path, moment: float) -> set[str]:
-    return {outcome.name for outcome in read(path) if outcome.state == "passed" and outcome.time < moment}
+def latest(path: Path, names: Iterable[str]) -> list[Outcome]:
+    """The last that is known of each check."""
+    known = {each.name: each for each in read(path) if each.state != "selected"}
+    return [known.get(name, Outcome(name, "selected")) for name in names]
 
 
-def of_tests_selected_since(path: Path, moment: float) -> list[Outcome]:
-    """For each test selected since `moment`, how it last ended; failing that, whether it started since."""
-    outcomes = read(path)
-    latest = {each.name: each for each in outcomes if each.state == "selected" and each.time >= moment}
-    for each in outcomes:
-        if each.name not in latest or each.state == "selected":
-            continue
-        if each.state != "started" or (each.time >= moment and latest[each.name].state == "selected"):
-            latest[each.name] = each
-    return list(latest.values())
+def left_to_do(path: Path, names: Iterable[str], moment: float = math.inf) -> list[str]:
+    """Those that had not passed by `moment`. One that failed, or was cut off twice, must not hold up the others."""
+    earlier = [each for each in read(path) if each.time < moment and each.state != "selected"]
+    states, events = {each.name: each.state for each in earlier}, Counter(each.name for each in earlier)
+    return sorted((name for name in names if states.get(name) != "passed"), key=lambda name: events[name] > 1)
+
+
+def selected_since(path: Path, moment: float) -> list[str]:
+    return list(dict.fromkeys(each.name for each in read(path) if each.state == "selected" and each.time >= moment))

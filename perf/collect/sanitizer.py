@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from tkernels.perf.collect.job import UNFINISHED
 from tkernels.perf.collect.outcomes import Outcome
 
 TOOLS = ("memcheck", "racecheck", "synccheck")
@@ -23,10 +24,6 @@ def find() -> str | None:
     return shutil.which("compute-sanitizer", path=os.pathsep.join([*os.get_exec_path(), str(toolkit)]))
 
 
-def name_of(tool: str) -> str:
-    return f"compute-sanitizer {tool}"
-
-
 def command(sanitizer: str, tool: str, report: Path, program: Sequence[str]) -> list[str]:
     options = [f"--tool={tool}", f"--log-file={report}", f"--error-exitcode={_FOUND_ERRORS}"]
     options += ["--target-processes=application-only"]  # Not the compilers that Triton starts.
@@ -37,13 +34,13 @@ def command(sanitizer: str, tool: str, report: Path, program: Sequence[str]) -> 
 
 def judge(tool: str, status: int | None, report: Path) -> Outcome:
     """`status` is None if the tool was stopped. What it had found by then still counts."""
-    name, text = name_of(tool), report.read_text(errors="replace") if report.exists() else ""
+    name, text = f"compute-sanitizer {tool}", report.read_text(errors="replace") if report.exists() else ""
     if "Device not supported" in text:
         return Outcome(name, "skipped", "it does not support this GPU")
     if "before first instrumented API call" in text and not torch.cuda.is_available():
         return Outcome(name, "skipped", "there is no GPU to watch")
     lines = [line.removeprefix(_PREFIX).strip() for line in text.splitlines() if line.startswith(_PREFIX)]
     findings = [line for line in lines if line and not re.match(r"COMPUTE-SANITIZER|\w+ SUMMARY: 0 ", line)]
-    if findings or status not in (0, None):
+    if findings or status not in (0, None, UNFINISHED):
         return Outcome(name, "failed", "\n".join(findings) or f"it ended with status {status}; see the log")
-    return Outcome(name, "started" if status is None else "passed")
+    return Outcome(name, "passed" if status == 0 else "started")

@@ -1,17 +1,32 @@
 """`make ship`: a collection's measured entries go into the package's tables, and its results into perf/results."""
 
-import shutil
 import sys
 from pathlib import Path
 
 from tkernels.core import tables
-from tkernels.perf.reading import read_results
+from tkernels.core.op import reload_tables
+from tkernels.perf import bench, bounds
+from tkernels.perf.collect import summary
+from tkernels.perf.results import Results
+from tkernels.perf.workloads import WORKLOADS
 
 RESULTS_FOLDER = Path(__file__).resolve().parents[1] / "results"
 
 
-def ship(folder: Path) -> list[Path]:
-    results = read_results(folder / "tuned.json")
+def _add_bounds(results: Results) -> None:
+    """Counting them needs no GPU, so it is left until now."""
+    reload_tables()
+    workloads = {workload.name: workload for workload in WORKLOADS}
+    for row in results.rows:
+        if row.facts and row.name in workloads:
+            row.bound = bounds.bound_of(bench.case_to_count(workloads[row.name]), row.facts[0].target, results.device)
+
+
+def ship(folder: Path) -> list[str]:
+    """Returns the lines of its report."""
+    results = summary.best_results(folder)
+    if results is None:
+        raise ValueError(f"{folder} holds no results of make gpu")
     if not results.is_gpu:
         raise ValueError(f"{folder} was not measured on a GPU, and only measurements ship")
     table = tables.table_path(tables.SHIPPED_FOLDER, results.device)
@@ -21,9 +36,9 @@ def ship(folder: Path) -> list[Path]:
             table, [entry for entry in tables.read_table(folder / table.name) if entry.kind == "measured"]
         )
         written.append(table)
-    RESULTS_FOLDER.mkdir(exist_ok=True)
-    shutil.copyfile(folder / "tuned.json", written[0])
-    return written
+    _add_bounds(results)
+    results.save(written[0])
+    return [*summary.times_and_goals(results), bounds.LEGEND, *(f"Wrote {path}" for path in written)]
 
 
 if __name__ == "__main__":

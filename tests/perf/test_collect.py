@@ -10,27 +10,34 @@ import time
 import tomllib
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tkernels.core import tables
-from tkernels.perf.collect import outcomes, summary, wheels
+from tkernels.perf.collect import __main__ as supervisor
+from tkernels.perf.collect import kernel_checks, outcomes, ship, summary, wheels
 from tkernels.perf.collect.__main__ import Collection
 from tkernels.perf.collect.job import parse
-from tkernels.perf.collect.ship import ship
 from tkernels.perf.reading import read_results
-from tkernels.perf.results import Bound, Results, Row, Timing
+from tkernels.perf.results import Results, Row, Timing
+from tkernels.testing import KernelFacts
 
 ROOT = Path(__file__).parents[2]
-TROUBLE = """
+# Three ops that note each stage that reaches them. TROUBLE lists what befalls which, as in "default:b:hangs".
+OPS = """
 import os, sys, time
 import torch
 import tkernels as tk
 
-def declare(name, trouble):
+def declare(name):
     def reference(x):
-        if sys.argv[1] == "default":
-            trouble()
+        step = f"{sys.argv[1]}:{name}"
+        with open(os.path.join(os.path.dirname(__file__), "steps"), "a") as steps:
+            print(step, file=steps)
+        if f"{step}:crashes" in os.environ["TROUBLE"]:
+            os.abort()
+        time.sleep(600 * (f"{step}:hangs" in os.environ["TROUBLE"]))
         return x
 
     tk.op(
@@ -39,9 +46,8 @@ def declare(name, trouble):
         inputs=lambda key, device, seed: (torch.ones(key["n"], device=device),),
     )(lambda config, out, x: out.copy_(x))
 
-declare("crashes", os.abort)
-declare("hangs", lambda: time.sleep(600))
-declare("works", lambda: None)
+for name in "abc":
+    declare(name)
 """
 TESTS = """
 import os, pathlib, time
@@ -63,11 +69,32 @@ def test_hangs():
 def test_comes_last():
     pass
 """
-# It notes how it was run, and then gives the report and the status that a test has left for its tool.
+FAULTING_TESTS = """
+import pytest, torch
+
+pytestmark, faults = pytest.mark.on_device, []
+
+def synchronize():
+    if faults:
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+torch.cuda.synchronize, torch.cuda.is_initialized = synchronize, lambda: True
+
+@pytest.mark.parametrize("at", range(6))
+def test_kernel(at):
+    synchronize()
+    faults.extend([at] * (at == 1))
+
+@pytest.mark.ecosystem
+def test_with_a_package_that_is_missing():
+    import no_such_package
+"""
+# It notes how it was run, and then gives the outcomes, the report and the status that a test has left for its tool.
 SANITIZER = """#!/bin/sh
-tool=${1#--tool=} here=$(dirname "$0")
+tool=${1#--tool=} report=${2#--log-file=} here=$(dirname "$0")
 echo "$tool $PYTORCH_NO_CUDA_MEMORY_CACHING $*" >> "$here/calls"
-cat "$here/$tool" > "${2#--log-file=}"
+cat "$here/$tool" > "$report"
+cat "$here/$tool.jsonl" > "$(dirname "$report")/checks.jsonl"
 exit "$(cat "$here/$tool.status")"
 """
 CLEAN = "ERROR SUMMARY: 0 errors", 0
@@ -78,11 +105,17 @@ def collection(tmp_path, *arguments):
     return Collection(parse(argv), argv)
 
 
-def stop_when(collecting, condition):
-    """Time runs out once `condition` holds, however busy the machine is."""
-    run = collecting.run
-    collecting.run = lambda commands, is_overdue, *rest: run(commands, lambda: condition() or is_overdue(), *rest)
-    return collecting
+@pytest.fixture
+def time_runs_out(monkeypatch):
+    """The supervisor's clock stands still until a condition holds, and then jumps past every deadline."""
+
+    def when(condition):
+        now = time.time()
+        monkeypatch.setattr(
+            supervisor, "time", SimpleNamespace(time=lambda: now + 3600 * condition(), sleep=time.sleep)
+        )
+
+    return when
 
 
 def make_gpu(out, arguments, hidden, tmp_path):
@@ -100,13 +133,15 @@ def test_it_collects_everything_and_resumes(tmp_path):
     finished = make_gpu(out, "--op gather_nd --budget 2", ["plotly"], tmp_path)
     assert finished.returncode == 0, finished.stdout + finished.stderr + (out / "log.txt").read_text()
     assert "Tests: passed." in finished.stdout
-    assert "on paper" in finished.stdout
+    assert "Kernels: 2 passed; 1 kernel gave right results." in finished.stdout
+    assert re.search(r"(?m)^Index pairs +[\d.]+x +2.00x", finished.stdout)
     files = list(out.iterdir())
     assert len(files) <= 8
     assert all(path.is_file() and path.stat().st_size < 2**24 for path in files)
     tuned = read_results(out / "tuned.json")
     assert [study.op for study in tuned.studies] == ["gather_nd"] * 2
     assert {row.group for row in tuned.rows} == {"workload", "sweep"}
+    assert not any(row.bound for row in tuned.rows)
     assert len(tables.read_table(*tables.table_paths(out))) == 2
 
     again = make_gpu(out, "--op gather_nd --budget 2", ["plotly"], tmp_path)
@@ -114,18 +149,55 @@ def test_it_collects_everything_and_resumes(tmp_path):
     assert read_results(out / "tuned.json") == tuned
     if not tuned.is_gpu:
         with pytest.raises(ValueError, match="only measurements ship"):
-            ship(out)
+            ship.ship(out)
 
 
 @pytest.mark.ecosystem
-def test_it_outlives_a_crash_and_a_hang_and_does_without_optuna(tmp_path):
-    (tmp_path / "trouble.py").write_text(TROUBLE)
+def test_a_run_that_is_cut_short_keeps_the_order_and_the_next_goes_on(
+    tmp_path, time_runs_out, monkeypatch, capsys, own_ops
+):
+    (tmp_path / "cut_ops.py").write_text(OPS)
+    monkeypatch.setattr(Collection, "test", lambda *_: deeper.append("tests"))
+    for stage in ("sanitize", "tune"):
+        monkeypatch.setattr(Collection, stage, lambda *_, stage=stage: deeper.append(stage))
+    deeper, steps = [], tmp_path / "steps"
+
+    def run(cut_at):
+        steps.write_text("")
+        monkeypatch.setenv("TROUBLE", f"{cut_at}:hangs")
+        time_runs_out(lambda: cut_at in steps.read_text())
+        collecting = collection(tmp_path, "--module", str(tmp_path / "cut_ops.py"))
+        collecting.processes = 1
+        collecting.collect()
+        assert collecting.problems == []
+        return " ".join(dict.fromkeys(steps.read_text().split())), capsys.readouterr().out
+
+    reached, said = run(cut_at="kernels:b")
+    assert (reached, deeper) == ("kernels:a kernels:b", [])
+    assert "Kernels: 1 passed, 1 cut off, 1 not run;" in said
+    assert "Out of time: Kernels; Benchmark, default; Tests; compute-sanitizer; Tuning; Benchmark, tuned." in said
+
+    reached, said = run(cut_at="default:b")
+    assert (reached, deeper) == ("kernels:b kernels:c default:a default:b", [])
+    assert "Benchmark, default: 1 rows, 0 failed; out of time." in said
+
+    reached, said = run(cut_at="nowhere")
+    assert (reached, deeper) == ("default:b default:c tuned:a tuned:b tuned:c", ["tests", "sanitize", "tune"])
+    assert "Out of time" not in said
+
+
+@pytest.mark.ecosystem
+def test_it_outlives_a_crash_and_a_hang_and_does_without_optuna(tmp_path, monkeypatch):
+    (tmp_path / "trouble.py").write_text(OPS)
+    monkeypatch.setenv("TROUBLE", "kernels:a:crashes default:b:hangs default:c:crashes")
     out = tmp_path / "out"
     finished = make_gpu(out, f"--module {tmp_path}/trouble.py --stall-seconds 8", ["optuna", "pytest"], tmp_path)
     assert finished.returncode != 0
+    assert "Kernels: 2 passed, 1 FAILED;" in finished.stdout
     assert "Tuning: skipped, because Optuna is not installed." in finished.stdout
-    failures = {row.op: row.failure for row in read_results(out / "default.json").rows}
-    assert failures == {"works": None} | dict.fromkeys(("crashes", "hangs"), "the process crashed or hung on this row")
+    lost = "the process crashed or hung on it"
+    failures = [(row.op, row.failure) for row in read_results(out / "default.json").rows]
+    assert failures == [("b", lost), ("c", lost), ("a", None)]
     assert [row.failure for row in read_results(out / "tuned.json").rows] == [None] * 3
 
 
@@ -144,7 +216,7 @@ sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "tests/autotune"]))
 
 
 @pytest.mark.ecosystem
-def test_tests_that_are_cut_off_keep_their_failures_and_resume(tmp_path, capsys, monkeypatch):
+def test_tests_that_are_cut_off_keep_their_failures_and_resume(tmp_path, capsys, monkeypatch, time_runs_out):
     folder = tmp_path / "tests"
     folder.mkdir()
     (folder / "test_some.py").write_text(TESTS)
@@ -154,9 +226,10 @@ def test_tests_that_are_cut_off_keep_their_failures_and_resume(tmp_path, capsys,
         noted = [(each.name.rpartition("::")[2], each.state) for each in outcomes.read(tmp_path / "checks.jsonl")]
         return ("test_hangs", "started") in noted
 
-    first = stop_when(collection(tmp_path), is_hanging)
+    time_runs_out(is_hanging)
+    first = collection(tmp_path)
     first.processes = 1
-    first.test(folder)
+    first.test(folder, first.end)
     first.summarize()
     said = capsys.readouterr().out
     assert "Tests: 1 passed, 2 FAILED, 1 cut off, 1 not run; out of time." in said
@@ -165,10 +238,27 @@ def test_tests_that_are_cut_off_keep_their_failures_and_resume(tmp_path, capsys,
 
     (folder / "test_broken.py").unlink()
     monkeypatch.setenv("MENDED", "yes")
+    time_runs_out(lambda: False)
     second = collection(tmp_path)
-    second.test(folder)
+    second.test(folder, second.end)
     assert "Tests: passed. 4 passed." in capsys.readouterr().out
     assert (second.problems, (folder / "runs").read_text()) == ([], "x")
+
+
+@pytest.mark.ecosystem
+def test_a_device_fault_fails_one_test_and_files_take_turns(tmp_path, capsys):
+    folder = tmp_path / "tests"
+    folder.mkdir()
+    (folder / "test_first.py").write_text(FAULTING_TESTS)
+    (folder / "test_last.py").write_text("import pytest\n@pytest.mark.on_device\ndef test_newest(): pass")
+    collecting = collection(tmp_path)
+    collecting.processes = 1
+    collecting.test(folder, collecting.end)
+    assert "Tests: 6 passed, 1 FAILED, 1 skipped." in capsys.readouterr().out
+    (problem,) = collecting.problems
+    assert problem.endswith("test_kernel[1]: RuntimeError: CUDA error: an illegal memory access was encountered")
+    started = [each.name for each in outcomes.read(tmp_path / "checks.jsonl") if each.state == "started"]
+    assert started[1].endswith("test_newest")
 
 
 def test_an_outcome_that_was_half_written_costs_no_other(tmp_path):
@@ -176,44 +266,46 @@ def test_an_outcome_that_was_half_written_costs_no_other(tmp_path):
     outcomes.append(path, outcomes.Outcome("first", "passed"), outcomes.Outcome("second", "passed"))
     path.write_bytes(path.read_bytes()[:-9])
     outcomes.append(path, outcomes.Outcome("third", "passed"))
-    assert outcomes.passed_before(path, time.time() + 1) == {"first", "third"}
+    assert outcomes.left_to_do(path, ["first", "second", "third"]) == ["second"]
 
 
-def test_a_stage_that_is_stopped_is_not_called_done(tmp_path, capsys):
-    collecting = stop_when(collection(tmp_path), lambda: True)
-    collecting.processes = 1
-    collecting.compile()
-    collecting.summarize()
-    said = capsys.readouterr().out
-    assert "Compiling: 0 of 1 processes compiled all their default configs; out of time." in said
-    assert "Out of time: Compiling." in said
+def test_what_failed_or_was_cut_off_twice_goes_last(tmp_path):
+    histories = {"failed": ["started", "failed"], "hangs": ["started"] * 2, "cut off": ["started"], "new": ["selected"]}
+    for name, states in histories.items():
+        outcomes.append(tmp_path / "checks", *(outcomes.Outcome(name, state) for state in states))
+    assert outcomes.left_to_do(tmp_path / "checks", histories) == ["cut off", "new", "failed", "hangs"]
 
 
-@pytest.mark.ecosystem
-def test_a_row_that_the_deadline_cuts_off_has_not_failed(tmp_path, capsys):
-    (tmp_path / "trouble.py").write_text(TROUBLE)
-    path = tmp_path / "default.json"
-    collecting = stop_when(collection(tmp_path, "--module", str(tmp_path / "trouble.py"), "--op", "hangs"), path.exists)
-    collecting.benchmark("default")
-    assert "Benchmark, default: 0 rows, 0 failed; out of time." in capsys.readouterr().out
-    assert (collecting.problems, read_results(path).rows) == ([], [])
+def test_every_op_has_a_workload_timed_before_any_has_two(tmp_path):
+    ops = [workload.op for workload in collection(tmp_path).job.workloads("workload")]
+    assert len(ops) > len(set(ops)) == len(set(ops[: len(set(ops))]))
+
+
+def test_the_environment_does_not_move_the_results():
+    environment = os.environ | {"OUT": "elsewhere", "MAKEFLAGS": ""}
+    shown = subprocess.run(["make", "-n", "gpu"], cwd=ROOT, env=environment, capture_output=True, text=True).stdout
+    assert '--out "out/gpu"' in shown
 
 
 @pytest.fixture
 def sanitized(tmp_path, monkeypatch, capsys):
+    """Runs the stage with a made-up sanitizer, under which the first `reached` of the checks that are left pass."""
     folder = tmp_path / "bin"
     folder.mkdir()
     (folder / "compute-sanitizer").write_text(SANITIZER)
     (folder / "compute-sanitizer").chmod(0o755)
     monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
 
-    def sanitize(memcheck=CLEAN, racecheck=CLEAN, synccheck=CLEAN):
+    def sanitize(memcheck=CLEAN, racecheck=CLEAN, synccheck=CLEAN, reached=2):
         (folder / "calls").write_text("")
+        collecting = collection(tmp_path, "--op", "gather_nd")
         for tool, (report, status) in {"memcheck": memcheck, "racecheck": racecheck, "synccheck": synccheck}.items():
             (folder / tool).write_text("".join(f"========= {line}\n" for line in ["COMPUTE-SANITIZER", report]))
             (folder / f"{tool}.status").write_text(str(status))
-        collecting = collection(tmp_path)
-        collecting.sanitize()
+            (folder / f"{tool}.jsonl").write_text("")
+            left = outcomes.left_to_do(collecting.job.checks, kernel_checks.checks_of(collecting.job, tool))
+            outcomes.append(folder / f"{tool}.jsonl", *(outcomes.Outcome(name, "passed") for name in left[:reached]))
+        collecting.sanitize(collecting.end)
         return capsys.readouterr().out, collecting.problems, sorted((folder / "calls").read_text().splitlines())
 
     return sanitize
@@ -222,31 +314,54 @@ def sanitized(tmp_path, monkeypatch, capsys):
 def test_the_sanitizer_watches_uncached_memory_and_only_what_failed_is_run_again(sanitized):
     said, problems, calls = sanitized(memcheck=("Invalid __global__ read of size 16 bytes", 86))
     assert [call.split()[:2] for call in calls] == [["memcheck", "1"], ["racecheck", "1"], ["synccheck", "1"]]
-    assert all("tkernels.perf.collect.stages sanitized" in call for call in calls)
+    assert all(f"tkernels.perf.collect.stages {call.split()[0]}" in call for call in calls)
     assert problems == ["compute-sanitizer memcheck: Invalid __global__ read of size 16 bytes"]
-    assert ("memcheck: FAILED." in said, "racecheck: passed." in said) == (True, True)
+    assert ("memcheck: 2 skipped; FAILED." in said, "racecheck: 2 passed." in said) == (True, True)
     said, problems, calls = sanitized()
-    assert (len(calls), problems, "memcheck: passed." in said) == (1, [], True)
+    assert (len(calls), problems, "memcheck: 2 passed." in said) == (1, [], True)
     assert "passed earlier" in sanitized()[0]
+
+
+def test_the_sanitizer_goes_on_where_it_stopped(sanitized):
+    assert "memcheck: 1 passed, 1 not run; out of time." in sanitized(*[(CLEAN[0], 3)] * 3, reached=1)[0]
+    assert "memcheck: 2 passed." in sanitized(reached=1)[0]
 
 
 def test_a_sanitizer_that_could_not_check_has_not_passed(sanitized):
     said, problems, _ = sanitized(memcheck=("Error: Device not supported.", 1), racecheck=(CLEAN[0], 1))
     assert "memcheck: skipped, because it does not support this GPU." in said
     assert problems == ["compute-sanitizer racecheck: it ended with status 1; see the log"]
+    assert len(sanitized()[2]) == 2
 
 
-def test_measured_time_stands_beside_the_bound():
-    def timing(us):
-        return Timing(device_us=us, device_spread_us=0, wall_us=us, wall_spread_us=0, rounds=5)
+def made_up_run(*rows):
+    date = "2026-01-01T00:00:00+00:00"
+    return Results(device="Made up", is_gpu=True, versions={}, commit=None, date=date, copy_gb_per_s=3000, rows=[*rows])
 
-    timings = {"auto": timing(80), "torch": timing(240), "default": timing(100), "tuned": timing(80)}
-    bound = Bound(target="sm_90", ratio=1.25, lenient_ratio=1.0, limit="L1")
-    rows = [Row(name="made up", op="cat", bytes_moved=150 * 10**6, timings=timings, bound=bound)]
-    run = Results(device="Imaginary", is_gpu=True, versions={}, commit=None, date="", copy_gb_per_s=3000, rows=rows)
-    assert (
-        " ".join(summary.times_and_bounds(run)[-1].split()) == "made up 3.00x 100 us 2.00 80.0 us 1.60 1.25 [1.00] L1"
-    )
+
+def made_up_row(name, op, facts=(), **times):
+    timings = {
+        variant: Timing(device_us=us, device_spread_us=0, wall_us=us, wall_spread_us=0, rounds=5)
+        for variant, us in times.items()
+    }
+    return Row(name=name, op=op, bytes_moved=150 * 10**6, target=2, timings=timings, facts=[*facts])
+
+
+def test_a_speed_up_stands_beside_its_goal():
+    run = made_up_run(made_up_row("made up", "cat", auto=80, torch=240, default=100, tuned=80))
+    assert " ".join(summary.times_and_goals(run)[-1].split()) == "made up 3.00x 2.00x 100 us 2.00 80.0 us 1.60"
+
+
+@pytest.mark.ecosystem
+def test_shipping_keeps_the_untuned_rows_of_a_short_run_and_adds_the_bounds(tmp_path, monkeypatch):
+    monkeypatch.setattr(ship, "RESULTS_FOLDER", tmp_path / "results")
+    facts = [KernelFacts("kernel", "sm_90", 4, 32, 0, 0, 100, {}, {}, 0, 0)]
+    untuned = made_up_row("Video", "cat", auto=9, torch=9), made_up_row("GAT scores", "index_select", auto=9, torch=9)
+    made_up_run(*untuned).save(tmp_path / "default.json")
+    made_up_run(made_up_row("GAT scores", "index_select", facts, auto=3, torch=9)).save(tmp_path / "tuned.json")
+    assert "1.00 [1.00] memory" in "".join(ship.ship(tmp_path))
+    rows = read_results(tmp_path / "results" / "made-up.json").rows
+    assert [(row.name, row.speedup, bool(row.bound)) for row in rows] == [("Video", 1, False), ("GAT scores", 3, True)]
 
 
 def write_wheel(folder, name, version, *needs):
