@@ -51,7 +51,8 @@ class Settings:
     def workloads(self, ops: Sequence[Op]) -> list[Workload]:
         """The most telling first: the workloads, then the sweeps."""
         names = {op.name for op in ops}
-        own = [workload for op in ops if not op.is_built_in for workload in sweeps.examples_of(op)]
+        listed = {workload.op for workload in WORKLOADS} | {op.name for op in ops if op.sweep}
+        own = [workload for op in ops if op.name not in listed for workload in sweeps.examples_of(op)]
         swept = sweeps.sweeps(_MIB if self.quick else self.memory_bytes // (4 if self.device.type == "cpu" else 16))
         return [each for each in (*WORKLOADS, *own, *swept) if each.op in names and self.only in each.name]
 

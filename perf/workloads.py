@@ -9,7 +9,7 @@ from torch import bfloat16, float16, float32, int32, int64
 
 import tkernels as tk
 from tkernels.ops.pooling.gather_backward import gather_backward
-from tkernels.ops.pooling.random_bags import offsets_of, whole_numbers
+from tkernels.ops.pooling.random_bags import bags, multi_hot, whole_numbers
 from tkernels.ops.random_inputs import Draw
 from tkernels.perf import baselines
 from tkernels.perf.cases import Sizer, Workload
@@ -23,7 +23,7 @@ def pooled_gather_cat(tables: Sequence[torch.Tensor], indices: Sequence[torch.Te
 
 
 # For each public function: the op that serves it, and torch's way.
-_RIVALS: dict[Callable[..., Any], tuple[str, Callable[..., Any]]] = {
+RIVALS: dict[Callable[..., Any], tuple[str, Callable[..., Any]]] = {
     tk.index_select: ("index_select", torch.index_select),
     tk.embedding: ("index_select", torch.nn.functional.embedding),
     tk.gather: ("gather", torch.gather),
@@ -44,7 +44,7 @@ _RIVALS: dict[Callable[..., Any], tuple[str, Callable[..., Any]]] = {
 
 
 def workload(name: str, shapes: str, function: Callable[..., Any], build: Build, **fields: Any) -> Workload:
-    op, baseline = _RIVALS[function]
+    op, baseline = RIVALS[function]
     return Workload(name, op, shapes, function, baseline, build, **fields)
 
 
@@ -87,20 +87,9 @@ def _densenet(draw: Draw, sized: Sizer) -> Sequence[Any]:
     ], 1
 
 
-def bags(draw: Draw, count: int, longest: int, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The index and the offsets of `count` bags, each of 1 to `longest` rows."""
-    offsets = offsets_of(draw.indices((count,), longest) + 1)
-    return draw.indices((int(offsets[-1]),), rows), offsets
-
-
 def _sage_aggregation(draw: Draw, sized: Sizer) -> Sequence[Any]:
     rows = sized(400_000)
     return whole_numbers(draw, (rows, 256), bfloat16), *bags(draw, sized(100_000), 10, rows), "mean"
-
-
-def multi_hot(draw: Draw, tables: int, shape: tuple[int, int], count: int, longest: int) -> Sequence[Any]:
-    each = [(whole_numbers(draw, shape, float32), *bags(draw, count, longest, shape[0])) for _ in range(tables)]
-    return [list(column) for column in zip(*each, strict=True)]
 
 
 def _repeatable(backward: Callable[..., torch.Tensor], *args: Any) -> torch.Tensor:

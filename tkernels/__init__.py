@@ -17,6 +17,7 @@ from tkernels.core.version import __version__ as __version__
 from tkernels.ops.concats.cat import cat as cat
 from tkernels.ops.concats.cat import concat as concat
 from tkernels.ops.concats.cat import concatenate as concatenate
+from tkernels.ops.concats.gather_cat import gather_cat as gather_cat
 from tkernels.ops.concats.stack import stack as stack
 from tkernels.ops.gathers.embedding import embedding as embedding
 from tkernels.ops.gathers.gather import gather as gather
@@ -28,7 +29,6 @@ from tkernels.ops.numbering.reindex import reindex as reindex
 from tkernels.ops.numbering.reindex import reindex_padded as reindex_padded
 from tkernels.ops.pooling.embedding_bag import embedding_bag as embedding_bag
 from tkernels.ops.pooling.gather_reduce import gather_reduce as gather_reduce
-from tkernels.ops.pooling.pooled_gather_cat import gather_cat as gather_cat
 from tkernels.ops.sampling.graph import Graph as Graph
 from tkernels.ops.sampling.sample_neighbors import sample_neighbors as sample_neighbors
 from tkernels.ops.sampling.samples import Sample as Sample

@@ -1,16 +1,18 @@
 """Paddle's forms of the ops, on torch tensors. docs/dialects.md lists how they differ from torch's."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from tkernels.core.torch_internals import hidden_from_dynamo
-from tkernels.ops.concats.cat import cat
+from tkernels.ops.concats.cat import cat, cat_op, of_one_dtype
 from tkernels.ops.gathers.gather_nd import gather_nd as gather_nd_op
 from tkernels.ops.gathers.index_select import index_select_op
-from tkernels.ops.numbering.reindex import reindex
+from tkernels.ops.numbering.reindex import as_op, reindex, reindex_op
 from tkernels.ops.sampling.graph import unread_graph
 from tkernels.ops.sampling.sample_neighbors import draw_random_seed, sample_hop
+from tkernels.ops.sampling.sampling_op import sample_op
 from tkernels.ops.searches.bucketize import bucketize_op
 from tkernels.shapes import dialects, infermeta
 from tkernels.shapes.sampling import checked_fanout
@@ -22,6 +24,7 @@ __all__ = ["bucketize", "concat", "gather", "gather_nd", "reindex_graph", "reind
 Tensor = torch.Tensor
 
 
+@index_select_op.function(checked_as=lambda function, input, dim, index, _: function(input, index, dim))
 def gather(x: Tensor, index: Tensor, axis: int | Tensor | None = None) -> Tensor:
     """Slices of `x` along `axis`, 0 by default. Negative indices wrap.
 
@@ -33,6 +36,7 @@ def gather(x: Tensor, index: Tensor, axis: int | Tensor | None = None) -> Tensor
     return result
 
 
+@gather_nd_op.function(checked_as=lambda function, input, index, _: function(input, index))
 def gather_nd(x: Tensor, index: Tensor) -> Tensor:
     """Slices of `x` chosen by the tuples in the last dimension of `index`. Negative indices wrap."""
     infermeta.gather_nd(x, index)
@@ -40,11 +44,13 @@ def gather_nd(x: Tensor, index: Tensor) -> Tensor:
     return result
 
 
+@cat_op.function(checked_as=of_one_dtype)
 def concat(x: Sequence[Tensor], axis: int | Tensor = 0) -> Tensor:
     """Join tensors of one dtype and one rank. `axis` may be a one-element tensor."""
     return cat(x, dialects.concat_axis("x", x, dialects.axis_value(axis)))
 
 
+@bucketize_op.function(checked_as=lambda function, x, edges, *flags: function(x.float(), edges.float(), *flags))
 def bucketize(x: Tensor, sorted_sequence: Tensor, out_int32: bool = False, right: bool = False) -> Tensor:
     """The bucket of each value among 1-D boundaries. Both are floats, int32 or int64, and may differ in dtype."""
     infermeta.bucketize(x, sorted_sequence, out_int32, right)
@@ -54,6 +60,11 @@ def bucketize(x: Tensor, sorted_sequence: Tensor, out_int32: bool = False, right
     return result
 
 
+def _of_one_type(function: Any, *op_args: Any) -> Any:
+    return as_op(lambda x, neighbors, counts, **buffers: function(x, *neighbors, *counts, **buffers), *op_args)
+
+
+@reindex_op.function(checked_as=_of_one_type)
 def reindex_graph(
     x: Tensor,
     neighbors: Tensor,
@@ -68,6 +79,7 @@ def reindex_graph(
     return _reindex(x, [neighbors], [count], value_buffer, index_buffer)
 
 
+@reindex_op.function(checked_as=as_op)
 def reindex_heter_graph(
     x: Tensor,
     neighbors: Sequence[Tensor],
@@ -81,6 +93,16 @@ def reindex_heter_graph(
     return _reindex(x, neighbors, count, value_buffer, index_buffer)
 
 
+def _takes_every_edge(function: Any, graph: Any, seeds: Tensor, *_: object) -> None:
+    """Its draws follow torch's generator, so only this case has an answer to check."""
+    colptr, row, *_rest = graph
+    neighbors, counts = function(row.long(), colptr, seeds)
+    columns = [row[slice(*colptr[seed : seed + 2].tolist())] for seed in seeds.tolist()]
+    if counts.tolist() != [*map(len, columns)] or not torch.equal(neighbors, torch.cat(columns).long()):
+        raise AssertionError("sample_size=-1 does not give each node's in-edges")
+
+
+@sample_op.function(checked_as=_takes_every_edge)
 @hidden_from_dynamo
 def sample_neighbors(
     row: Tensor,

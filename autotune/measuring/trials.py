@@ -101,6 +101,6 @@ def race(configs: Mapping[str, Config]) -> dict[str, Samples]:
     """Time the configs and torch in turns. One verdict serves every length in a key, so it is for the dearer call."""
     subject = _prepared[0]
     scratch = copy_of(subject.args)
-    calls: dict[str, Callable[[], object]] = {TORCH: partial(subject.op.reference, *scratch)}
+    calls: dict[str, Callable[[], object]] = {TORCH: partial(subject.op.rival, *scratch)}
     calls |= {name: _as_a_caller_would(subject.op, config, scratch) for name, config in configs.items()}
     return subject.device.timer()(calls, FINAL_ROUNDS)

@@ -24,12 +24,13 @@ CALLS = [
     (tk.reindex, "reindex", (ROWS, ROWS, T([1, 1, 1]))),
     (tk.reindex_padded, "reindex", (ROWS, ROWS, T([1, 1, 1]))),
 ]
+TAKE_SMALL_CPU_CALLS = ("gather_cat", "gather_reduce", "bucketize_columns", "factorize", "reindex")
 
 
 @pytest.mark.parametrize(("function", "op", "args"), CALLS, ids=[call[0].__name__ for call in CALLS])
 def test_every_function_is_explained_and_nothing_runs(function, op, args):
     on_cpu = tk.explain(function, *args)
-    assert (on_cpu.op, on_cpu.route, on_cpu.config) == (op, "torch", None)
+    assert (on_cpu.op, on_cpu.route, on_cpu.config) == (op, "cpu" if op in TAKE_SMALL_CPU_CALLS else "torch", None)
     assert "not on a GPU" in on_cpu.reason
     with standin() as gpu, tk.backend("triton"):
         forced = tk.explain(function, *args)

@@ -163,7 +163,7 @@ def test_bad_offsets_and_indices_are_named_on_every_route(name, way):
 
 def test_the_kernel_asserts_the_cause_and_makes_no_stray_access(monkeypatch):
     """What a GPU would report: the reference, which raises the usual exception on a CPU, is taken away."""
-    monkeypatch.setattr(ops.gather_reduce, "run_reference", lambda args: None)
+    monkeypatch.setattr(ops.gather_reduce, "run_reference", lambda *args: None)
     table, index, _ = drawn([COUNT])
     cases = [(cause, index, T(each)) for cause, offsets in BAD_OFFSETS.items() for each in offsets]
     for place, bad in ((0, -1), (PIECE, ROWS), (COUNT - 2, 2**32)):

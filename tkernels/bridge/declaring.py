@@ -69,15 +69,11 @@ def op(
 
     def declare(launcher: Function) -> OpFunction:
         declared = _registered(OpFunction(launcher, **fields))
-        declared.entries.define_default()
+        if not (declared.is_built_in and name):  # Such a one stands behind functions with other parameters.
+            declared.publish()
         return declared
 
     return declare
-
-
-def op_behind_function(**fields: Any) -> Callable[[Function], OpFunction]:
-    """`op` with no entry in `torch.ops`, for one whose public function has other parameters and registers itself."""
-    return lambda launcher: _registered(OpFunction(launcher, fusable=True, **fields))
 
 
 def _registered(declared: OpFunction) -> OpFunction:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tkernels.bridge.function import by_identity
+from tkernels.bridge.entries import by_identity
 
 
 def call_op(identity: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -23,6 +24,8 @@ from tkernels.core.op import Op
 _by_call = torch.library.Library("tkernels", "FRAGMENT")
 _declarations: Counter[str] = Counter()
 _owners: dict[str, "Entries"] = {}
+# For graphs, which can hold a string but no op.
+by_identity: WeakValueDictionary[str, Op] = WeakValueDictionary()
 
 
 class Entries:
@@ -32,13 +35,14 @@ class Entries:
         _declarations[self._name] += 1
         # Tells this declaration from earlier ones of its name.
         self.identity = f"{self._name}_{_declarations[self._name]}"
+        by_identity[self.identity] = op
         self._signature: inspect.Signature | None = None
         self._overloads: dict[str, Any] = {}
         self._library: Any = None
         self.default: Any = None
         self.decomposed: Any = None
 
-    def define_default(self) -> None:
+    def define_default(self) -> Any:
         """As with `torch.library.custom_op`, a new declaration takes the place of an earlier one."""
         if (earlier := _owners.pop(self._name, None)) is not None:
             earlier.default = earlier.decomposed = None
@@ -46,12 +50,12 @@ class Entries:
         signature = schemas.annotated_signature(self._op)
         schema = signature and schemas.schema_of(self._op, signature)
         if not schema or hasattr(torch.ops.tkernels, self._name):
-            return
+            return None
         library = torch.library.Library("tkernels", "FRAGMENT")
         try:
             self.default = self._define(library, self._name + schema, self._op.parameters.bind)
         except RuntimeError:  # A name that torch's schema language reserves.
-            return
+            return None
         self._library, self._signature, _owners[self._name] = library, signature, self
         if self._op.fusable:
             name = f"{self._name}.decomposed"
@@ -60,14 +64,18 @@ class Entries:
                 name, partial(_bound, self._op.run_reference, self._op.parameters.bind), "CompositeImplicitAutograd"
             )
             self.decomposed = getattr(torch.ops.tkernels, self._name).decomposed
+        return self.default
 
     def _define(self, library: torch.library.Library, schema: str, bind: Callable[..., Any]) -> Any:
         op = self._op
-        implementation, in_torch = partial(_bound, op.dispatch, bind), partial(_bound, op.run_reference, bind)
-        rule = partial(_bound, lambda args: op.meta(*args), bind)
+        implementation, in_torch = (
+            partial(_bound, lambda *args: op.dispatch(args), bind),
+            partial(_bound, op.run_reference, bind),
+        )
+        rule = partial(_bound, op.meta, bind)
         overload = define(library, schema, implementation, rule, self._differentiate, in_torch)
         if (flops := op.flops) is not None:
-            formula = partial(_bound, lambda args: flops(*args), lambda args, kwargs: _without_result(op, args, kwargs))
+            formula = partial(_bound, flops, lambda args, kwargs: _without_result(op, args, kwargs))
             torch_internals.count_flops_by(overload.overloadpacket, formula)
         return overload
 
@@ -90,8 +98,8 @@ def _returning(outputs: int | None, call: Callable[[], Any]) -> Callable[[], Any
     return (lambda: (call(),)) if outputs == 1 else call
 
 
-def _bound(function: Callable[[Any], Any], bind: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    result = function(bind(args, kwargs))
+def _bound(function: Callable[..., Any], bind: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = function(*bind(args, kwargs))
     return result[0] if isinstance(result, (tuple, list)) and len(result) == 1 else result  # A schema has no 1-tuple.
 
 

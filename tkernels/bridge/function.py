@@ -6,34 +6,32 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 
+from tkernels.bridge import public
 from tkernels.bridge.dry_runs import DryRuns
 from tkernels.bridge.entries import Entries
 from tkernels.bridge.gradients import Gradient, joined_to_graph, needs_gradient
-from tkernels.bridge.library import is_traced
 from tkernels.core import torch_internals
 from tkernels.core.arguments import are_plain_values, tensors_in
 from tkernels.core.context import current_context
 from tkernels.core.declaration import Function
 from tkernels.core.devices import device_of
-from tkernels.core.dispatch import kernels_or_torch, stop_if_explaining
+from tkernels.core.dispatch import served_or_torch, stop_if_explaining
 from tkernels.core.inference import listed
-from tkernels.core.op import Op, registry
+from tkernels.core.op import Op, PublicFunction, registry
 from tkernels.core.routing import TRACED
-from tkernels.core.torch_internals import hidden_from_dynamo, is_any_autocast_enabled
+from tkernels.core.torch_internals import hidden_from_dynamo, is_any_autocast_enabled, is_traced
 
 _NO_BACKWARD = "an argument requires a gradient, which only the reference provides"
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
-# For graphs, which can hold a string but no op.
-by_identity: WeakValueDictionary[str, "OpFunction"] = WeakValueDictionary()
-
 
 class OpFunction(Op):
     """What `tkernels.op` returns. It has its launcher's name, parameters and docstring, and pickles by name."""
+
+    function = public.function
 
     def __init__(self, launcher: Function, **fields: Any) -> None:
         super().__init__(launcher, **fields)
@@ -47,7 +45,10 @@ class OpFunction(Op):
         self._has_warned = False
         self.entries = Entries(self, self._differentiate)
         self._identity = self.entries.identity
-        by_identity[self._identity] = self
+
+    def publish(self) -> None:
+        """Make the op a public function itself, with an entry in `torch.ops` from the launcher's annotations."""
+        self.functions.append(PublicFunction(self, entry=self.entries.define_default()))
 
     def _adapted_setup(self) -> Function | None:
         setup = self.setup_context
@@ -119,8 +120,8 @@ class OpFunction(Op):
         # A checkpoint may recompute this call outside the mode that traces it now.
         is_checkpointed = torch_internals.has_saved_tensor_hooks() and not torch_internals.is_under_func_or_forward_ad()
         if is_checkpointed and self._gradient is not None:
-            return self._differentiate(args, lambda: self.run_reference(args))
-        return self.run_reference(args)
+            return self._differentiate(args, lambda: self.run_reference(*args))
+        return self.run_reference(*args)
 
     def _entry_for(self, args: Sequence[Any]) -> Callable[[], Any] | None:
         try:
@@ -162,8 +163,10 @@ class OpFunction(Op):
         return joined_to_graph(result, self._gradient, args, tracked)
 
     def _left_to_reference(self, args: Sequence[Any], reason: str) -> Any:
-        decline = partial(self.decline, reason=reason)
-        return kernels_or_torch(self.name, decline, self.run_reference, (args,), {}, self.check_arguments)
+        def decline(*args: Any) -> None:
+            self.decline(args, reason)
+
+        return served_or_torch(self.name, decline, self.run_reference, args, {}, self.check_arguments)
 
     def _warn_of_no_backward(self, args: Sequence[Any]) -> None:
         context, device = current_context(), device_of(tensors_in(args)[0])

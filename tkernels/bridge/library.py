@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tkernels.bridge.gradients import Gradient, joined_to_graph, standalone
+from tkernels.bridge.gradients import standalone
 from tkernels.core import torch_internals
 from tkernels.core.arguments import check_one_device, tensors_in
 from tkernels.core.declaration import Function
@@ -14,22 +14,10 @@ from tkernels.core.torch_internals import hidden_from_dynamo
 from tkernels.shapes import TensorMeta
 from tkernels.shapes.sizes import is_unknown
 
-WAITS_FOR_DEVICE = (torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe)
+_WAITS_FOR_DEVICE = (torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe)
 
 # From a call's arguments, in the order of the schema, and the function that computes it below autograd, to its result.
 Differentiate = Callable[[Sequence[Any], Callable[[], Any]], Any]
-
-_functions = torch.library.Library("tkernels", "FRAGMENT")
-
-
-def is_traced() -> bool:
-    """Whether torch must see registered ops here, because a bare kernel would be lost on it."""
-    return torch_internals.is_transforming() or torch_internals.dispatch_mode_count() > 0
-
-
-def lacks_data(first: object) -> bool:
-    """Whether a tracer may be calling a function whose first argument is this."""
-    return torch.compiler.is_compiling() or is_traced() or isinstance(first, torch_internals.FakeTensor)
 
 
 def _in_shape_of(structure: Any, items: Sequence[Any]) -> Any:
@@ -43,13 +31,16 @@ def _empty_like(meta: TensorMeta | torch.Tensor, device: torch.device) -> torch.
     return torch.empty(shape, dtype=meta.dtype, device=device, memory_format=meta.memory_format)
 
 
-def _as_promised(result: Any, inputs: Sequence[torch.Tensor], rule: Callable[[], Any] | None) -> Any:
+def _as_promised(result: Any, inputs: Sequence[torch.Tensor], rule: Callable[[], Any]) -> Any:
     """Compiled code trusts the fake kernel's strides, and that a result has memory of its own."""
     outputs = [standalone(output, inputs) for output in listed(result)]
     outputs = [output.clone() if output.storage_offset() else output for output in outputs]
-    if rule is not None and any(output.ndim in (4, 5) or not output.is_contiguous() for output in outputs):
+    if any(output.ndim in (4, 5) or not output.is_contiguous() for output in outputs):
         pairs = zip(outputs, listed(rule()), strict=True)
-        outputs = [output.contiguous(memory_format=meta.memory_format) for output, meta in pairs]
+        outputs = [
+            each if isinstance(meta, torch.Tensor) else each.contiguous(memory_format=meta.memory_format)
+            for each, meta in pairs
+        ]
     return _in_shape_of(result, outputs)
 
 
@@ -58,19 +49,19 @@ def define(
     schema: str,
     implementation: Function,
     rule: Function,
-    differentiate: Differentiate | None = None,
-    in_torch: Function | None = None,
+    differentiate: Differentiate,
+    in_torch: Function | None,
     *,
-    rule_gives_tensors: bool = False,
-    tags: tuple[torch.Tag, ...] = (),
+    waits: bool = False,
 ) -> Any:
     """Define one overload, and return it.
 
     Args:
-        rule: Gives the metas of the results, or with `rule_gives_tensors` is the fake kernel itself.
+        rule: Gives the metas of the results, or tensors like them where no meta can hold the strides.
         in_torch: The same function in torch's own ops, which `torch.func` and forward AD get in its place.
+        waits: Whether it waits for the device, to learn the length of a result.
     """
-    library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *(_WAITS_FOR_DEVICE if waits else ())))
     name = schema.partition("(")[0]
     packet, _, variant = name.partition(".")
     overload = getattr(getattr(torch.ops.tkernels, packet), variant or "default")
@@ -78,8 +69,8 @@ def define(
     @hidden_from_dynamo
     def on_device(*args: Any, **kwargs: Any) -> Any:
         with torch.no_grad(), torch_internals.without_autocast():
-            metas = None if rule_gives_tensors else lambda: rule(*args, **kwargs)
-            return _as_promised(implementation(*args, **kwargs), tensors_in([*args, *kwargs.values()]), metas)
+            result = implementation(*args, **kwargs)
+            return _as_promised(result, tensors_in([*args, *kwargs.values()]), lambda: rule(*args, **kwargs))
 
     def fake(*args: Any, **kwargs: Any) -> Any:
         with torch_internals.without_autocast():
@@ -98,8 +89,6 @@ def define(
             with torch_internals.below_autograd():
                 return overload(*args, **kwargs)
 
-        if differentiate is None:
-            return compute()
         return differentiate(torch_internals.all_arguments(overload, args, kwargs), compute)
 
     library.impl(name, on_device, "CompositeExplicitAutograd")
@@ -108,19 +97,3 @@ def define(
         library.impl(name, in_torch, "FuncTorchBatchedDecomposition")
     torch.library.register_fake(overload, fake, lib=library)
     return overload
-
-
-def register_function(
-    schema: str,
-    implementation: Function,
-    rule: Function,
-    in_torch: Function | None = None,
-    gradient: Gradient | None = None,
-    **options: Any,
-) -> Any:
-    """The entry of a public function that was written by hand around an op. The options are those of `define`."""
-
-    def differentiate(args: Sequence[Any], compute: Callable[[], Any]) -> Any:
-        return compute() if gradient is None else joined_to_graph(compute(), gradient, args)
-
-    return define(_functions, schema, implementation, rule, differentiate, in_torch, **options)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -20,22 +20,10 @@ from tkernels.core.arguments import tensors_in
 from tkernels.core.backends import check_backend, current_backend
 from tkernels.core.context import context_with, current_context
 from tkernels.core.devices import placement
-from tkernels.core.dispatch import kernels_or_torch
-
-Override = TypeVar("Override", bound=Callable[..., Any])
+from tkernels.core.dispatch import served_or_torch
+from tkernels.core.modules import built_in_ops
 
 _MOST_KEPT_ALIVE = 1024
-_overrides: dict[str, Callable[..., Any]] = {}
-
-
-def overrides(*overloads: str) -> Callable[[Override], Override]:
-    """Decorate a function that takes calls of these aten overloads to the kernels, below autograd, or raises."""
-
-    def register(on_kernels: Override) -> Override:
-        _overrides.update(dict.fromkeys(overloads, on_kernels))
-        return on_kernels
-
-    return register
 
 
 @dataclass(eq=False)
@@ -98,7 +86,9 @@ class _Switch:
         library = self._libraries[key] = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for overload, on_kernels in _overrides.items():
+            for overload, on_kernels in [
+                pair for op in built_in_ops() for each in op.functions for pair in each.aten.items()
+            ]:
                 original = torch.library.get_kernel(f"aten::{overload}", key)
                 kernel = _override(overload.partition(".")[0], on_kernels, original.call_boxed)
                 library.impl(overload, kernel, key, with_keyset=True)
@@ -135,7 +125,7 @@ def _override(op: str, on_kernels: Callable[..., Any], original: Callable[..., A
     def kernel(keyset: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         if current_context().is_nested:  # Part of a call that has been given to torch already.
             return original(keyset, *args, **kwargs)
-        return kernels_or_torch(op, counted, partial(original, keyset), args, kwargs, on_passed=note_passed)
+        return served_or_torch(op, counted, partial(original, keyset), args, kwargs, on_passed=note_passed)
 
     return kernel
 

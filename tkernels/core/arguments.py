@@ -12,6 +12,10 @@ class Declined(RuntimeError):
     """The kernels do not take this call. The message is the reason, in words that many calls share."""
 
 
+class LeftToTorch(Declined):
+    """The call has no work for a kernel, so even the `triton` backend gives it to torch."""
+
+
 def tensors_in(args: Sequence[Any]) -> list[torch.Tensor]:
     """In order, with those inside lists and tuples."""
     found = []

@@ -13,7 +13,7 @@ from tkernels.core.optional_triton import HAS_TRITON, tl
 _AS_RELEASED = {
     "26d8300aec975290": "57102135b8e71597",  # cat
     "d472ea6209dbd256": "83d392c719d4b72e",  # gather
-    "deacaf98cb5ba91e": "b303f104159d2549",  # gather_cat
+    "8d30baca004138a2": "b303f104159d2549",  # gather_cat
     "290179ab57aa17db": "ce6cf11f5667e6fe",  # gather_nd
     "25b68df9324d2110": "8e937e71361d1785",  # index_select
 }

@@ -38,7 +38,8 @@ def select_ops(names: Sequence[str] | None, modules: Sequence[str] | None = None
         if not chosen:
             raise ValueError(f"--module {', '.join(modules or ())} declares no op with @tkernels.op")
         return chosen
-    served_by = {function: op.name for op in registry.values() for function in op.function_names}
+    by_function = {id(each.call): op.name for op in registry.values() for each in op.functions}
+    served_by = {name: by_function.get(id(value), name) for name, value in vars(sys.modules["tkernels"]).items()}
     wanted = dict.fromkeys(name if name in registry else served_by.get(name, name) for name in names)
     for name in wanted:
         if name not in registry:

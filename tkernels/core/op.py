@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -13,7 +13,6 @@ from tkernels.core.arguments import Declined
 from tkernels.core.backends import check_backend
 from tkernels.core.context import (
     CallContext,
-    call_nested,
     context_with,
     current_context,
     enter_context,
@@ -22,7 +21,7 @@ from tkernels.core.context import (
 )
 from tkernels.core.declaration import Declaration, Function
 from tkernels.core.devices import Device, device_of, why_no_device
-from tkernels.core.dispatch import Decided, blame_kernels, is_plainly_torchs, kernels_or_torch
+from tkernels.core.dispatch import Decided, Routes, blame_kernels
 from tkernels.core.inference import listed
 from tkernels.core.replay import Replay, Trace
 from tkernels.core.routing import LAUNCH_BOUND, TRIVIAL_BYTES, Decision, decide
@@ -50,18 +49,37 @@ class _Plan:
     replay: Replay | None = None
 
 
-class Op(Declaration, ABC):
-    """The kernels and the torch route of an op, below autograd. `bridge.function` makes it a function."""
+class PublicFunction(NamedTuple):
+    """Something that users can call to reach an op. `bridge.public.function` describes the fields."""
+
+    call: Function
+    checked_as: Function | None = None
+    like: Function | None = None
+    entry: Function | None = None
+    aten: dict[str, Function] = {}  # noqa: RUF012
+
+
+class SweepPoint(NamedTuple):
+    """One size of a benchmark's sweep: a public function, and its arguments from a `Draw`."""
+
+    name: str
+    shapes: str
+    result_bytes: int
+    function: Function
+    arguments: Function
+
+
+class Op(Declaration, Routes, ABC):
+    """The routes of an op, below autograd. `bridge.function` makes it a function."""
 
     def __init__(self, launcher: Function, **fields: Any) -> None:
         super().__init__(launcher, **fields)
-        # The public functions that these kernels serve, where they have other names.
-        self.function_names: list[str] = []
+        self.functions: list[PublicFunction] = []
+        self.sweep: list[SweepPoint] = []
+        # What `auto` runs on a GPU in place of the kernels, and so what the tuner races them against.
+        self.rival = self.reference
         # Whether `auto` takes the kernels under `torch.use_deterministic_algorithms`, whatever the tables say.
         self.replaces_atomics = False
-        # Takes the usual CPU calls before any check, where the checks would cost a tenth of the work. For every other
-        # call, and for every wrong one, it must raise or return None.
-        self.cpu_shortcut: Callable[..., torch.Tensor | None] | None = None
         self._plans: dict[tuple[Any, ...], _Plan] = {}
 
     @abstractmethod
@@ -71,40 +89,20 @@ class Op(Declaration, ABC):
     def apply(self, *args: Any) -> Any:
         """The whole path, with autograd, autocast and tracing, for a call whose arguments are all given in order."""
 
-    def dispatch(self, args: Sequence[Any]) -> Any:
-        """The result from the kernels or from torch, as the backend and the tables say."""
-        context = current_context()
-        if is_plainly_torchs(context, args):
-            if self.cpu_shortcut is not None and context.backend == "auto":
-                try:
-                    if (result := self.cpu_shortcut(*args)) is not None:
-                        return result
-                except Exception:  # The checks will name the cause.
-                    pass
-            return self.run_on_torch(args)
-        return kernels_or_torch(self.name, self.launch_kernels, self.run_on_torch, (args,), {}, self.check_arguments)
-
-    def check_arguments(self, args: Sequence[Any]) -> None:
-        self.meta(*args)
-
-    def run_on_torch(self, args: Sequence[Any]) -> Any:
-        """The torch route: `cpu` where that applies, else the reference."""
-        tensors = self._checked_tensors(args)
-        if self.cpu is not None and current_context().backend == "auto" and arguments.are_plain_on_cpu(tensors):
-            return call_nested(self.cpu, *args)
-        return call_nested(self.reference, *args)
-
-    def run_reference(self, args: Sequence[Any]) -> Any:
-        """The reference, which autograd and tracers can follow, after the checks that the kernels' route makes."""
-        self._checked_tensors(args)
-        return call_nested(self.reference, *args)
-
-    def _checked_tensors(self, args: Sequence[Any]) -> list[torch.Tensor]:
+    def check_arguments(self, *args: Any) -> list[torch.Tensor]:
         if not self.infers_meta:  # Else the reference is the only check that there is.
             self.meta(*args)
         tensors = arguments.tensors_in(args)
         arguments.check_one_device(self.name, tensors)
         return tensors
+
+    def _spared(self, args: Sequence[Any]) -> Sequence[Any]:
+        return [
+            arguments.map_tensors(torch.clone, [arg])[0] if at in self.mutated else arg for at, arg in enumerate(args)
+        ]
+
+    def _has_outputs(self, args: Sequence[Any]) -> bool:
+        return not self.mutated or bool(listed(self.meta(*args)))
 
     def decline(self, args: Sequence[Any], reason: str) -> NoReturn:
         """Leave a call to torch without routing it. Observers still hear of it."""
@@ -224,7 +222,7 @@ class Op(Declaration, ABC):
         if (not metas or 0 in metas[0].shape) and self._has_no_work(metas, args):
             # torch has its own views on which indices are wrong for an empty result.
             with torch.no_grad():
-                return self.run_reference(args)
+                return self.run_reference(*args)
         outer = current_context()
         token = enter_context(_new_tuple(CallContext, (outer.backend, False, None, outer.is_nested, device, trace)))
         try:
@@ -244,7 +242,7 @@ class Op(Declaration, ABC):
             if not _is_device_assert(error):
                 blame_kernels(error)
             elif not self.mutated:  # For bad input the reference has the exception that users know.
-                self.run_reference(args)
+                self.run_reference(*args)
             raise
         finally:
             leave_context(token)

@@ -10,12 +10,12 @@ _MISSING = _Parameter.empty
 
 
 class Parameters:
-    """Those of a launcher, after `config` and `out`."""
+    """Those of a function after its `leading` ones, which for a launcher are `config` and `out`."""
 
-    def __init__(self, launcher: Callable[..., None]) -> None:
-        declared = list(inspect.signature(launcher).parameters.values())
-        leading = [each for each in declared[:2] if each.kind <= _Parameter.POSITIONAL_OR_KEYWORD]
-        self.signature = inspect.Signature(declared[len(leading) :])
+    def __init__(self, function: Callable[..., Any], leading: int = 2) -> None:
+        declared = list(inspect.signature(function).parameters.values())
+        skipped = [each for each in declared[:leading] if each.kind <= _Parameter.POSITIONAL_OR_KEYWORD]
+        self.signature = inspect.Signature(declared[len(skipped) :])
         own = [each for each in self.signature.parameters.values() if each.kind is not _Parameter.VAR_KEYWORD]
         self.names = [each.name for each in own]
         self.keyword_only = [each.name for each in own if each.kind is _Parameter.KEYWORD_ONLY]

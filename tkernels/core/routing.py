@@ -23,7 +23,7 @@ class Decision:
     """What `tkernels.explain` returns."""
 
     op: str
-    route: Literal["triton", "torch"]
+    route: Literal["triton", "cpu", "torch"]
     reason: str
     config: Config | None = None
     source: str | None = None

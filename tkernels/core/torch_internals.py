@@ -93,6 +93,16 @@ def is_transforming() -> bool:
     )
 
 
+def is_traced() -> bool:
+    """Whether torch must see registered ops here, because a bare kernel would be lost on it."""
+    return is_transforming() or dispatch_mode_count() > 0
+
+
+def lacks_data(first: object) -> bool:
+    """Whether a tracer may be calling a function whose first argument is this."""
+    return torch.compiler.is_compiling() or is_traced() or isinstance(first, FakeTensor)
+
+
 def reshaped(result: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """A new result in another shape. Like the results of torch's own ops, and unlike `view`'s, it has no base."""
     tensor: torch.Tensor = torch.ops.aten._unsafe_view.default(result, shape)

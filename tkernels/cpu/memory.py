@@ -140,12 +140,6 @@ def as_dense(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def as_floats(typing: Any, vector: Any) -> Any:
-    """`as_dense` for a vector of float32 that lie side by side."""
-    return VECTOR(VECTOR), lambda context, builder, signature, args: _side_by_side(builder, args[0], 4)
-
-
-@intrinsic
 def elements(typing: Any, vector: Any, like: Any) -> Any:
     """A pointer to a vector's elements, which lie side by side and have the type of the number `like`."""
 

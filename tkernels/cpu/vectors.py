@@ -11,10 +11,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tkernels.bridge.library import is_traced
-from tkernels.core.arguments import are_plain_on_cpu
-from tkernels.core.context import current_context
-
 # The address, the length, the bytes from one element to the next, the bytes of an element, and the memory's owner.
 Vector = tuple[int, int, int, int, Tensor]
 
@@ -24,12 +20,6 @@ ONE_THREAD_BYTES = 2 * 2**20
 _PLAIN = (Tensor, torch.nn.Parameter)
 _HUGE_PAGE_BYTES = 2 * 2**20
 _madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
-
-
-def suit_loops(*tensors: Tensor | None) -> bool:
-    """As for any op's `cpu`, the `torch` backend always means the reference."""
-    given = [tensor for tensor in tensors if tensor is not None]
-    return current_context().backend == "auto" and are_plain_on_cpu(given) and not is_traced()
 
 
 def vector(tensor: Tensor) -> Vector:

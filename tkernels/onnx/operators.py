@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from tkernels import shapes
-from tkernels.ops.concats.cat import cat
+from tkernels.ops.concats.cat import cat, cat_op, of_one_dtype
 from tkernels.ops.gathers.gather import gather as torchs_gather
+from tkernels.ops.gathers.gather import gather_op
 from tkernels.ops.gathers.gather_kernel import wrapped
 from tkernels.ops.gathers.gather_nd import gather_nd as gather_nd_op
 from tkernels.ops.gathers.index_select import index_select_op
@@ -18,6 +19,7 @@ Tensor = torch.Tensor
 _INT32_GATHER_ND_OPSET = 29
 
 
+@index_select_op.function(checked_as=lambda function, input, dim, index, _: function(input, index, dim))
 def gather(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     """Slices of `data` along `axis`, whose place the shape of `indices` takes. Negative indices wrap."""
     axis = dialects.axis_of("data", data, axis)
@@ -26,6 +28,7 @@ def gather(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     return result
 
 
+@gather_op.function(checked_as=lambda function, input, dim, index, _: function(input, index, dim))
 def gather_elements(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     """For each element of `indices`, the one of `data` that it names along `axis`. Negative indices wrap."""
     axis = dialects.axis_of("data", data, axis)
@@ -34,6 +37,7 @@ def gather_elements(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     return torchs_gather(data, axis, wrapped(indices, data.shape[axis]))
 
 
+@gather_nd_op.function()
 def gather_nd(data: Tensor, indices: Tensor, batch_dims: int = 0, opset: int | None = None) -> Tensor:
     """Slices of `data` chosen by the tuples in the last dimension of `indices`. Negative indices wrap.
 
@@ -48,6 +52,7 @@ def gather_nd(data: Tensor, indices: Tensor, batch_dims: int = 0, opset: int | N
     return result
 
 
+@cat_op.function(checked_as=of_one_dtype)
 def concat(inputs: Sequence[Tensor], axis: int) -> Tensor:
     """Join tensors of one dtype and one rank."""
     return cat(inputs, dialects.concat_axis("inputs", inputs, axis))

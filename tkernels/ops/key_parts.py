@@ -3,7 +3,7 @@
 import math
 
 from tkernels.core.keys import bucket
-from tkernels.language.addressing import WIDEST_ACCESS
+from tkernels.language.addressing import WIDEST_ACCESS as WIDEST_ACCESS
 
 # A gather's source stops mattering to its speed once it is far larger than any cache.
 _LARGEST_SOURCE_BYTES = 2**30

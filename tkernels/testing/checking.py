@@ -81,6 +81,8 @@ class _Check:
             is_runnable = (self.on_gpu and self.settings.target is None) or self._at_full_size()
             if is_runnable and (accepted := self._at_each_size()):
                 self._with_other_configs(accepted)
+            if self.op.cpu is not None and self.outcome.calls and not self.outcome.ran_cpu:
+                self.outcome.unchecked["cpu="] = "it left every call to torch; add an example that it takes"
             if self.outcome.most_programs == 1:
                 self.outcome.unchecked["several programs"] = "every launch had one; add a larger example"
         return self.outcome

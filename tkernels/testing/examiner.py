@@ -7,18 +7,21 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
 from tkernels.core import keys
 from tkernels.core.arguments import map_tensors, tensors_in
+from tkernels.core.backends import backend
 from tkernels.core.op import Op
 from tkernels.core.space import Config
 from tkernels.testing import blame, running
 from tkernels.testing.blame import WrongError, as_failure, one_line
 from tkernels.testing.comparing import copy_of
 from tkernels.testing.config_coverage import Candidate, Coverage, autotuners_steered, candidate_of
+from tkernels.testing.function_check import ways_to_call
 from tkernels.testing.gradient_check import GradientCheck
 from tkernels.testing.oracle import Oracle
 from tkernels.testing.outcome import Outcome
@@ -123,11 +126,13 @@ class Examiner:
             outcome.unchecked.setdefault(
                 name, f"zeros would pass with atol={op.atol}; declare rtol= and a smaller atol="
             )
-        if is_main and op.cpu is not None:
-            self._cpu_implementation(op.cpu, oracle, shapes)
         if op.is_differentiable:
             with self.part("the gradient") if is_main else self.refusable(f"the gradient at {shapes}"):
                 self._gradient(oracle.args, must_run=is_main)
+        if op.cpu is not None:
+            self._on_cpu(Oracle(op, map_tensors(torch.Tensor.cpu, oracle.args)) if self.on_gpu else oracle, is_main)
+        if is_main:
+            self._public_functions(oracle)
 
     def _alike(self, first: Oracle, args: Sequence[Any]) -> Oracle:
         """Only a call with the first one's shapes is replayed."""
@@ -159,12 +164,33 @@ class Examiner:
         self.outcome.calls += len(oracles)
         self.outcome.coverage.ran.add(candidate_of(config))
 
-    def _cpu_implementation(self, cpu: Callable[..., Any], oracle: Oracle, shapes: str) -> None:
-        if self.on_gpu:
-            oracle = Oracle(self.op, map_tensors(torch.Tensor.cpu, oracle.args))
-        scratch = copy_of(oracle.args)
-        with self.judging(f"at {shapes}, with cpu="), as_failure():
-            oracle.assert_right(cpu(*scratch), scratch)
+    def _public_functions(self, oracle: Oracle) -> None:
+        """Each on `auto` and on the kernels, with its gradient. The op itself has just run on the kernels."""
+        gradient = GradientCheck(self.op, oracle.args, self.seed)
+        is_compared = self.op.is_built_in or (
+            self.op.is_differentiable and "the gradient" not in self.outcome.unchecked
+        )
+        has_gradient = is_compared and gradient.names and any(each is not None for each in gradient.expected)
+        for way in ways_to_call(self.op):
+            compare = partial(way.compare, oracle, gradient if has_gradient else None)
+            if not way.is_override:
+                with self.judging(f"at {_shapes(oracle.args)}, {way} on auto"), as_failure(), backend("auto"):
+                    compare()
+            if way.callee is not self.op:
+                with self.judging(f"at {_shapes(oracle.args)}, {way} on the kernels"), as_failure():
+                    self._on_kernels(compare)
+
+    def _on_cpu(self, oracle: Oracle, is_main: bool) -> None:
+        """At every size, since `cpu=` may take only the large ones."""
+        way = next(ways_to_call(self.op))
+        with (
+            self.judging(f"at {_shapes(oracle.args)}, with cpu="),
+            as_failure() if is_main else nullcontext(),
+            backend("auto"),
+        ):
+            if way.route(oracle.args) == "cpu":
+                way.compare(oracle, None)
+                self.outcome.ran_cpu = True
 
     def _gradient(self, args: Sequence[Any], tuned: Collection[Candidate] = (), *, must_run: bool) -> None:
         gradient, unchecked = GradientCheck(self.op, args, self.seed), self.outcome.unchecked

@@ -63,10 +63,11 @@ class GradientCheck:
     def expected(self) -> Gradients:
         return self._gradients(self.op.reference, copy_of(self.args))
 
-    def run(self) -> list[str]:
+    def run(self, function: Callable[..., Any] | None = None) -> list[str]:
         """Raise AssertionError for a wrong gradient. Return the arguments for which the op gives none."""
         left_out = []
-        found = zip(self.names.values(), self._gradients(self.op.apply, copy_of(self.args)), self.expected, strict=True)
+        gradients = self._gradients(function or self.op.apply, copy_of(self.args))
+        found = zip(self.names.values(), gradients, self.expected, strict=True)
         for at, (name, actual, expected) in enumerate(found):
             if actual is not None:
                 self._compare(at, name, actual, torch.zeros_like(actual) if expected is None else expected)

@@ -17,6 +17,7 @@ class Outcome:
     calls: int = 0
     coverage: Coverage = field(default_factory=Coverage)
     most_programs: int = 0
+    ran_cpu: bool = False
     facts: list[KernelFacts] = field(default_factory=list)
     failure: str | None = None
     unchecked: dict[str, str] = field(default_factory=dict)
@@ -41,6 +42,7 @@ class Outcome:
         self.calls += part.calls
         self.coverage.add(part.coverage)
         self.most_programs = max(self.most_programs, part.most_programs)
+        self.ran_cpu |= part.ran_cpu
         self.failure = self.failure or part.failure
         for ours, theirs in ((self.unchecked, part.unchecked), (self.refused, part.refused)):
             ours.update({name: reason for name, reason in theirs.items() if name not in ours})

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge.declaring import op_behind_function
-from tkernels.bridge.drop_in import drop_in
-from tkernels.bridge.gradients import Gradient, in_dtype, with_gradient
-from tkernels.bridge.library import register_function
-from tkernels.bridge.outputs import computed_into
-from tkernels.bridge.override import overrides
-from tkernels.bridge.parsing import integer
-from tkernels.core.backends import current_backend
+from tkernels.bridge import (
+    computed_into,
+    current_backend,
+    in_dtype,
+    integer,
+    op,
+)
 from tkernels.core.keys import Key, bucket, dtype_named
 from tkernels.core.routing import LAUNCH_BOUND, LAUNCH_BOUND_BYTES
 from tkernels.core.space import Config
+from tkernels.ops import sweeps
 from tkernels.ops.concats import concat_kernel
 from tkernels.ops.concats.concat_kernel import Piece
 from tkernels.ops.key_parts import access_name
@@ -76,7 +76,7 @@ def stored_bytes(tensor: Tensor) -> int:
     return tensor.itemsize * math.prod([size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step])
 
 
-def _bytes_moved(tensors: Sequence[Tensor], dim: int) -> int:
+def _bytes_moved(tensors: Sequence[Tensor], *_: object, **__: object) -> int:
     widest = max([tensor.itemsize for tensor in tensors])
     return sum([stored_bytes(tensor) + tensor.numel() * widest for tensor in tensors])
 
@@ -106,8 +106,8 @@ def _merged(sizes: list[int], strides: list[list[int]]) -> tuple[list[int], list
 
 
 def _save_lengths(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    tensors, dim = inputs
-    ctx.dim = dim % output.ndim  # torch takes any dim if all the tensors are empty vectors.
+    tensors, dim = inputs[:2]
+    ctx.dim = integer(dim) % output.ndim  # torch takes any dim if all the tensors are empty vectors.
     ctx.pieces = [(each.shape[ctx.dim] if each.ndim == output.ndim else None, each.dtype) for each in tensors]
 
 
@@ -119,11 +119,9 @@ def _backward(ctx: Any, grad: Tensor) -> list[Tensor]:
     ]
 
 
-_GRADIENT = Gradient(_backward, _save_lengths)
-
-
-@op_behind_function(
+@op(
     name="cat",
+    fusable=True,
     meta=shapes.cat,
     reference=_reference,
     space=concat_kernel.SPACE,
@@ -165,18 +163,13 @@ def cat_op(config: Config, out: Tensor, tensors: Sequence[Tensor], dim: int) -> 
     concat_kernel.launch_concat(config, out, pieces, row_sizes or [1], inner_sizes)
 
 
-@overrides("cat")
-def _aten_cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+def serve(tensors: Sequence[Tensor], dim: int) -> Tensor:
     args, most = (tensors, dim), concat_kernel.PIECES_PER_LAUNCH
     if len(tensors) > most and current_backend() == "auto":
         cat_op.decline(args, f"a concat of more than {most} tensors is bound by the host")
     if _has_names is not None and any(map(_has_names, tensors)):
         cat_op.decline(args, "a tensor has named dimensions")
-    return cat_op.launch_kernels(args)
-
-
-def cat_on_kernels(tensors: Sequence[Tensor], dim: int) -> Tensor:
-    return with_gradient(_aten_cat(tensors, dim), _GRADIENT, (tensors, dim))
+    return cat_op.serve(*args)  # type: ignore[no-any-return]
 
 
 def cast_for(out: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -187,14 +180,31 @@ def cast_for(out: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.to(out.dtype) for tensor in tensors]
 
 
-@drop_in(torch.cat, cat_op, lambda tensors, dim=0, **_: (tensors, dim))
+@cat_op.function(
+    like=torch.cat,
+    aten=["cat"],
+    schema="cat(Tensor[] tensors, int dim=0) -> Tensor",
+    rule=shapes.cat,
+    backward=_backward,
+    setup_context=_save_lengths,
+    bytes_moved=_bytes_moved,
+)
 def cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
     """As `torch.cat`."""
     if out is not None:
-        return computed_into(out, tensors, lambda: cat_on_kernels(cast_for(out, tensors), integer(dim)))
-    return cat_on_kernels(tensors, integer(dim))
+        return computed_into(out, tensors, lambda: cat(cast_for(out, tensors), dim))
+    return serve(tensors, integer(dim))
+
+
+def of_one_dtype(function: Any, tensors: Sequence[Tensor], dim: int) -> Any:
+    """How `check` calls a dialect that does not promote."""
+    return function([tensor.to(shapes.cat(tensors, dim).dtype) for tensor in tensors], dim)
 
 
 concat = concatenate = cat
-cat_op.function_names += ["concat", "concatenate"]
-register_function("cat(Tensor[] tensors, int dim=0) -> Tensor", cat, shapes.cat, torch.cat, _GRADIENT)
+cat_op.sweep = sweeps.by_size(
+    cat,
+    "rows of 1 + 15 + 48 float32",
+    256,
+    lambda n, draw: ([draw.values((n, width), torch.float32) for width in (1, 15, 48)], 1),
+)

@@ -3,34 +3,42 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge.declaring import op
-from tkernels.bridge.gradients import Gradient, in_dtype, saveable
-from tkernels.bridge.library import is_traced
-from tkernels.core.dtypes import has_few_torch_ops
+from tkernels.bridge import (
+    in_dtype,
+    needs_gradient,
+    op,
+    saveable,
+)
+from tkernels.bridge.gradients import Gradient, with_gradient
+from tkernels.core import torch_internals
 from tkernels.core.keys import Key, bucket
 from tkernels.core.space import Config
+from tkernels.core.torch_internals import is_traced
 from tkernels.cpu.loading import loops
 from tkernels.cpu.vectors import ONE_THREAD_BYTES, is_plain_matrix, vector, words_of
 from tkernels.language.launching import temporary
+from tkernels.ops import sweeps
 from tkernels.ops.concats import concat_kernel
 from tkernels.ops.concats.concat_kernel import Piece
 from tkernels.ops.gathers.gather_kernel import require_something_to_pick
 from tkernels.ops.gathers.index_select import index_select_op
 from tkernels.ops.key_parts import access_name, source_rows
 from tkernels.ops.pooling import gradients
+from tkernels.ops.pooling import pooled_gather_cat as pooled
+from tkernels.ops.pooling.gather_reduce import gather_reduce
 from tkernels.ops.random_inputs import Draw, dtypes_in, size_in, width_in
+from tkernels.shapes.concats import listed_indices, listed_tensors
+from tkernels.shapes.reductions import require_reduce
 from tkernels.shapes.sizes import INDEX_DTYPES
 
 Tensors = Sequence[Tensor]
 
-_CACHED_BYTES = 8 * 2**20
 _REAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, *INDEX_DTYPES)
 
 
@@ -46,14 +54,21 @@ def _reference(tables: Tensors, indices: Tensors) -> Tensor:
     return torch.cat([index_select_op.reference(table, 0, index, False) for table, index in pairs], dim=1)
 
 
-def _on_cpu(tables: Tensors, indices: Tensors) -> Tensor:
-    """One table's rows at a time, so that they are still in the cache when they are copied into place."""
-    result = shapes.gather_cat(tables, indices)
-    if math.prod(result.shape) * result.dtype.itemsize < _CACHED_BYTES or has_few_torch_ops(result.dtype):
-        return _reference(tables, indices)
-    out = tables[0].new_empty(result.shape, dtype=result.dtype)
-    for part, table, index in zip(out.split([table.shape[1] for table in tables], 1), tables, indices, strict=True):
-        part.copy_(table.index_select(0, index))
+def _on_cpu(tables: Tensors, indices: Tensors) -> Tensor | None:
+    """Each row goes straight to its place, in a compiled loop."""
+    dtype, picks = tables[0].dtype, indices[0].shape[0]
+    if dtype not in _REAL_DTYPES or not all(is_plain_matrix(table, dtype) for table in tables):
+        return None
+    widths = [table.shape[1] * dtype.itemsize for table in tables]
+    pitch, word = sum(widths), math.gcd(8, *widths)
+    if word < 4 or 0 in widths or (picks * pitch > ONE_THREAD_BYTES and torch.get_num_threads() > 1):
+        return None
+    out = tables[0].new_empty((picks, pitch // dtype.itemsize))
+    copy_rows, target, column = loops("concats", "rows").copy_rows, words_of(out, word), 0
+    for table, index, width in zip(tables, indices, widths, strict=True):
+        if not copy_rows(target, column, pitch // word, words_of(table, word), width // word, vector(index)):
+            return None
+        column += width // word
     return out
 
 
@@ -107,10 +122,11 @@ def _backward(ctx: Any, grad: Tensor, of_table: Any = _dense_gradient) -> list[T
     ]
 
 
-SPARSE_GRADIENT = Gradient(partial(_backward, of_table=gradients.as_sparse), _save_indices)
+_SPARSE_GRADIENT = Gradient(partial(_backward, of_table=gradients.as_sparse), _save_indices)
 
 
 @op(
+    name="gather_cat",
     meta=_meta,
     reference=_reference,
     cpu=_on_cpu,
@@ -134,7 +150,7 @@ SPARSE_GRADIENT = Gradient(partial(_backward, of_table=gradients.as_sparse), _sa
         }
     ],
 )
-def gather_cat(config: Config, out: Tensor, tables: Tensors, indices: Tensors) -> None:
+def gather_cat_op(config: Config, out: Tensor, tables: Tensors, indices: Tensors) -> None:
     """`cat([t.index_select(0, i) for t, i in zip(tables, indices)], dim=1)` for 2-D tables, with no intermediates."""
     if len({index.dtype for index in indices}) > 1:
         indices = [temporary(index.long()) for index in indices]
@@ -146,31 +162,71 @@ def gather_cat(config: Config, out: Tensor, tables: Tensors, indices: Tensors) -
     concat_kernel.launch_concat(config, out, pieces, [out.shape[0]], [])
 
 
-def _is_usual(table: Tensor, index: Tensor, dtype: torch.dtype, picks: int) -> bool:
-    is_index = type(index) is Tensor and index.is_cpu and index.dtype in INDEX_DTYPES and index.shape == (picks,)
-    return is_index and is_plain_matrix(table, dtype)
+gather_cat_op.publish()
 
 
-def _cpu_shortcut(tables: Tensors, indices: Tensors) -> Tensor | None:
-    """Each row goes straight to its place, in a compiled loop."""
-    if not {type(tables), type(indices)} <= {list, tuple}:
-        return None
-    dtype, picks = tables[0].dtype, indices[0].shape[0]
-    if len(tables) != len(indices) or dtype not in _REAL_DTYPES:
-        return None
-    if not all(map(_is_usual, tables, indices, repeat(dtype), repeat(picks))):
-        return None
-    widths = [table.shape[1] * dtype.itemsize for table in tables]
-    pitch, word = sum(widths), math.gcd(8, *widths)
-    if word < 4 or 0 in widths or (picks * pitch > ONE_THREAD_BYTES and torch.get_num_threads() > 1):
-        return None
-    out = tables[0].new_empty((picks, pitch // dtype.itemsize))
-    copy_rows, target, column = loops("concats", "rows").copy_rows, words_of(out, word), 0
-    for table, index, width in zip(tables, indices, widths, strict=True):
-        if not copy_rows(target, column, pitch // word, words_of(table, word), width // word, vector(index)):
-            return None
-        column += width // word
-    return out
+def _through_sparse_embeddings(tables: Tensors, indices: Tensors, offsets: Tensors | None, reduce: str) -> Tensor:
+    """For compilers and `torch.func`, which know torch's sparse gradients and not ours."""
+    shapes.gather_cat(tables, indices, offsets=offsets, reduce=reduce)
+    parts = []
+    for at, (table, index) in enumerate(zip(tables, indices, strict=True)):
+        index = torch.where(index < 0, table.shape[0], index)  # Inductor would wrap a negative one.
+        rows = torch.nn.functional.embedding(
+            pooled.used_rows(index, offsets[at]) if offsets else index, table, sparse=True
+        )
+        places = torch.arange(index.shape[0], device=index.device)
+        parts.append(gather_reduce(rows, places, offsets[at], reduce) if offsets else rows)
+    return torch.cat(parts, dim=1)
 
 
-gather_cat.cpu_shortcut = _cpu_shortcut
+def _as_pooled(
+    function: Any, tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str, sparse: bool = False
+) -> Any:
+    return function(tables, indices, offsets=offsets, reduce=reduce, sparse=sparse)
+
+
+@gather_cat_op.function()
+@gather_cat_op.function(checked_as=lambda function, *args: function(*args, sparse=True))
+@pooled.pooled_gather_cat.function(checked_as=_as_pooled)
+@pooled.pooled_gather_cat.function(checked_as=partial(_as_pooled, sparse=True))
+def gather_cat(
+    tables: Tensors,
+    indices: Tensors | Tensor,
+    *,
+    offsets: Tensors | None = None,
+    reduce: str = "sum",
+    sparse: bool = False,
+) -> Tensor:
+    """`cat([t.index_select(0, i) for t, i in zip(tables, indices)], dim=1)` for 2-D tables, with no intermediates.
+
+    Args:
+        tables: Any sequence, such as an `nn.ParameterList`.
+        indices: A vector for each table, or one `[rows, tables]` tensor.
+        offsets: A vector for each table. With them, each table's rows are pooled as by `gather_reduce`.
+        reduce: `sum`, `mean` or `max`.
+        sparse: Give the tables sparse gradients.
+    """
+    tables, indices = listed_tensors(tables), listed_indices(indices)
+    offsets = None if offsets is None else listed_tensors(offsets)
+    if reduce != "sum":
+        require_reduce(reduce)
+    args = (tables, indices) if offsets is None else (tables, indices, offsets, reduce)
+    call: Any = gather_cat_op if offsets is None else pooled.pooled_gather_cat
+    if not (sparse and needs_gradient((tables,))):
+        return call(*args)  # type: ignore[no-any-return]
+    if torch.compiler.is_compiling() or torch_internals.is_under_func_or_forward_ad():
+        return _through_sparse_embeddings(tables, indices, offsets, reduce)
+    with torch.no_grad():
+        result = call(*args)
+    return with_gradient(result, _SPARSE_GRADIENT if offsets is None else pooled.SPARSE_GRADIENT, (*args, sparse))
+
+
+gather_cat_op.sweep = sweeps.by_size(
+    gather_cat,
+    "rows from 8 tables of 16 float32",
+    512,
+    lambda n, draw: (
+        [draw.values((n, 16), torch.float32) for _ in range(8)],
+        [draw.indices((n,), n) for _ in range(8)],
+    ),
+)

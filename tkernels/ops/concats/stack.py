@@ -7,35 +7,14 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge.drop_in import drop_in
-from tkernels.bridge.gradients import Gradient, in_dtype
-from tkernels.bridge.library import register_function
-from tkernels.bridge.outputs import computed_into
-from tkernels.bridge.parsing import integer
+from tkernels.bridge import (
+    computed_into,
+    in_dtype,
+    integer,
+)
 from tkernels.core import torch_internals
-from tkernels.ops.concats.cat import cast_for, cat_on_kernels, cat_op
+from tkernels.ops.concats.cat import cast_for, cat_op, serve
 from tkernels.shapes.sizes import require_tensors
-
-
-def _stack_on_kernels(tensors: Sequence[Tensor], dim: int) -> Tensor:
-    require_tensors("tensors", tensors)
-    shape = list(tensors[0].shape)
-    if any(tensor.shape != tensors[0].shape for tensor in tensors) or not -len(shape) - 1 <= dim <= len(shape):
-        shapes.stack(tensors, dim)  # Raises.
-    dim %= len(shape) + 1
-    if dim == len(shape):
-        return cat_on_kernels([tensor.unsqueeze(dim) for tensor in tensors], dim)
-    # As torch does it, which decides the strides for channels-last inputs.
-    shape.insert(dim, len(tensors))
-    return torch_internals.reshaped(cat_on_kernels(tensors, dim), shape)
-
-
-@drop_in(torch.stack, cat_op, lambda tensors, dim=0, **_: (tensors, dim))
-def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
-    """As `torch.stack`."""
-    if out is not None:
-        return computed_into(out, tensors, lambda: _stack_on_kernels(cast_for(out, tensors), integer(dim)))
-    return _stack_on_kernels(tensors, integer(dim))
 
 
 def _fake(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
@@ -50,18 +29,33 @@ def _fake(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def _save_dtypes(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.dtypes, ctx.dim = [tensor.dtype for tensor in inputs[0]], inputs[1]
+    ctx.dtypes, ctx.dim = [tensor.dtype for tensor in inputs[0]], integer(inputs[1])
 
 
 def _backward(ctx: Any, grad: Tensor) -> list[Tensor]:
     return list(map(in_dtype, grad.unbind(ctx.dim), ctx.dtypes))
 
 
-register_function(
-    "stack(Tensor[] tensors, int dim=0) -> Tensor",
-    stack,
-    _fake,
-    torch.stack,
-    Gradient(_backward, _save_dtypes),
-    rule_gives_tensors=True,
+@cat_op.function(
+    like=torch.stack,
+    schema="stack(Tensor[] tensors, int dim=0) -> Tensor",
+    rule=_fake,
+    backward=_backward,
+    setup_context=_save_dtypes,
+    bytes_moved=cat_op.bytes_moved,
+    checked_as=lambda function, tensors, dim: function(tensors, dim).flatten(dim, dim + 1),
 )
+def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
+    """As `torch.stack`."""
+    if out is not None:
+        return computed_into(out, tensors, lambda: stack(cast_for(out, tensors), dim))
+    require_tensors("tensors", tensors)
+    shape, dim = list(tensors[0].shape), integer(dim)
+    if any(tensor.shape != tensors[0].shape for tensor in tensors) or not -len(shape) - 1 <= dim <= len(shape):
+        shapes.stack(tensors, dim)  # Raises.
+    dim %= len(shape) + 1
+    if dim == len(shape):
+        return serve([tensor.unsqueeze(dim) for tensor in tensors], dim)
+    # As torch does it, which decides the strides for channels-last inputs.
+    shape.insert(dim, len(tensors))
+    return torch_internals.reshaped(serve(tensors, dim), shape)

@@ -8,26 +8,24 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge.drop_in import drop_in
-from tkernels.bridge.gradients import Gradient, with_gradient
-from tkernels.bridge.library import register_function
-from tkernels.bridge.override import overrides
-from tkernels.bridge.parsing import check_flags, integer
-from tkernels.core.arguments import Declined
-from tkernels.core.backends import current_backend
+from tkernels.bridge import (
+    Declined,
+    check_flags,
+    current_backend,
+    integer,
+)
 from tkernels.core.context import call_nested, current_context
 from tkernels.ops.gathers.index_select import index_select_op
 from tkernels.ops.pooling import gradients
 from tkernels.ops.pooling.bag_kernel import sum_dtype
-
-_torchs_embedding = torch.nn.functional.embedding
-_PARAMETERS = ("input", "weight", "padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse")
+from tkernels.ops.pooling.gather_backward import gather_backward
 
 
 def _save_as_torch_does(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    input, weight, padding_idx, scale_grad_by_freq, sparse = inputs
-    rows = weight.shape[0]
-    padding = -1 if padding_idx is None else padding_idx + rows if padding_idx < 0 else padding_idx
+    input, weight, padding_idx, _, _, scale_grad_by_freq, sparse = inputs
+    rows, padding = weight.shape[0], -1
+    if padding_idx is not None:
+        padding = integer(padding_idx) + rows if padding_idx < 0 else integer(padding_idx)
     ctx.options = (rows, padding, scale_grad_by_freq, sparse)
     ctx.save_for_backward(input)
 
@@ -42,7 +40,9 @@ def _dense_backward(grad: Tensor, input: Tensor, rows: int, padding: int, scale_
     return gradients.on_kernels(grad.reshape(index.shape[0], grad.shape[-1]), index, rows, None, weights)
 
 
-@overrides("embedding_dense_backward")
+@gather_backward.function(
+    aten=["embedding_dense_backward"], checked_as=lambda function, *args: function(*args[:3], -1, False)
+)
 def _aten_dense_backward(grad: Tensor, *args: Any) -> Tensor:
     if not gradients.may_take_kernels(grad):
         raise Declined("the backward is left to torch without a table entry or deterministic algorithms")
@@ -57,25 +57,21 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
     return None, gradients.routed(grad, partial(_dense_backward, grad, input, *options), on_torch)
 
 
-_GRADIENT = Gradient(_backward, _save_as_torch_does)
+def _as_op(function: Any, input: Tensor, dim: int, index: Tensor, wraps: bool) -> Any:
+    rows = input.movedim(dim, 0)
+    return function(index, rows.flatten(1)).view(-1, *rows.shape[1:]).movedim(0, dim)
 
 
-def _on_torch(*args: Any, **kwargs: Any) -> Tensor:
-    given = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
-    if given.get("sparse") or type(given.get("input")) is not Tensor or not gradients.is_ours(given.get("weight")):
-        return _torchs_embedding(*args, **kwargs)
-    with torch.no_grad():
-        result = _torchs_embedding(*args, **kwargs)
-    options = (given.get("padding_idx"), given.get("scale_grad_by_freq", False), False)
-    return with_gradient(result, _GRADIENT, (given["input"], given["weight"], *options))
-
-
-@drop_in(
-    _torchs_embedding,
-    index_select_op,
-    lambda input, weight, *_, **__: (weight, 0, input, False),
-    takes_aliases=False,
-    when_passed_on=_on_torch,
+@index_select_op.function(
+    like=torch.nn.functional.embedding,
+    schema="embedding(Tensor input, Tensor weight, *, int? padding_idx=None, bool scale_grad_by_freq=False,"
+    " bool sparse=False) -> Tensor",
+    rule=lambda input, weight, **options: shapes.embedding(input, weight),
+    backward=_backward,
+    setup_context=_save_as_torch_does,
+    trains_here=gradients.is_ours,
+    bytes_moved=lambda input, weight, *_, **__: index_select_op.bytes_moved(weight, 0, input),
+    checked_as=_as_op,
 )
 def embedding(
     input: Tensor,
@@ -103,17 +99,5 @@ def embedding(
             index_select_op.decline(args, "with max_norm, torch's rescaling of the rows is most of the work")
         if not current_context().explains:
             call_nested(torch.embedding_renorm_, weight.detach(), input.contiguous(), max_norm, norm_type)
-    result = index_select_op.launch_kernels(args)
-    if not result.numel():
-        result = result.clone()  # The reference's may be a view.
-    return with_gradient(result, _GRADIENT, (input, weight, padding_idx, scale_grad_by_freq, sparse))
-
-
-register_function(
-    "embedding(Tensor input, Tensor weight, *, int? padding_idx=None, bool scale_grad_by_freq=False, bool sparse=False)"
-    " -> Tensor",
-    embedding,
-    lambda input, weight, **options: shapes.embedding(input, weight),
-    torch.nn.functional.embedding,
-    _GRADIENT,
-)
+    result: Tensor = index_select_op.serve(*args)
+    return result if result.numel() else result.clone()  # The reference's may be a view.

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge.declaring import op_behind_function
-from tkernels.bridge.drop_in import drop_in
-from tkernels.bridge.gradients import Gradient, with_gradient
-from tkernels.bridge.library import register_function
-from tkernels.bridge.outputs import computed_into
-from tkernels.bridge.override import overrides
-from tkernels.bridge.parsing import check_flags, integer
+from tkernels.bridge import (
+    check_flags,
+    computed_into,
+    integer,
+    op,
+)
 from tkernels.core import torch_internals
 from tkernels.core.keys import Key, bucket, dtype_name, dtype_named
 from tkernels.core.space import Config
+from tkernels.ops import sweeps
 from tkernels.ops.gathers import gather_kernel
 from tkernels.ops.gathers.gather_kernel import Wrap
 from tkernels.ops.key_parts import source_rows
@@ -58,27 +58,25 @@ def _inputs(key: Key, device: torch.device, seed: int) -> tuple[Tensor, int, Ten
     return draw.values((outer, rows, width), dtype_named(key["dtype"])), 1, index.expand(-1, -1, width), False
 
 
-def _bytes_moved(input: Tensor, dim: int, index: Tensor, modulo: bool) -> int:
+def _bytes_moved(input: Tensor, dim: int, index: Tensor, *_: object, **__: object) -> int:
     distinct_indices = torch.Size(size for size, step in zip(index.shape, index.stride(), strict=True) if step).numel()
     return 2 * index.numel() * input.itemsize + distinct_indices * index.itemsize
 
 
-def _save_as_torch_does(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    input, ctx.dim, index, *flags = inputs
-    ctx.sparse_grad = any(flags)
+def save_as_torch_does(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    input, dim, index, ctx.sparse_grad, *_ = inputs
+    ctx.dim = integer(dim)
     ctx.save_for_backward(index, input)
 
 
-def _backward(ctx: Any, grad: Tensor) -> Any:
+def backward(ctx: Any, grad: Tensor) -> Any:
     index, input = ctx.saved_tensors
     return torch.ops.aten.gather_backward(grad, input, ctx.dim, index, ctx.sparse_grad)
 
 
-GRADIENT = Gradient(_backward, _save_as_torch_does)
-
-
-@op_behind_function(
+@op(
     name="gather",
+    fusable=True,
     meta=_meta,
     reference=_reference,
     space=gather_kernel.SPACE,
@@ -101,24 +99,30 @@ def gather_op(config: Config, out: Tensor, input: Tensor, dim: int, index: Tenso
     gather_kernel.launch_gather(config, out, input, index, tuple(strides), index.stride(), slice(dim, dim + 1), wrap)
 
 
-@overrides("gather")
-def _aten_gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
-    if input.ndim and index.ndim:
-        return gather_op.launch_kernels((input, dim, index, False))
-    result = gather_op.launch_kernels((torch.atleast_1d(input), dim, torch.atleast_1d(index), False))
-    return torch_internals.reshaped(result, index.shape)
-
-
-@drop_in(torch.gather, gather_op, lambda input, dim, index, **_: (input, dim, index, False))
+@gather_op.function(
+    like=torch.gather,
+    aten=["gather"],
+    schema="gather(Tensor input, int dim, Tensor index) -> Tensor",
+    rule=shapes.gather,
+    backward=backward,
+    setup_context=save_as_torch_does,
+    bytes_moved=_bytes_moved,
+    checked_as=lambda function, *args: function(*args[:3]),
+)
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False, out: Tensor | None = None) -> Tensor:
     """As `torch.gather`."""
     check_flags(sparse_grad)
     if out is not None:
         return computed_into(out, (input, index), lambda: gather(input, dim, index))
-    args = (input, integer(dim), index)
-    return with_gradient(_aten_gather(*args), GRADIENT, (*args, sparse_grad))
+    if input.ndim and index.ndim:
+        return gather_op.serve(input, integer(dim), index, False)  # type: ignore[no-any-return]
+    result = gather_op.serve(torch.atleast_1d(input), integer(dim), torch.atleast_1d(index), False)
+    return torch_internals.reshaped(result, index.shape)
 
 
-register_function(
-    "gather(Tensor input, int dim, Tensor index) -> Tensor", gather, shapes.gather, torch.gather, GRADIENT
+gather_op.sweep = sweeps.by_size(
+    gather,
+    "rows of 64 picks from 256 float32",
+    256,
+    lambda n, draw: (draw.values((n, 256), torch.float32), 1, draw.indices((n, 64), 256)),
 )

@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge.declaring import op
-from tkernels.bridge.gradients import saveable
+from tkernels.bridge import (
+    op,
+    saveable,
+)
 from tkernels.core import torch_internals
 from tkernels.core.dtypes import as_signed, has_few_torch_ops
 from tkernels.core.keys import Key, bucket, dtype_name, dtype_named
 from tkernels.core.space import Config
+from tkernels.ops import sweeps
 from tkernels.ops.gathers import gather_kernel
 from tkernels.ops.gathers.gather_kernel import Wrap, wrapped
 from tkernels.ops.key_parts import access_name, source_rows
@@ -49,18 +52,19 @@ def _reference(input: Tensor, index: Tensor, batch_dims: int) -> Tensor:
     return input[(*batches, *components)].contiguous()
 
 
-def _on_cpu(input: Tensor, index: Tensor, batch_dims: int) -> Tensor:
+def _on_cpu(input: Tensor, index: Tensor, batch_dims: int) -> Tensor | None:
     """`index_select` copies a slice at a time, where indexing works out the address of every element."""
     depth, picks = index.shape[-1], index.shape[:-1]
     sizes, rest = input.shape[:depth], input.shape[depth:]
     is_large = depth and math.prod(picks) * math.prod(rest) >= _FLATTENED_FROM
     if batch_dims or not (is_large and rest and input.is_contiguous()) or has_few_torch_ops(input.dtype):
-        return _reference(input, index, batch_dims)
+        return None
     tuples = index.reshape(-1, depth).clone().numpy()  # A tensor that NumPy has seen can never be resized.
-    try:
-        slices = np.ravel_multi_index(tuple(tuples.T), sizes)
-    except ValueError:  # An index is negative, or out of range.
-        return _reference(input, index, batch_dims)
+    slices = np.zeros(len(tuples), np.int64)
+    for picked, size in zip(tuples.T, sizes, strict=True):
+        if not -size <= picked.min() <= picked.max() < size:
+            return None
+        slices = slices * size + picked + (picked < 0) * size
     result = input.flatten(0, depth - 1).index_select(0, torch.from_numpy(slices))
     return result if len(picks) == 1 else torch_internals.reshaped(result, (*picks, *rest))
 
@@ -149,3 +153,11 @@ def gather_nd(config: Config, out: Tensor, input: Tensor, index: Tensor, batch_d
     source_strides = strides[:batch_dims] + (0,) * (index.ndim - 1 - batch_dims) + after
     index_strides = index.stride()[:-1] + (0,) * len(after)
     gather_kernel.launch_gather(config, out, input, index, source_strides, index_strides, axes, Wrap.NEGATIVE)
+
+
+gather_nd.sweep = sweeps.by_size(
+    gather_nd,
+    "pairs picking 32 float32",
+    128,
+    lambda n, draw: (draw.values((256, 256, 32), torch.float32), draw.indices((n, 2), 256)),
+)

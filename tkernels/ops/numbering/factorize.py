@@ -1,20 +1,24 @@
 """Each id's number in order of first appearance: `(codes, uniques padded with zeros, how many are unique)`."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge.declaring import op_behind_function
-from tkernels.bridge.library import WAITS_FOR_DEVICE, lacks_data, register_function
-from tkernels.core.dispatch import goes_straight_to_cpu
+from tkernels.bridge import (
+    op,
+)
 from tkernels.core.keys import Key, bucket, dtype_name, dtype_named
+from tkernels.core.op import SweepPoint
 from tkernels.core.space import Config
 from tkernels.language.launching import temporary
+from tkernels.ops import sweeps
 from tkernels.ops.numbering import by_sorting, numbering_kernels
 from tkernels.ops.numbering import on_cpu as cpu
 from tkernels.ops.random_inputs import Draw, size_in
 from tkernels.shapes import TensorMeta
-from tkernels.shapes.graphs import check_ids
 
 Outputs = tuple[Tensor, Tensor, Tensor]
 
@@ -29,9 +33,15 @@ def _reference(ids: Tensor) -> Outputs:
     return codes.view(ids.shape), uniques, found
 
 
-def _on_cpu(ids: Tensor) -> Outputs:
+def _on_cpu(ids: Tensor) -> tuple[Tensor, Tensor, int]:
+    """Without the padding, which `factorize` would only cut off."""
     codes, uniques, found = cpu.factorize(ids)
-    return codes, *cpu.padded(uniques, found)
+    return codes, uniques.resize_(found), found
+
+
+def padded(uniques: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """As the ops give them, for `check`."""
+    return torch.nn.functional.pad(uniques, (0, length - len(uniques))), uniques.new_full((), len(uniques))
 
 
 def random_ids(draw: Draw, count: int, dtype: torch.dtype) -> Tensor:
@@ -43,8 +53,9 @@ def _inputs(key: Key, device: torch.device, seed: int) -> tuple[Tensor]:
     return (random_ids(Draw(device, seed), size_in(key, "ids"), dtype_named(key["dtype"])),)
 
 
-@op_behind_function(
+@op(
     name="factorize",
+    fusable=True,
     meta=_meta,
     reference=_reference,
     cpu=_on_cpu,
@@ -61,21 +72,26 @@ def factorize_op(config: Config, out: Outputs, ids: Tensor) -> None:
     numbering_kernels.launch_numbering(config, (codes, codes, uniques, found), [vector])
 
 
-def _trimmed(ids: Tensor) -> tuple[Tensor, Tensor]:
-    if goes_straight_to_cpu((ids,)):  # Dispatching and padding would cost more than a small batch's work.
-        check_ids(ids)
-        codes, uniques, count = cpu.factorize(ids)
-        return codes, uniques.resize_(count)
-    codes, uniques, found = factorize_op.dispatch((ids,))
-    return codes, uniques[: int(found)]
+def _as_op(function: Any, ids: Tensor) -> Outputs:
+    codes, uniques = function(ids)
+    return codes, *padded(uniques, ids.numel())
 
 
-_entry = register_function(
-    "factorize(Tensor ids) -> (Tensor, Tensor)", _trimmed, shapes.factorize, tags=WAITS_FOR_DEVICE
+@factorize_op.function(
+    schema="factorize(Tensor ids) -> (Tensor, Tensor)", rule=shapes.factorize, waits=True, checked_as=_as_op
 )
-
-
 def factorize(ids: Tensor) -> tuple[Tensor, Tensor]:
     """`(codes, uniques)` with `uniques[codes] == ids` and `uniques` in order of first appearance. One host sync."""
-    result: tuple[Tensor, Tensor] = _entry(ids) if lacks_data(ids) else _trimmed(ids)
-    return result
+    codes, uniques, found = factorize_op.dispatch((ids,))
+    return codes, uniques if type(found) is int else uniques[: int(found)]
+
+
+def _skewed_ids(n: int, draw: Draw) -> tuple[Tensor]:
+    return (draw.values((n,), torch.int64)[draw.skewed_indices(n, n)],)
+
+
+factorize_op.sweep = [
+    *sweeps.by_size(factorize, "skewed int64 ids", 16, _skewed_ids),
+    # So few that the call's fixed cost is most of its time.
+    SweepPoint("factorize of 200 ids", "200 skewed int64 ids", 3200, factorize, partial(_skewed_ids, 200)),
+]

@@ -6,26 +6,28 @@ device assert; the reference raises, or with `asserts` off the CPU asserts too, 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge.declaring import op_behind_function
-from tkernels.bridge.library import WAITS_FOR_DEVICE, lacks_data, register_function
+from tkernels.bridge import (
+    op,
+)
 from tkernels.core import torch_internals
 from tkernels.core.arguments import check_one_device
-from tkernels.core.dispatch import goes_straight_to_cpu
 from tkernels.core.keys import Key, bucket, dtype_name, dtype_named
+from tkernels.core.op import SweepPoint
 from tkernels.core.space import Config
 from tkernels.language.launching import temporary
 from tkernels.ops.numbering import by_sorting, numbering_kernels
 from tkernels.ops.numbering import on_cpu as cpu
-from tkernels.ops.numbering.factorize import random_ids
+from tkernels.ops.numbering.factorize import padded, random_ids
 from tkernels.ops.random_inputs import Draw, size_in
 from tkernels.shapes import TensorMeta
-from tkernels.shapes.graphs import check_buffers, checked_edge_count
+from tkernels.shapes.graphs import check_buffers
 
 MAX_EDGE_TYPES = 63
 
@@ -34,18 +36,14 @@ PerEdgeType = Tensor | Tensors
 Outputs = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
-def _check_seeds_and_buffer(x: Tensor, edges: int, buffer: Tensor | None) -> None:
-    if x.shape[0] == 0 and edges > 0:
-        raise ValueError(f"count must sum to the number of neighbors, {edges}, but x has no seeds")
-    if buffer is not None and not buffer.is_contiguous():
-        raise ValueError("index_buffer must be contiguous")
-
-
 def _meta(
     x: Tensor, neighbors: Tensors, counts: Tensors, buffer: Tensor | None, asserts: bool
 ) -> tuple[TensorMeta, ...]:
     outputs = shapes.reindex_padded(x, neighbors, counts)
-    _check_seeds_and_buffer(x, outputs[0].shape[0], buffer)
+    if x.shape[0] == 0 and (edges := outputs[0].shape[0]) > 0:
+        raise ValueError(f"count must sum to the number of neighbors, {edges}, but x has no seeds")
+    if buffer is not None and not buffer.is_contiguous():
+        raise ValueError("index_buffer must be contiguous")
     return outputs
 
 
@@ -93,12 +91,12 @@ def _reference(x: Tensor, neighbors: Tensors, counts: Tensors, buffer: Tensor | 
     return src, seed_codes.repeat_interleave(count, output_size=src.shape[0]), nodes, num_nodes
 
 
-def _on_cpu(x: Tensor, neighbors: Tensors, counts: Tensors, buffer: Tensor | None, asserts: bool) -> Outputs:
-    numbered = cpu.reindex(x, neighbors, _joined(counts), buffer)
-    if numbered is None:
-        return _reference(x, neighbors, counts, buffer, asserts)  # It names what is wrong.
+def _on_cpu(x: Tensor, neighbors: Tensors, counts: Tensors, buffer: Tensor | None, asserts: bool) -> Any:
+    """`reindex` gets no padding, whose pages are then never touched. For bad input the reference names the cause."""
+    if (numbered := cpu.reindex(x, neighbors, _joined(counts), buffer)) is None:
+        return None
     src, dst, nodes, found = numbered
-    return src, dst, *cpu.padded(nodes, found)
+    return (src, dst, *cpu.padded(nodes, found)) if asserts else (src, dst, nodes.resize_(found), found)
 
 
 def _unsupported(x: Tensor, neighbors: Tensors, counts: Tensors, *_: object) -> str | None:
@@ -131,8 +129,9 @@ def _bytes_moved(x: Tensor, neighbors: Tensors, counts: Tensors, *_: object) -> 
     return 2 * x.nbytes + 4 * sum([ids.nbytes for ids in neighbors]) + sum([count.nbytes for count in counts])
 
 
-@op_behind_function(
+@op(
     name="reindex",
+    fusable=True,
     meta=_meta,
     reference=_reference,
     cpu=_on_cpu,
@@ -167,53 +166,23 @@ def reindex_op(
         raise
 
 
-def _trimmed(
-    x: Tensor,
-    neighbors: Tensors,
-    count: Tensors,
-    value_buffer: Tensor | None = None,
-    index_buffer: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    check_buffers(value_buffer, index_buffer)
-    if value_buffer is not None and isinstance(x, Tensor):
-        check_one_device("reindex", [x, value_buffer])
-    args = (x, neighbors, count, index_buffer, False)
-    if goes_straight_to_cpu(args):  # Without the padding, whose pages are then never touched.
-        _check_seeds_and_buffer(x, checked_edge_count(x, neighbors, count), index_buffer)
-        if numbered := cpu.reindex(x, neighbors, _joined(count), index_buffer):
-            src, dst, nodes, num_nodes = numbered
-            return src, dst, nodes.resize_(num_nodes)
-    src, dst, nodes, found = reindex_op.dispatch(args)
-    num_nodes = int(found)
-    if num_nodes < 0:
-        # The reference names what is wrong. If that was only a buffer not left at -1, it has the right answer.
-        src, dst, nodes, found = reindex_op.run_reference(args)
-        num_nodes = int(found)
-    return src, dst, nodes[:num_nodes]
-
-
-def _padded(x: Tensor, neighbors: Tensors, count: Tensors) -> Any:
-    return reindex_op.dispatch((x, neighbors, count, None, True))
-
-
-_SUBGRAPH = "Tensor x, Tensor[] neighbors, Tensor[] count"
-# The buffers end as they began, so the entry is declared as one that mutates nothing.
-_entry = register_function(
-    f"reindex({_SUBGRAPH}, *, Tensor? value_buffer=None, Tensor? index_buffer=None) -> (Tensor, Tensor, Tensor)",
-    _trimmed,
-    shapes.reindex,
-    tags=WAITS_FOR_DEVICE,
-)
-_padded_entry = register_function(
-    f"reindex_padded({_SUBGRAPH}) -> (Tensor, Tensor, Tensor, Tensor)", _padded, shapes.reindex_padded
-)
-reindex_op.function_names.append("reindex_padded")
-
-
 def _listed(value: PerEdgeType) -> Sequence[Tensor]:
     return value if isinstance(value, (list, tuple)) else [value]  # type: ignore[list-item]
 
 
+def as_op(function: Any, x: Tensor, neighbors: Tensors, counts: Tensors, buffer: Tensor | None, asserts: bool) -> Any:
+    src, dst, nodes = function(x, neighbors, counts, value_buffer=buffer, index_buffer=buffer)
+    return src, dst, *padded(nodes, len(x) + len(src))
+
+
+# The buffers end as they began, so the entry is declared as one that mutates nothing.
+@reindex_op.function(
+    schema="reindex(Tensor x, Tensor[] neighbors, Tensor[] count, *, Tensor? value_buffer=None,"
+    " Tensor? index_buffer=None) -> (Tensor, Tensor, Tensor)",
+    rule=shapes.reindex,
+    waits=True,
+    checked_as=as_op,
+)
 def reindex(
     x: Tensor,
     neighbors: PerEdgeType,
@@ -235,15 +204,58 @@ def reindex(
             hold -1 before the call and after it.
         index_buffer: See `value_buffer`. Two calls must not use one buffer at the same time.
     """
-    run: Callable[..., tuple[Tensor, Tensor, Tensor]] = _entry if lacks_data(x) else _trimmed
-    return run(x, _listed(neighbors), _listed(count), value_buffer=value_buffer, index_buffer=index_buffer)
+    check_buffers(value_buffer, index_buffer)
+    if value_buffer is not None and isinstance(x, Tensor):
+        check_one_device("reindex", [x, value_buffer])
+    args = (x, _listed(neighbors), _listed(count), index_buffer, False)
+    src, dst, nodes, found = reindex_op.dispatch(args)
+    if (num_nodes := int(found)) < 0:
+        # The reference names what is wrong. If that was only a buffer not left at -1, it has the right answer.
+        src, dst, nodes, found = reindex_op.run_reference(*args)
+        num_nodes = int(found)
+    return src, dst, nodes if num_nodes == nodes.shape[0] else nodes[:num_nodes]
 
 
+@reindex_op.function(
+    schema="reindex_padded(Tensor x, Tensor[] neighbors, Tensor[] count) -> (Tensor, Tensor, Tensor, Tensor)",
+    rule=shapes.reindex_padded,
+    checked_as=lambda function, *args: function(*args[:3]),
+)
 def reindex_padded(x: Tensor, neighbors: PerEdgeType, count: PerEdgeType) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`reindex` with no host sync, for CUDA graphs: `(src, dst, nodes, num_nodes)`.
 
     `nodes` has `len(x) + len(neighbors)` entries, zeros after the first `num_nodes`. On a GPU, bad counts are a device
     assert.
     """
-    run: Callable[..., Outputs] = _padded_entry if lacks_data(x) else _padded
-    return run(x, _listed(neighbors), _listed(count))
+    outputs: Outputs = reindex_op.dispatch((x, _listed(neighbors), _listed(count), None, True))
+    return outputs
+
+
+_SWEPT_NODES = 2_400_000
+
+
+def _mildly_skewed(draw: Draw, count: int, below: int) -> Tensor:
+    return (torch.rand(count, dtype=torch.float64, device=draw.device, generator=draw.generator) ** 3 * below).long()
+
+
+def _swept(skewed: Callable[[Draw, int, int], Tensor], seeds: int, fanout: int, draw: Draw) -> Tensors:
+    nodes = draw.values((_SWEPT_NODES,), torch.int64)
+    count = torch.full((seeds,), fanout, dtype=torch.int32, device=draw.device)
+    return nodes[:seeds].clone(), nodes[skewed(draw, seeds * fanout, _SWEPT_NODES)], count
+
+
+# What numbering costs depends on how many of the ids are distinct, so it is swept at two skews.
+reindex_op.sweep = [
+    SweepPoint(
+        f"{series}, {seeds:,} seeds x {fanout}",
+        f"{law} draws from 2.4M random int64 ids",
+        4 * seeds * fanout,
+        reindex,
+        partial(_swept, skewed, seeds, fanout),
+    )
+    for series, law, skewed in (
+        ("reindex", "Zipf", Draw.skewed_indices),
+        ("reindex at a mild skew", "Cubed uniform", _mildly_skewed),
+    )
+    for seeds, fanout in ((1024, 10), (10_000, 15), (100_000, 10), (1_000_000, 10))
+]

@@ -8,19 +8,25 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge.declaring import op_behind_function
-from tkernels.bridge.drop_in import drop_in
-from tkernels.bridge.gradients import Gradient, needs_gradient, with_gradient
-from tkernels.bridge.override import overrides
-from tkernels.bridge.parsing import check_flags, integer
+from tkernels.bridge import (
+    Declined,
+    LeftToTorch,
+    check_flags,
+    current_backend,
+    integer,
+    needs_gradient,
+    op,
+)
+from tkernels.bridge.gradients import Gradient, with_gradient
 from tkernels.core import torch_internals
-from tkernels.core.arguments import Declined, tensors_in
-from tkernels.core.backends import current_backend
+from tkernels.core.arguments import tensors_in
 from tkernels.core.context import call_nested, current_context
-from tkernels.core.dispatch import stop_if_explaining
+from tkernels.core.dispatch import NOT_FOR_TORCH
 from tkernels.core.inference import listed
 from tkernels.core.keys import Key, dtype_named
+from tkernels.core.routing import LAUNCH_BOUND, TRIVIAL_BYTES
 from tkernels.core.space import Config
+from tkernels.ops import sweeps
 from tkernels.ops.pooling import bag_kernel, gradients, random_bags
 from tkernels.ops.pooling import offsets as bag_offsets
 from tkernels.ops.pooling.bag_kernel import Bags
@@ -68,13 +74,28 @@ def _meta(*args: Any) -> Any:
     return (result, TensorMeta(result.shape, index.dtype)) if mode == "max" else result
 
 
+def _made_safe(index: Tensor, offsets: Tensor, weights: Any, has_last_offset: bool) -> tuple[Tensor, Any, bool]:
+    """The index, the weights and the flag to give torch, which trusts its offsets and wants every index in a bag.
+
+    Indices that lie in no bag are cut off. If that would need a wait, the flag is dropped, and they get a spare bag.
+    """
+    used = bag_offsets.check(offsets, index.shape[0], error=RuntimeError)
+    if offsets.shape[0] <= int(has_last_offset):
+        used = slice(0)
+    elif used is None or not has_last_offset or used.stop == index.shape[0]:
+        return index, weights, has_last_offset and used is not None
+    is_cut_alike = isinstance(weights, Tensor) and weights.shape == index.shape
+    return index[: used.stop], weights[: used.stop] if is_cut_alike else weights, has_last_offset
+
+
 def _reference(*args: Any) -> Any:
     table, index, offsets, mode, weights, has_last_offset, padding = lookup = Lookup(*args)
-    bag_offsets.check(offsets, index.shape[0], error=RuntimeError)
-    outputs = torch.embedding_bag(table, index, offsets, False, MODES[mode], False, weights, has_last_offset, padding)
-    if mode != "max":
-        return outputs[0]
-    return outputs[0], torch.where(lookup.bag_sizes()[:, None] > 0, outputs[3], -1)
+    index, weights, is_closed = _made_safe(index, offsets, weights, has_last_offset)
+    result, _, _, rows = torch.embedding_bag(
+        table, index, offsets, False, MODES[mode], False, weights, is_closed, padding
+    )
+    result = result if is_closed == has_last_offset else result[:-1].clone()
+    return (result, torch.where(lookup.bag_sizes()[:, None] > 0, rows[: lookup.bags], -1)) if mode == "max" else result
 
 
 def _key(*args: Any) -> Key:
@@ -93,8 +114,9 @@ def _bytes_moved(*args: Any) -> int:
     return random_bags.bytes_read(table, index, offsets, weights) + written
 
 
-@op_behind_function(
+@op(
     name="embedding_bag",
+    fusable=True,
     meta=_meta,
     reference=_reference,
     space=bag_kernel.SPACE,
@@ -127,8 +149,7 @@ def _padding_row(padding_idx: int | None, table: Tensor) -> int | None:
     return None if padding_idx is None else padding_idx + table.shape[0] * (padding_idx < 0)
 
 
-@overrides("_embedding_bag_forward_only")
-def _aten_embedding_bag(
+def _aten_lookup(
     weight: Tensor,
     indices: Tensor,
     offsets: Tensor,
@@ -138,26 +159,48 @@ def _aten_embedding_bag(
     per_sample_weights: Tensor | None = None,
     include_last_offset: bool = False,
     padding_idx: int = -1,
-) -> tuple[Tensor, ...]:
-    """With the three more outputs that torch's backward takes, shaped as its own kernel for the device shapes them."""
+) -> Lookup:
     if indices.ndim != 1 or indices.dtype != offsets.dtype:
         raise Declined("the indices are not a vector of the offsets' dtype")
     padding = None if padding_idx < 0 else padding_idx
-    lookup = Lookup(weight, indices, offsets, list(MODES)[mode], per_sample_weights, include_last_offset, padding)
-    result, *winners = listed(embedding_bag_op.launch_kernels(lookup))
-    sizes = lookup.bag_sizes()
-    if not weight.is_cpu and include_last_offset:
-        sizes = torch.nn.functional.pad(sizes, (0, 1))
-    places = gradients.places_of(indices, lookup.closed_offsets())
-    unused = sizes.new_zeros(sizes.shape if weight.is_cpu else 0)
-    return result, places.bags.to(indices.dtype), sizes, winners[0] if winners else unused
+    return Lookup(weight, indices, offsets, list(MODES)[mode], per_sample_weights, include_last_offset, padding)
 
 
-@overrides("_embedding_bag")
+def _as_aten(function: Any, *args: Any) -> Any:
+    table, index, offsets, mode, weights, has_last_offset, _ = args
+    return function(table, index, offsets, False, MODES[mode], False, weights, has_last_offset)[0]
+
+
+@embedding_bag_op.function(aten=["_embedding_bag_forward_only"], checked_as=_as_aten)
+def _aten_embedding_bag(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """Its three more outputs are for a backward pass, which it does not have. They are allocated, and not filled."""
+    lookup = _aten_lookup(*args, **kwargs)
+    if current_backend() == "auto" and _bytes_moved(*lookup) < TRIVIAL_BYTES:
+        embedding_bag_op.decline(lookup, LAUNCH_BOUND)
+    result, *winners = listed(embedding_bag_op.serve(*lookup))
+    bags, sizes = torch.empty_like(lookup.index), torch.empty_like(lookup.offsets)
+    return result, bags, sizes, winners[0] if winners else sizes.new_empty(sizes.shape if sizes.is_cpu else 0)
+
+
+@embedding_bag_op.function(aten=["_embedding_bag"], checked_as=_as_aten)
 def _aten_embedding_bag_for_training(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """With the three more outputs that torch's backward takes, shaped as its own kernel for the device shapes them."""
+    table, index, *_ = lookup = _aten_lookup(*args, **kwargs)
+    if current_backend() != "triton":
+        embedding_bag_op.decline(lookup, "what torch's backward needs would take more launches than torch's one")
     if torch_internals.has_saved_tensor_hooks():
         raise Declined("a checkpoint may recompute the call with torch's kernel, whose saved outputs differ")
-    return _aten_embedding_bag(*args, **kwargs)
+    result, *winners = listed(embedding_bag_op.serve(*lookup))
+    closed, sizes = lookup.closed_offsets(), lookup.bag_sizes()
+    try:  # torch's backward would give a gradient to the indices past it.
+        torch_internals.assert_on_device(closed[-1] == len(index), "the last offset must be the number of indices")
+    except RuntimeError as error:
+        error.add_note(NOT_FOR_TORCH)
+        raise
+    if not table.is_cpu and lookup.has_last_offset:
+        sizes = torch.nn.functional.pad(sizes, (0, 1))
+    unused = sizes.new_zeros(sizes.shape if table.is_cpu else 0)
+    return result, gradients.places_of(index, closed).bags.to(index.dtype), sizes, winners[0] if winners else unused
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
@@ -221,13 +264,13 @@ class _Call(NamedTuple):
         padding = _padding_row(padding_idx, self.weight)
         return Lookup(self.weight, index, offsets, self.mode, weights, has_last_offset, padding)
 
-    def run(self, lookup: Lookup, route: Callable[[Lookup], Any]) -> Tensor:
+    def run(self, lookup: Lookup, route: Callable[..., Any]) -> Tensor:
         """The result from the kernels or from the reference, with one autograd node for both."""
         if self.max_norm is not None and not current_context().explains:
             rows = lookup.index.contiguous()
             call_nested(torch.embedding_renorm_, self.weight.detach(), rows, self.max_norm, self.norm_type)
         with torch.no_grad():
-            result, winners, *_ = (*listed(route(lookup)), None)
+            result, winners, *_ = (*listed(route(*lookup)), None)
         return with_gradient(result, _GRADIENT, (*lookup, winners, self.scale_grad_by_freq, self.sparse))
 
     def is_torchs_alone(self) -> bool:
@@ -237,11 +280,15 @@ class _Call(NamedTuple):
         return not (is_plain and has_bags and self.input.numel() and self.weight.numel())
 
 
-def _checked_by_torch(input: Any, weight: Any, offsets: Any = None, *args: Any, **kwargs: Any) -> Tensor:
-    """torch's own function. It trusts its offsets, and may read out of bounds by them, so they are checked first."""
-    if isinstance(offsets, Tensor) and isinstance(input, Tensor) and offsets.ndim == input.ndim == 1:
-        bag_offsets.check(offsets, input.shape[0], error=RuntimeError)
-    return _torchs_embedding_bag(input, weight, offsets, *args, **kwargs)
+def _checked_by_torch(*args: Any, **kwargs: Any) -> Tensor:
+    """torch's own function, which may read and write out of bounds by its offsets unless they are made safe."""
+    call = _Call(*args, **kwargs)
+    index, offsets, has_last_offset = call.input, call.offsets, call.include_last_offset
+    if not (isinstance(offsets, Tensor) and isinstance(index, Tensor) and offsets.ndim == index.ndim == 1):
+        return _torchs_embedding_bag(*call)
+    index, weights, is_closed = _made_safe(index, offsets, call.per_sample_weights, has_last_offset)
+    result = _torchs_embedding_bag(index, *call[1:8], weights, is_closed, call.padding_idx)
+    return result if is_closed == has_last_offset else result[:-1].clone()
 
 
 def _with_our_node(*args: Any, **kwargs: Any) -> Tensor:
@@ -254,17 +301,16 @@ def _with_our_node(*args: Any, **kwargs: Any) -> Tensor:
 
 def _on_torch(*args: Any, **kwargs: Any) -> Tensor:
     # What torch's node saves depends on its kernel, and a checkpoint may recompute this call on ours.
-    if torch_internals.has_saved_tensor_hooks() and not torch_internals.is_under_func_or_forward_ad():
-        return _with_our_node(*args, **kwargs)
-    return _checked_by_torch(*args, **kwargs)
+    is_checkpointed = torch_internals.has_saved_tensor_hooks() and not torch_internals.is_under_func_or_forward_ad()
+    is_ours = is_checkpointed or gradients.is_ours(args[1] if len(args) > 1 else kwargs.get("weight"))
+    return (_with_our_node if is_ours else _checked_by_torch)(*args, **kwargs)
 
 
-def _passed_on(*args: Any, **kwargs: Any) -> Tensor:
-    weight = args[1] if len(args) > 1 else kwargs.get("weight")
-    return (_with_our_node if gradients.is_ours(weight) else _on_torch)(*args, **kwargs)
-
-
-@drop_in(_on_torch, embedding_bag_op, takes_aliases=False, when_compiling=_checked_by_torch, when_passed_on=_passed_on)
+@embedding_bag_op.function(
+    like=_on_torch,
+    when_compiling=_checked_by_torch,
+    checked_as=lambda function, table, index, offsets, mode, *_: function(index, table, offsets, mode=mode),
+)
 def embedding_bag(
     input: Tensor,
     weight: Tensor,
@@ -281,13 +327,17 @@ def embedding_bag(
     """As `torch.nn.functional.embedding_bag`."""
     call = _Call(**locals())
     lookup = call.checked()
-    if not lookup.bags * weight.shape[1]:
-        raise Declined("the result is empty")
-    if not (input.numel() and weight.numel()):  # There is nothing to gather.
-        stop_if_explaining(embedding_bag_op.name, "the indices or the table are empty")
-        zeros: Tensor = call_nested(_checked_by_torch, *call)
-        return zeros
+    if not (lookup.bags and input.numel() and weight.numel()):
+        raise LeftToTorch("there is nothing to gather")
     # Rescaling twice can round differently, so a call that may yet go to torch must not begin with it.
     if max_norm is not None and current_backend() != "triton":
         embedding_bag_op.decline(lookup, "with max_norm, torch's rescaling of the rows is most of the work")
-    return call.run(lookup, embedding_bag_op.launch_kernels)
+    return call.run(lookup, embedding_bag_op.serve)
+
+
+def _swept(n: int, draw: Draw) -> tuple[Tensor, ...]:
+    index, offsets = random_bags.bags(draw, n, 10, n)
+    return index, random_bags.whole_numbers(draw, (n, 32), torch.float32), offsets[:-1]
+
+
+embedding_bag_op.sweep = sweeps.by_size(embedding_bag, "means of 1..10 rows of 32 float32", 128, _swept)

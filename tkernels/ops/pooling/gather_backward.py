@@ -6,14 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels.bridge.declaring import op
-from tkernels.bridge.gradients import Gradient, needs_gradient, saveable
-from tkernels.bridge.library import lacks_data
+from tkernels.bridge import (
+    needs_gradient,
+    op,
+    saveable,
+)
+from tkernels.bridge.gradients import Gradient
 from tkernels.core import torch_internals
 from tkernels.core.context import call_nested
 from tkernels.core.keys import Key, dtype_named
 from tkernels.core.space import Config
+from tkernels.core.torch_internals import lacks_data
 from tkernels.language.launching import temporary
+from tkernels.ops import sweeps
 from tkernels.ops.pooling import bag_kernel, random_bags
 from tkernels.ops.pooling.bag_kernel import Bags, sum_dtype
 from tkernels.ops.random_inputs import Draw, size_in, width_in
@@ -54,9 +59,10 @@ def _grouped(index: Tensor, rows: int, sources: Tensor | None, weights: Tensor |
     return picks, offsets, None if weights is None else weights.index_select(0, order)
 
 
-def _on_cpu(grad: Tensor, index: Tensor, rows: int, sources: Tensor | None, weights: Tensor | None) -> Tensor:
-    if sources is None or index.shape[0] * grad.shape[1] * grad.itemsize < _SORTED_FROM_BYTES or not rows:
-        return _reference(grad, index, rows, sources, weights)
+def _on_cpu(grad: Tensor, index: Tensor, rows: int, sources: Tensor | None, weights: Tensor | None) -> Tensor | None:
+    """Sorted into bags, which torch pools faster than it adds rows one by one."""
+    if index.shape[0] * grad.shape[1] * grad.itemsize < _SORTED_FROM_BYTES or not rows:
+        return None
     wide = sum_dtype(grad.dtype)
     picks, offsets, weights = _grouped(index, rows, sources, weights)
     used = slice(int(offsets[0]), int(offsets[-1]))
@@ -156,17 +162,18 @@ def gather_backward(
     bag_kernel.launch_bags(config, out, [bags], "sum", weights=None if weights is None else temporary(weights))
 
 
-def _cpu_shortcut(grad: Tensor, index: Tensor, rows: int, sources: Any, weights: Any) -> Tensor | None:
-    if (
-        sources is None
-        and weights is None
-        and index.ndim == 1
-        and index.is_cpu
-        and grad.dtype in (torch.float32, torch.float64)
-    ):
+def _rival(grad: Tensor, index: Tensor, rows: int, sources: Tensor | None, weights: Tensor | None) -> Tensor:
+    """For plain rows `auto` falls back on torch's own backward, which adds in the gradient's dtype."""
+    if sources is None and weights is None:
         return grad.new_zeros((rows, grad.shape[1])).index_add_(0, index, grad)
-    return None
+    return _reference(grad, index, rows, sources, weights)
 
 
-gather_backward.cpu_shortcut = _cpu_shortcut
+gather_backward.rival = _rival
 gather_backward.replaces_atomics = True
+gather_backward.sweep = sweeps.by_size(
+    gather_backward,
+    "rows of 32 float32, summed from as many Zipf picks",
+    128,
+    lambda n, draw: (random_bags.whole_numbers(draw, (n, 32), torch.float32), draw.skewed_indices(n, n), n),
+)

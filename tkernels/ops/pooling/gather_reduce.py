@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge.declaring import op
-from tkernels.bridge.gradients import saveable
+from tkernels.bridge import (
+    op,
+    saveable,
+)
 from tkernels.core.keys import Key, dtype_named
 from tkernels.core.space import Config
-from tkernels.ops.pooling import bag_kernel, gradients, in_torch, pooling_in_loop, random_bags
+from tkernels.ops import sweeps
+from tkernels.ops.pooling import bag_kernel, gradients, in_torch, random_bags
 from tkernels.ops.pooling.bag_kernel import Bags
 from tkernels.ops.pooling.embedding_bag import Lookup, embedding_bag_op
 from tkernels.ops.random_inputs import Draw
@@ -102,9 +105,9 @@ def gather_reduce(
     bag_kernel.launch_bags(config, out, [Bags(input, index, offsets)], reduce, weights=weights)
 
 
-def _cpu_shortcut(input: Tensor, index: Tensor, offsets: Tensor, reduce: str, weights: Tensor | None) -> Tensor | None:
-    result = pooling_in_loop.pooled((input,), (index,), (offsets,), reduce) if weights is None else None
-    return in_torch.shortcut(input, index, offsets, reduce, weights) if result is None else result
-
-
-gather_reduce.cpu_shortcut = _cpu_shortcut
+gather_reduce.sweep = sweeps.by_size(
+    gather_reduce,
+    "bags of 1..10 rows of 32 float32",
+    128,
+    lambda n, draw: (random_bags.whole_numbers(draw, (n, 32), torch.float32), *random_bags.bags(draw, n, 10, n)),
+)

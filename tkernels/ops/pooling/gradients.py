@@ -1,17 +1,17 @@
 """The gradients of a table whose rows were gathered, and which backward computes them: the kernels' or torch's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tkernels.bridge.gradients import needs_gradient, with_gradient
-from tkernels.bridge.library import is_traced
 from tkernels.core import lookup, torch_internals
-from tkernels.core.arguments import Declined
 from tkernels.core.context import call_nested, current_context, observers
 from tkernels.core.devices import device_of
+from tkernels.core.dispatch import served_or_torch
+from tkernels.core.torch_internals import is_traced
 from tkernels.ops.pooling import offsets as bag_offsets
 from tkernels.ops.pooling.bag_kernel import sum_dtype
 from tkernels.ops.pooling.gather_backward import GRADIENT, gather_backward, row_dots
@@ -51,28 +51,21 @@ def on_kernels(
 
 def routed(grad: Tensor, with_kernels: Callable[[], Tensor], with_torch: Callable[[], Tensor]) -> Tensor:
     """A backward is never refused: what the kernels decline goes to torch, on the `triton` backend too."""
-    if may_take_kernels(grad) and grad.numel():
-        try:
-            return with_kernels()
-        except Declined:
-            pass
-    result: Tensor = call_nested(with_torch)
+    if not (may_take_kernels(grad) and grad.numel()):
+        return call_nested(with_torch)  # type: ignore[no-any-return]
+    result: Tensor = served_or_torch(
+        gather_backward.name, with_kernels, with_torch, (), {}, lambda: None, lambda _: None
+    )
     return result
-
-
-def along(dim: int, grad: Tensor, index: Tensor, shape: Sequence[int]) -> Tensor:
-    """On the kernels, the gradient of an input of `shape` whose slices along `dim` a vector picked."""
-    slices = grad.movedim(dim, 0)
-    summed = on_kernels(slices.reshape(index.shape[0], -1), index, shape[dim])
-    return summed.view(shape[dim], *slices.shape[1:]).movedim(0, dim).contiguous()
 
 
 def _summed(*args: Any) -> Tensor:
     if is_traced():  # The graph gets the op, which is routed when it runs.
         traced: Tensor = gather_backward(*args)
         return traced
-    on_torch = gather_backward.run_reference if needs_gradient(args) else gather_backward.run_on_torch
-    return routed(args[0], lambda: on_kernels(*args), lambda: on_torch(args))
+    if needs_gradient(args):
+        return routed(args[0], lambda: on_kernels(*args), lambda: gather_backward.run_reference(*args))
+    return routed(args[0], lambda: on_kernels(*args), lambda: gather_backward.without_kernels(args))
 
 
 class Places(NamedTuple):

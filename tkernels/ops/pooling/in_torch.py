@@ -10,7 +10,6 @@ from tkernels.ops.pooling import offsets as bag_offsets
 from tkernels.ops.pooling.bag_kernel import sum_dtype
 
 MODES = {"sum": 0, "mean": 1, "max": 2}
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def reference(
@@ -54,18 +53,6 @@ def _first_maxima(rows: Tensor, bag: Tensor, bags: int) -> Tensor:
     places = torch.where(is_largest, torch.arange(count, device=bag.device)[:, None], count)
     first = places.new_full((bags + 1, width), count).scatter_reduce(0, spread, places, "amin")[:-1]
     return torch.cat([rows, rows.new_zeros((1, width))]).gather(0, first)
-
-
-def shortcut(table: Tensor, index: Tensor, offsets: Tensor, reduce: str, weights: Tensor | None) -> Tensor | None:
-    """`on_cpu` for offsets that rise from 0 to the end of the index, where torch's result and checks will do."""
-    (count,) = index.shape
-    if bag_offsets.last_if_usual(offsets, count) != count:
-        return None
-    is_exact = reduce == "sum" or (reduce == "mean" and table.itemsize > 2)
-    is_plain = type(table) in _PLAIN and table.is_cpu and index.is_cpu and (weights is None or weights.is_cpu)
-    if is_exact and is_plain and index.dtype is offsets.dtype and table.numel():
-        return torch_internals.pooled_rows(table, index, offsets, MODES[reduce], weights)
-    return None
 
 
 def on_cpu(

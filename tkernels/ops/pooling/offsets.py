@@ -8,11 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tkernels.bridge.library import is_traced
 from tkernels.core import torch_internals
-from tkernels.core.context import current_context
-from tkernels.cpu.loading import loops
-from tkernels.cpu.vectors import vector
+from tkernels.core.torch_internals import is_traced
 
 _ARRAY_TYPES = {torch.int32: np.dtype(np.int32).str, torch.int64: np.dtype(np.int64).str}
 
@@ -25,14 +22,6 @@ def as_array(offsets: Tensor) -> NDArray[Any]:
         if offsets.data_ptr():
             return np.asarray(SimpleNamespace(__array_interface__=memory, owner=offsets))
     return offsets.clone().numpy()
-
-
-def last_if_usual(offsets: Tensor, count: int) -> int:
-    """The last of plain CPU offsets that rise from 0 to at most `count`, else -1. It is the quick check."""
-    if type(offsets) is Tensor and offsets.is_cpu and offsets.ndim == 1 and offsets.dtype in _ARRAY_TYPES:
-        last: int = loops("pooling", "offsets").last_if_valid(vector(offsets), count)
-        return last
-    return -1
 
 
 def check_on_host(offsets: Tensor, count: int, name: str = "offsets", error: type[Exception] = ValueError) -> slice:
@@ -49,15 +38,13 @@ def check_on_host(offsets: Tensor, count: int, name: str = "offsets", error: typ
     raise error(f"{name} must not fall, but {name}[{at}] is {values[at]} and the next is {values[at + 1]}")
 
 
-def check(offsets: Tensor, count: int, name: str = "offsets", error: type[Exception] = ValueError) -> None:
-    """`check_on_host` where the values are at hand, and device asserts elsewhere."""
+def check(offsets: Tensor, count: int, name: str = "offsets", error: type[Exception] = ValueError) -> slice | None:
+    """`check_on_host` where the values are at hand. Elsewhere it asserts on the device, and returns None."""
     if not torch.compiler.is_dynamo_compiling():
         if type(offsets) is Tensor and offsets.is_cpu and offsets.numel() and not is_traced():
-            if current_context().backend != "auto" or last_if_usual(offsets, count) < 0:
-                check_on_host(offsets, count, name, error)
-            return
+            return check_on_host(offsets, count, name, error)
         if torch_internals.is_exporting_for_another_runtime():  # Its graph could not hold an assert.
-            return
+            return None
     faults = {
         "must not be negative": offsets < 0,
         "overrun the index": offsets > count,
@@ -67,6 +54,7 @@ def check(offsets: Tensor, count: int, name: str = "offsets", error: type[Except
         if not torch.compiler.is_dynamo_compiling():  # `vmap` has no rule for an assert, so it gets the whole batch.
             is_wrong = torch.func.debug_unwrap(is_wrong)
         torch_internals.assert_on_device(~is_wrong.any(), f"offsets {cause}")
+    return None
 
 
 def bag_of_each(offsets: Tensor, count: int) -> Tensor:

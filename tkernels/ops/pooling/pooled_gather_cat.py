@@ -1,4 +1,4 @@
-"""`tkernels.gather_cat`, and the op behind it that pools: `cat([gather_reduce(t, i, o) for each table], dim=1)`."""
+"""The op behind `gather_cat` with `offsets`: `cat([gather_reduce(t, i, o) for each table], dim=1)`."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,19 +8,21 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge.declaring import op
-from tkernels.bridge.gradients import Gradient, in_dtype, needs_gradient, saveable, with_gradient
+from tkernels.bridge import (
+    in_dtype,
+    op,
+    saveable,
+)
+from tkernels.bridge.gradients import Gradient
 from tkernels.core import torch_internals
 from tkernels.core.keys import Key, bucket
 from tkernels.core.space import Config
-from tkernels.ops.concats import gather_cat as unpooled
-from tkernels.ops.pooling import bag_kernel, gradients, in_torch, pooling_in_loop, random_bags
+from tkernels.ops import sweeps
+from tkernels.ops.pooling import bag_kernel, gradients, in_torch, random_bags
 from tkernels.ops.pooling import offsets as bag_offsets
 from tkernels.ops.pooling.bag_kernel import TABLES_PER_LAUNCH, Bags
-from tkernels.ops.pooling.gather_reduce import gather_reduce, table_gradient
+from tkernels.ops.pooling.gather_reduce import table_gradient
 from tkernels.ops.random_inputs import Draw, dtypes_in
-from tkernels.shapes.concats import listed_indices, listed_tensors
-from tkernels.shapes.reductions import require_reduce
 
 Tensors = Sequence[Tensor]
 
@@ -56,7 +58,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     ctx.save_for_backward(*map(saveable, [*indices, *offsets, *(tables if ctx.reduce == "max" else ())]))
 
 
-def _used_rows(index: Tensor, offsets: Tensor) -> Tensor:
+def used_rows(index: Tensor, offsets: Tensor) -> Tensor:
     """The index, with a row that is used in each place that lies in no bag. A sparse optimiser then sees no other."""
     if not index.shape[0]:
         return index
@@ -70,7 +72,7 @@ def _sparse_gradient(grad: Tensor, rows: int, table: Any, index: Tensor, offsets
         first, last = offsets[0].item(), offsets[-1].item()
         index, offsets = index[first:last], offsets - first
     else:
-        index = _used_rows(index, offsets)
+        index = used_rows(index, offsets)
     count = index.shape[0]
     if reduce == "max" or 0 in (count, *grad.shape):
         picked = None if table is None else table.detach().index_select(0, index)
@@ -120,58 +122,10 @@ def pooled_gather_cat(
             bag_kernel.launch_bags(config, out, alike[first : first + TABLES_PER_LAUNCH], reduce)
 
 
-def _cpu_shortcut(tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str) -> Tensor | None:
-    if not {type(tables), type(indices), type(offsets)} <= {list, tuple}:
-        return None
-    if (result := pooling_in_loop.pooled(tables, indices, offsets, reduce)) is not None:
-        return result
-    parts = [in_torch.shortcut(*bags, reduce, None) for bags in zip(tables, indices, offsets, strict=True)]
-    return torch.cat(parts, 1)  # type: ignore[arg-type]  # It raises for a None.
-
-
-pooled_gather_cat.cpu_shortcut = _cpu_shortcut
-_SPARSE_GRADIENT = Gradient(_backward, _save)
-
-
-def _through_sparse_embeddings(tables: Tensors, indices: Tensors, offsets: Tensors | None, reduce: str) -> Tensor:
-    """For compilers and `torch.func`, which know torch's sparse gradients and not ours."""
-    shapes.gather_cat(tables, indices, offsets=offsets, reduce=reduce)
-    parts = []
-    for at, (table, index) in enumerate(zip(tables, indices, strict=True)):
-        index = torch.where(index < 0, table.shape[0], index)  # Inductor would wrap a negative one.
-        rows = torch.nn.functional.embedding(_used_rows(index, offsets[at]) if offsets else index, table, sparse=True)
-        places = torch.arange(index.shape[0], device=index.device)
-        parts.append(gather_reduce(rows, places, offsets[at], reduce) if offsets else rows)
-    return torch.cat(parts, dim=1)
-
-
-def gather_cat(
-    tables: Tensors,
-    indices: Tensors | Tensor,
-    *,
-    offsets: Tensors | None = None,
-    reduce: str = "sum",
-    sparse: bool = False,
-) -> Tensor:
-    """`cat([t.index_select(0, i) for t, i in zip(tables, indices)], dim=1)` for 2-D tables, with no intermediates.
-
-    Args:
-        tables: Any sequence, such as an `nn.ParameterList`.
-        indices: A vector for each table, or one `[rows, tables]` tensor.
-        offsets: A vector for each table. With them, each table's rows are pooled as by `gather_reduce`.
-        reduce: `sum`, `mean` or `max`.
-        sparse: Give the tables sparse gradients.
-    """
-    tables, indices = listed_tensors(tables), listed_indices(indices)
-    offsets = None if offsets is None else listed_tensors(offsets)
-    if reduce != "sum":
-        require_reduce(reduce)
-    args = (tables, indices) if offsets is None else (tables, indices, offsets, reduce)
-    call: Any = unpooled.gather_cat if offsets is None else pooled_gather_cat
-    if not (sparse and needs_gradient((tables,))):
-        return call(*args)  # type: ignore[no-any-return]
-    if torch.compiler.is_compiling() or torch_internals.is_under_func_or_forward_ad():
-        return _through_sparse_embeddings(tables, indices, offsets, reduce)
-    with torch.no_grad():
-        result = call(*args)
-    return with_gradient(result, unpooled.SPARSE_GRADIENT if offsets is None else _SPARSE_GRADIENT, (*args, sparse))
+SPARSE_GRADIENT = Gradient(_backward, _save)
+pooled_gather_cat.sweep = sweeps.by_size(
+    pooled_gather_cat,
+    "bags of 1..10 rows from 8 tables of 16 float32",
+    512,
+    lambda n, draw: random_bags.multi_hot(draw, 8, (n, 16), n, 10),
+)

@@ -55,3 +55,14 @@ def bags_for(key: Key, draw: Draw, dtype: torch.dtype) -> tuple[Tensor, Tensor, 
 def bytes_read(table: Tensor, index: Tensor, offsets: Tensor, weights: Tensor | None = None) -> int:
     picked = index.shape[0] * table.shape[1] * table.itemsize
     return picked + index.nbytes + offsets.nbytes + (0 if weights is None else weights.nbytes)
+
+
+def bags(draw: Draw, count: int, longest: int, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The index and the offsets of `count` bags, each of 1 to `longest` rows."""
+    offsets = offsets_of(draw.indices((count,), longest) + 1)
+    return draw.indices((int(offsets[-1]),), rows), offsets
+
+
+def multi_hot(draw: Draw, tables: int, shape: tuple[int, int], count: int, longest: int) -> list[list[Tensor]]:
+    each = [(whole_numbers(draw, shape, torch.float32), *bags(draw, count, longest, shape[0])) for _ in range(tables)]
+    return [list(column) for column in zip(*each, strict=True)]

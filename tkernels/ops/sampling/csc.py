@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from tkernels.cpu.vectors import suit_loops
+from tkernels.core.dispatch import Routes
+from tkernels.core.torch_internals import is_traced
 from tkernels.ops.sampling import csc_on_cpu as cpu
 
 
@@ -26,9 +27,14 @@ def sort_into_columns(
         `colptr` in int64; `row`, which is `source[edge_ids]`, in `narrowest_index(num_sources)`; and `edge_ids` in
         `narrowest_index(len(source))`.
     """
-    row_dtype, id_dtype = narrowest_index(num_sources), narrowest_index(len(source))
-    if suit_loops(source, target, time):
-        return cpu.sort_into_columns(source, target, num_targets, time, row_dtype, id_dtype)
+    args = (source, target, num_targets, time, narrowest_index(num_sources), narrowest_index(len(source)))
+    columns: tuple[Tensor, Tensor, Tensor] = _by_sorting(*args) if is_traced() else _ROUTES.without_kernels(args)
+    return columns
+
+
+def _by_sorting(
+    source: Tensor, target: Tensor, num_targets: int, time: Tensor | None, row_dtype: torch.dtype, id_dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
     if time is None:
         order = target.argsort(stable=True)
     else:
@@ -37,3 +43,6 @@ def sort_into_columns(
     colptr = order.new_zeros(num_targets + 1)
     torch.cumsum(torch.bincount(target, minlength=num_targets), 0, out=colptr[1:])
     return colptr, source[order].to(row_dtype), order.to(id_dtype)
+
+
+_ROUTES = Routes("Graph", reference=_by_sorting, cpu=cpu.sort_into_columns)

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from tkernels.core.arguments import check_one_device
-from tkernels.core.context import call_nested, current_context
-from tkernels.core.dispatch import is_plainly_torchs, kernels_or_torch, stop_if_explaining
 from tkernels.core.torch_internals import break_graph, hidden_from_dynamo
-from tkernels.ops.sampling import draws, sampling_op, sampling_without_kernels
+from tkernels.ops.sampling import draws, sampling_op
 from tkernels.ops.sampling.graph import Graph, require_inside
 from tkernels.ops.sampling.samples import Hop, Request, Sample
 from tkernels.shapes.sampling import check_seeds, check_times, checked_fanouts
@@ -55,35 +53,17 @@ def _request(
     return Request(seeds, hops, random_seed, bool(replace), bool(disjoint) or has_times, seed_time, latest)
 
 
-def _on_torch(graph: Graph, request: Request, single_hop: sampling_op.SingleHop) -> Sample | Hop:
-    if single_hop is None:
-        return sampling_without_kernels.sample(graph, request)
-    return sampling_without_kernels.sample_hop(graph, request, *single_hop)
+def _as_op(function: Any, *op_args: Any) -> Tensor:
+    def route(request: Request, graph: Graph, _: None) -> Any:
+        seeds, fanouts, random_seed, replace, disjoint, seed_time, _latest = request
+        return function(
+            graph, seeds, fanouts, random_seed=random_seed, replace=replace, disjoint=disjoint, seed_time=seed_time
+        )
+
+    return sampling_op.written_by(route, *op_args)
 
 
-def _routed(graph: Graph, request: Request, single_hop: sampling_op.SingleHop) -> Any:
-    """`Op.dispatch`, except that the torch route needs no padded buffers."""
-    if is_plainly_torchs(current_context(), request):
-        return _on_torch(graph, request, single_hop)
-    op, is_weighted = sampling_op.sample_op, graph.edge_weight is not None
-
-    def on_torch() -> Sample | Hop:
-        result: Sample | Hop = call_nested(_on_torch, graph, request, single_hop)
-        return result
-
-    if is_weighted or (args := sampling_op.arguments_for(graph, request, single_hop)) is None:
-        reason = "weighted sampling has no kernel" if is_weighted else "the sample has no edges, or too many seeds"
-        stop_if_explaining(op.name, reason)
-        return on_torch()
-
-    def on_kernels() -> Sample | Hop:
-        result = sampling_op.result_of(args, op.launch_kernels(args), len(request.fanouts))
-        # The torch route names what is wrong. If the sample was only too large for the kernels, it has the answer.
-        return on_torch() if result is None else result
-
-    return kernels_or_torch(op.name, on_kernels, on_torch, (), {}, check_arguments=lambda: None)
-
-
+@sampling_op.sample_op.function(checked_as=_as_op)
 @hidden_from_dynamo
 def sample_neighbors(
     graph: Graph,
@@ -114,7 +94,7 @@ def sample_neighbors(
     request = _request(graph, seeds, fanouts, random_seed, replace, disjoint, seed_time, temporal_strategy)
     if graph.num_sources != graph.num_nodes:
         raise ValueError(f"sample_neighbors needs sources and targets to be the same nodes, but got {graph}")
-    sample: Sample = _routed(graph, request, None)
+    sample: Sample = sampling_op.routes.dispatch((request, graph, None))
     return sample
 
 
@@ -141,5 +121,5 @@ def sample_hop(
     if graph.has_times and frontier_time is None:
         raise ValueError("a graph with times needs frontier_time")
     request = _request(graph, frontier, [fanout], random_seed, replace, False, frontier_time, temporal_strategy)
-    hop: Hop = _routed(graph, request, (stream, first_position))
+    hop: Hop = sampling_op.routes.dispatch((request, graph, (stream, first_position)))
     return hop

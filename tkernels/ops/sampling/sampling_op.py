@@ -4,7 +4,8 @@ The op writes a sample into the start of buffers that it is given, and returns t
 input only sets the flag in them; the reference then raises the error that names it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, chain, pairwise
 from types import ModuleType
 from typing import Any
@@ -12,12 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels.bridge.declaring import op_behind_function
+from tkernels.bridge import (
+    LeftToTorch,
+    op,
+)
+from tkernels.core.arguments import are_plain_on_cpu
+from tkernels.core.dispatch import Routes
 from tkernels.core.keys import Key, bucket
 from tkernels.core.space import Config
+from tkernels.core.torch_internals import is_traced
 from tkernels.ops.numbering import numbering_kernels
 from tkernels.ops.random_inputs import Draw, size_in
-from tkernels.ops.sampling import sampling_reference, sampling_without_kernels
+from tkernels.ops.sampling import on_cpu, sampling_reference
 from tkernels.ops.sampling.graph import Graph
 from tkernels.ops.sampling.samples import Hop, Request, Sample
 from tkernels.ops.sampling.sampling_launches import (
@@ -103,25 +110,58 @@ def _meta(graph: Any, seeds: Tensor, seed_time: Any, random_seed: Tensor, plan: 
     return TensorMeta((4 + 2 * len(plan.fanouts) - (plan.single_hop is not None),), torch.int64)
 
 
+def _by(module: ModuleType, request: Request, graph: Graph, single_hop: SingleHop) -> Any:
+    return module.sample(graph, request) if single_hop is None else module.sample_hop(graph, request, *single_hop)
+
+
+def _on_cpu(request: Request, graph: Graph, single_hop: SingleHop) -> Any:
+    """The loops give the reference's bits. On bad input they give None, and the reference names the cause."""
+    is_plain = are_plain_on_cpu([graph.row, graph.colptr]) and not is_traced()
+    return _by(on_cpu, request, graph, single_hop) if is_plain else None
+
+
+def _on_kernels(request: Request, graph: Graph, single_hop: SingleHop) -> Any:
+    if graph.edge_weight is not None:
+        raise LeftToTorch("weighted sampling has no kernel")
+    if (args := arguments_for(graph, request, single_hop)) is None:
+        raise LeftToTorch("the sample has no edges, or too many seeds")
+    # The reference names what is wrong. If the sample was only too large for the kernels, it has the answer.
+    return result_of(args, sample_op.serve(*args), len(request.fanouts)) or routes.run_reference(
+        request, graph, single_hop
+    )
+
+
+# Of a request. Only the kernels need the op's padded buffers.
+routes = Routes("sample_neighbors", reference=partial(_by, sampling_reference), cpu=_on_cpu, kernels=_on_kernels)
+
+
 def _sampled_by(
-    route: ModuleType, graph: Any, seeds: Tensor, seed_time: Tensor | None, random_seed: Tensor, plan: Plan
+    route: Callable[..., Any], graph: Any, seeds: Tensor, seed_time: Tensor | None, random_seed: Tensor, plan: Plan
 ) -> tuple[Buffers, list[int]]:
-    """The results of a module's `sample` or `sample_hop`, and the running totals of edges and nodes in turn."""
+    """The results of one of `routes`, and the running totals of edges and nodes in turn."""
     whole = Graph.__new__(Graph)
     vars(whole).update(Columns(*graph)._asdict(), edge_weight=None, max_degree=len(graph[1]))
     request = Request(seeds, tuple(plan.fanouts), int(random_seed), plan.replace, plan.disjoint, seed_time, plan.latest)
     if plan.single_hop is not None:
-        hop = route.sample_hop(whole, request, *plan.single_hop)
+        hop = route(request, whole, plan.single_hop)
         return Buffers(hop.counts, None, hop.neighbors, None, hop.edges), [0, len(seeds), len(hop.edges)]
-    sample = route.sample(whole, request)
+    sample = route(request, whole, None)
     pairs = zip(accumulate([0, *sample.edges_per_hop]), accumulate(sample.nodes_per_hop), strict=True)
     return Buffers(sample.nodes, sample.tree, sample.src, sample.dst, sample.edges), [*chain(*pairs)]
 
 
-def _reference(
-    graph: Any, seeds: Tensor, seed_time: Any, random_seed: Tensor, plan: Plan, buffers: Any, growing: Growing | None
+def written_by(
+    route: Callable[..., Any],
+    graph: Any,
+    seeds: Tensor,
+    seed_time: Any,
+    random_seed: Tensor,
+    plan: Plan,
+    buffers: Any,
+    growing: Growing | None,
 ) -> Tensor:
-    results, sizes = _sampled_by(sampling_reference, graph, seeds, seed_time, random_seed, plan)
+    """What the op gives and writes, from a function of a request."""
+    results, sizes = _sampled_by(route, graph, seeds, seed_time, random_seed, plan)
     if growing is not None:
         growing.buffers = results
     for buffer, result in zip(buffers, results, strict=True):
@@ -164,17 +204,18 @@ def _inputs(key: Key, device: torch.device, seed: int) -> tuple[Any, ...]:
 
 def _bytes_moved(graph: Any, seeds: Tensor, seed_time: Any, random_seed: Tensor, plan: Plan, *_: object) -> int:
     """A capacity can be many times the sample, so this draws the sample. Only tools ask."""
-    results, sizes = _sampled_by(sampling_without_kernels, graph, seeds, seed_time, random_seed, plan)
+    results, sizes = _sampled_by(lambda *args: routes.without_kernels(args), graph, seeds, seed_time, random_seed, plan)
     columns, expanded = Columns(*graph), sizes[2 * len(plan.fanouts) - 1]
     each_edge = columns.row.itemsize + (0 if columns.edge_ids is None else columns.edge_ids.itemsize)
     read = seeds.nbytes + 2 * columns.colptr.itemsize * expanded + each_edge * len(results.edges)
     return read + sum(result.nbytes for result in results if result is not None)
 
 
-@op_behind_function(
+@op(
     name="sample_neighbors",
+    fusable=True,
     meta=_meta,
-    reference=_reference,
+    reference=partial(written_by, routes.reference),
     mutates=["buffers"],
     space=numbering_kernels.SPACE,
     default=numbering_kernels.default_config,

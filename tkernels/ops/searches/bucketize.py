@@ -4,18 +4,19 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge.declaring import op_behind_function
-from tkernels.bridge.drop_in import drop_in
-from tkernels.bridge.library import register_function
-from tkernels.bridge.outputs import computed_into
-from tkernels.bridge.override import overrides
-from tkernels.bridge.parsing import check_flags, tensor_or_number
-from tkernels.core.arguments import Declined
-from tkernels.core.backends import current_backend
+from tkernels.bridge import (
+    Declined,
+    check_flags,
+    computed_into,
+    current_backend,
+    op,
+    tensor_or_number,
+)
 from tkernels.core.context import observers
 from tkernels.core.keys import Key, bucket, dtype_name
 from tkernels.core.routing import LAUNCH_BOUND
 from tkernels.core.space import Config
+from tkernels.ops import sweeps
 from tkernels.ops.random_inputs import Draw, dtypes_in, size_in
 from tkernels.ops.searches import search_kernel
 from tkernels.ops.searches.search_kernel import searchable
@@ -54,8 +55,9 @@ def _bytes_moved(input: Tensor, boundaries: Tensor, out_int32: bool, right: bool
     return input.numel() * (input.itemsize + (4 if out_int32 else 8)) + boundaries.numel() * boundaries.itemsize
 
 
-@op_behind_function(
+@op(
     name="bucketize",
+    fusable=True,
     meta=_meta,
     reference=_reference,
     space=search_kernel.SPACE,
@@ -77,26 +79,21 @@ def bucketize_op(config: Config, out: Tensor, input: Tensor, boundaries: Tensor,
 
 def as_searched(value: Tensor | float, table: Tensor) -> Tensor:
     """A number as the tensor that torch would search for."""
-    if not isinstance(value, (int, float)):
-        return value
+    if not isinstance(value := tensor_or_number(value), (int, float)):
+        return value  # type: ignore[no-any-return]
     if current_backend() != "triton" and not observers:
         raise Declined(LAUNCH_BOUND)
     exact = torch.full((), value, dtype=torch.float64 if isinstance(value, float) else torch.int64, device=table.device)
     return exact.to(torch.result_type(table, value))
 
 
-@overrides("bucketize.Tensor", "bucketize.Scalar")
-def _aten_bucketize(
-    input: Tensor | float, boundaries: Tensor, *, out_int32: bool = False, right: bool = False
-) -> Tensor:
-    result: Tensor = bucketize_op.launch_kernels((as_searched(input, boundaries), boundaries, out_int32, right))
-    return result
-
-
-@drop_in(
-    torch.bucketize,
-    bucketize_op,
-    lambda input, boundaries, out_int32=False, **_: (input, boundaries, out_int32, False),
+@bucketize_op.function(
+    like=torch.bucketize,
+    aten=["bucketize.Tensor", "bucketize.Scalar"],
+    schema="bucketize(Tensor input, Tensor boundaries, *, bool out_int32=False, bool right=False) -> Tensor",
+    rule=shapes.bucketize,
+    bytes_moved=lambda input, boundaries, out_int32=False, **_: _bytes_moved(input, boundaries, out_int32, False),
+    checked_as=lambda function, *args: function(*args[:2], out_int32=args[2], right=args[3]),
 )
 def bucketize(
     input: Tensor | float,
@@ -111,12 +108,13 @@ def bucketize(
     if out is not None:
         require_tensor("input", input)  # torch has no `out=` for a number here.
         return computed_into(out, (), lambda: bucketize(input, boundaries, out_int32=out_int32, right=right))
-    return _aten_bucketize(tensor_or_number(input), boundaries, out_int32=out_int32, right=right)
+    result: Tensor = bucketize_op.serve(as_searched(input, boundaries), boundaries, out_int32, right)
+    return result
 
 
-register_function(
-    "bucketize(Tensor input, Tensor boundaries, *, bool out_int32=False, bool right=False) -> Tensor",
+bucketize_op.sweep = sweeps.by_size(
     bucketize,
-    shapes.bucketize,
-    torch.bucketize,
+    "float32 values, 255 boundaries",
+    8,
+    lambda n, draw: (draw.values((n,), torch.float32), draw.ascending((255,), torch.float32)),
 )

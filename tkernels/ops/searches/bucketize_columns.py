@@ -8,7 +8,9 @@ from itertools import groupby
 import torch
 
 from tkernels import shapes
-from tkernels.bridge.declaring import op
+from tkernels.bridge import (
+    op,
+)
 from tkernels.core.keys import Key, bucket, dtype_name, dtype_named
 from tkernels.core.optional_triton import tl
 from tkernels.core.space import Config
@@ -26,6 +28,7 @@ from tkernels.language.addressing import (
 from tkernels.language.definitions import TRITON_DTYPES, Value, Values, device_function, kernel
 from tkernels.language.launching import address, launch
 from tkernels.language.search import count_below, method_arguments
+from tkernels.ops import sweeps
 from tkernels.ops.random_inputs import Draw, size_in
 from tkernels.ops.searches import search_kernel
 from tkernels.ops.searches.bucketize import bucketize_op
@@ -211,3 +214,11 @@ def bucketize_columns(
         for start in range(0, len(run), _COLUMNS_PER_LAUNCH):
             _launch_columns(config, out, input, first + start, run[start : start + _COLUMNS_PER_LAUNCH], right)
         first += len(run)
+
+
+bucketize_columns.sweep = sweeps.by_size(
+    bucketize_columns,
+    "rows of 16 float32, 31 boundaries each",
+    128,
+    lambda n, draw: (draw.values((n, 16), torch.float32), [draw.ascending((31,), torch.float32) for _ in range(16)]),
+)

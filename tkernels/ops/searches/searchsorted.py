@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge.declaring import op_behind_function
-from tkernels.bridge.drop_in import drop_in
-from tkernels.bridge.library import register_function
-from tkernels.bridge.outputs import computed_into
-from tkernels.bridge.override import overrides
-from tkernels.bridge.parsing import check_flags, tensor_or_number
-from tkernels.core.backends import current_backend
+from tkernels.bridge import (
+    check_flags,
+    computed_into,
+    current_backend,
+    op,
+)
 from tkernels.core.context import call_nested
 from tkernels.core.keys import Key, bucket
 from tkernels.core.space import Config
+from tkernels.ops import sweeps
 from tkernels.ops.random_inputs import Draw, dtypes_in, size_in
 from tkernels.ops.searches import search_kernel
 from tkernels.ops.searches.bucketize import as_searched, bucketize_op, dtype_pair
@@ -50,8 +50,9 @@ def _inputs(key: Key, device: torch.device, seed: int) -> tuple[Tensor, Tensor, 
     return sequence, input, key["out"] == "int32", bool(seed % 2)
 
 
-@op_behind_function(
+@op(
     name="searchsorted",
+    fusable=True,
     meta=_meta,
     reference=_reference,
     space=search_kernel.SPACE,
@@ -80,31 +81,15 @@ def _sorted_by(sequence: Tensor, sorter: Tensor) -> Any:
     return call_nested(sequence.detach().gather, -1, sorter)
 
 
-@overrides("searchsorted.Tensor", "searchsorted.Scalar")
-def _aten_searchsorted(
-    sorted_sequence: Tensor,
-    input: Tensor | float,
-    *,
-    out_int32: bool = False,
-    right: bool = False,
-    side: str | None = None,
-    sorter: Tensor | None = None,
-) -> Tensor:
-    if side is not None and (side not in ("left", "right") or (right and side == "left")):
-        raise ValueError(f"side must be 'left' or 'right' and agree with right={right}, but is {side!r}")
-    rest = (as_searched(input, sorted_sequence), out_int32, right or side == "right")
-    if sorter is not None:
-        if current_backend() != "triton":
-            searchsorted_op.decline((sorted_sequence, *rest), "torch follows a sorter without copying the sequence")
-        sorted_sequence = _sorted_by(sorted_sequence, sorter)
-    result: Tensor = searchsorted_op.launch_kernels((sorted_sequence, *rest))
-    return result
-
-
-@drop_in(
-    torch.searchsorted,
-    searchsorted_op,
-    lambda sequence, input, out_int32=False, **_: (sequence, input, out_int32, False),
+@searchsorted_op.function(
+    like=torch.searchsorted,
+    aten=["searchsorted.Tensor", "searchsorted.Scalar"],
+    schema="searchsorted(Tensor sorted_sequence, Tensor input, *, bool out_int32=False, bool right=False) -> Tensor",
+    rule=shapes.searchsorted,
+    bytes_moved=lambda sequence, input, out_int32=False, **_: bucketize_op.bytes_moved(
+        input, sequence, out_int32, False
+    ),
+    checked_as=lambda function, *args: function(*args[:2], out_int32=args[2], right=args[3]),
 )
 def searchsorted(
     sorted_sequence: Tensor,
@@ -118,17 +103,23 @@ def searchsorted(
 ) -> Tensor:
     """As `torch.searchsorted`."""
     check_flags(out_int32, right)
+    if out is not None:
+        flags: dict[str, Any] = {"out_int32": out_int32, "right": right, "side": side, "sorter": sorter}
+        return computed_into(out, (), lambda: searchsorted(sorted_sequence, input, **flags))
+    if side is not None and (side not in ("left", "right") or (right and side == "left")):
+        raise ValueError(f"side must be 'left' or 'right' and agree with right={right}, but is {side!r}")
+    rest = (as_searched(input, sorted_sequence), out_int32, right or side == "right")
+    if sorter is not None:
+        if current_backend() != "triton":
+            searchsorted_op.decline((sorted_sequence, *rest), "torch follows a sorter without copying the sequence")
+        sorted_sequence = _sorted_by(sorted_sequence, sorter)
+    result: Tensor = searchsorted_op.serve(sorted_sequence, *rest)
+    return result
 
-    def search() -> Tensor:
-        values = tensor_or_number(input)
-        return _aten_searchsorted(sorted_sequence, values, out_int32=out_int32, right=right, side=side, sorter=sorter)
 
-    return search() if out is None else computed_into(out, (), search)
-
-
-register_function(
-    "searchsorted(Tensor sorted_sequence, Tensor input, *, bool out_int32=False, bool right=False) -> Tensor",
+searchsorted_op.sweep = sweeps.by_size(
     searchsorted,
-    shapes.searchsorted,
-    torch.searchsorted,
+    "rows of 128 queries among 64 float32",
+    1024,
+    lambda n, draw: (draw.ascending((n, 64), torch.float32), draw.values((n, 128), torch.float32)),
 )
