@@ -1,12 +1,13 @@
 """Reading a results file. The dataclasses of `results` are the schema, so the two cannot drift apart."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from tkernels.core.files import FileError, parse, read_document
+from tkernels.core.tables import table_paths
 from tkernels.core.validation import place_of, shown
 from tkernels.perf.results import FORMAT_VERSION, Results
 
@@ -30,6 +31,17 @@ def read_results(path: Path) -> Results:
     except ValueError as error:
         raise FileError(f"{path}: {error}") from error
     return results
+
+
+def read_all(paths: Iterable[Path]) -> list[Results]:
+    """A folder stands for the JSON files in it, bar the hidden ones and tuning tables."""
+    files: list[Path] = []
+    for path in paths:
+        found = sorted({*path.glob("[!.]*.json")} - {*table_paths(path)}) if path.is_dir() else [path]
+        if not found:
+            raise FileError(f"{path}: the folder holds no results file")
+        files += found
+    return list(map(read_results, files))
 
 
 def _figures(value: Any, *steps: int | str) -> Iterator[tuple[tuple[int | str, ...], float]]:

@@ -9,10 +9,12 @@ from typing import Any
 from tkernels.autotune.storing.summary import StudySummary
 from tkernels.core.keys import describe
 from tkernels.perf import units
-from tkernels.perf.comparison import Clock
 from tkernels.perf.dashboard import figures
-from tkernels.perf.dashboard.history import History, Trend
+from tkernels.perf.dashboard.history import History
+from tkernels.perf.noise import Clock
 from tkernels.perf.results import AUTO, DEFAULT, TORCH, TUNED, Results, Row
+from tkernels.perf.runs import rows_in
+from tkernels.perf.trends import Trend
 
 Json = dict[str, Any]
 
@@ -97,7 +99,7 @@ def _level(name: str, value: float, colour: str) -> Json:
 
 
 def roofline(run: Results) -> Json | None:
-    rows = [row for row in figures.rows_in(run, "workload") if figures.gb_per_s(row)]
+    rows = [row for row in rows_in(run, "workload") if figures.gb_per_s(row)]
     if not rows:
         return None
     # One trace, broken by nulls, joins the two points of every workload.
@@ -160,6 +162,13 @@ def study_history(study: StudySummary) -> Json | None:
         _trace("best so far", _COLOURS[TUNED], best, mode="lines", line=steps, hoverinfo="skip"),
         _trace("trial", _COLOURS[AUTO], points, mode="markers"),
     ]
+    chosen = [
+        (number, value, hover + ", chosen")
+        for number, value, hover in points
+        if study.trials[number - 1].config == study.best_config
+    ]
+    ring = {"color": "--ink", "size": 16, "symbol": "circle-open", "line": {"width": 2}}
+    data.append(_trace("chosen", "--ink", chosen, mode="markers", marker=ring, cliponaxis=False))
     layout: Json = {"xaxis": _axis("trial", dtick=math.ceil(len(values) / 8))}
     if is_measured:
         rivals = ((DEFAULT, study.default_cost), (TORCH, study.torch_cost))
@@ -181,28 +190,20 @@ def trend(workload: Trend) -> Json:
         points = [
             (run.number, us, _text(run.label, f"{label(variant)}: {units.duration(us)}"))
             for run, point in workload.points.items()
-            if (us := figures.time_us(point.row, variant))
+            if (us := figures.time_us(point.row, variant, workload.clock))
         ]
         data.append(_trace(label(variant), _COLOURS[variant], points))
     times = [us for trace in data for us in trace["y"]]
     return {"data": data, "layout": {"xaxis": _run_axis(data[0]["x"]), "yaxis": _axis_from_zero("µs", times)}}
 
 
-def means_by_op(history: History) -> Json | None:
-    data = []
-    colours = itertools.cycle(("--ours", *_PEER_COLOURS.values(), "--tuned", "--default", *_SPARE_COLOURS))
+def means_by_op(history: History) -> dict[str, Json]:
+    """A small chart for each op, since most lines would lie on each other in one."""
+    charts = {}
+    runs, torch = _run_axis([run.number for run in history.runs]), _level(label(TORCH), 1, _COLOURS[TORCH])
     for op, by_run in history.means_by_op().items():
-        points = [(run.number, mean, _text(run.label, f"{op}: {units.factor(mean)}")) for run, mean in by_run.items()]
-        data.append(_trace(op, next(colours), points))
-    if not data:
-        return None
-    means = [mean for trace in data for mean in trace["y"]]
-    ticks = figures.RatioAxis([*means, 2 * max(means)]).ticks
-    texts = [f"{tick:g}\N{MULTIPLICATION SIGN}" for tick in ticks]
-    span = [math.log10(min(1, *means) / 1.2), math.log10(max(1, *means) * 1.2)]
-    layout = {
-        "xaxis": _run_axis([run.number for run in history.runs]),
-        "yaxis": _axis("speed-up over torch", type="log", tickvals=ticks, ticktext=texts, range=span),
-        "shapes": [_level(label(TORCH), 1, _COLOURS[TORCH])],
-    }
-    return {"data": data, "layout": layout}
+        points = [(run.number, mean, _text(run.label, units.factor(mean))) for run, mean in by_run.items()]
+        speedups = _axis_from_zero("", [1, *by_run.values()]) | {"ticksuffix": "\N{MULTIPLICATION SIGN}"}
+        layout = {"xaxis": runs, "yaxis": speedups, "shapes": [torch], "showlegend": False}
+        charts[op] = {"data": [_trace(op, _COLOURS[AUTO], points, cliponaxis=False)], "layout": layout}
+    return charts

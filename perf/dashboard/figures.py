@@ -4,42 +4,62 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from statistics import geometric_mean
 
 from tkernels.autotune.storing.summary import StudySummary
-from tkernels.perf.comparison import Clock, median_and_spread
+from tkernels.perf.noise import Clock, Speedup, Time, time_of
 from tkernels.perf.results import AUTO, DEFAULT, TORCH, TUNED, Results, Row
 
-# A speed-up this near to 1 is a tie.
-TIE = 0.03
+
+def clock_of(run: Results) -> Clock:
+    """That of the run's speed-ups."""
+    return "device" if run.is_gpu else "wall"
 
 
 def time_us(row: Row, variant: str, clock: Clock = "device") -> float | None:
-    if row.failure is not None or variant not in row.timings:
-        return None
-    return median_and_spread(row.timings[variant], clock)[0]
+    time = time_of(row, variant, clock)
+    return time.us if time else None
 
 
-def speedup(row: Row, clock: Clock = "device", *, of: str = AUTO, over: str = TORCH) -> float | None:
-    ours, theirs = time_us(row, of, clock), time_us(row, over, clock)
-    return theirs / ours if ours and theirs else None
+def speedup(row: Row, clock: Clock, of: str = AUTO, over: str = TORCH) -> Speedup | None:
+    clock = "wall" if row.waits else clock
+    ours, theirs = time_of(row, of, clock), time_of(row, over, clock)
+    return Speedup.of(ours, theirs, clock) if ours and theirs else None
 
 
-def best_peer(row: Row) -> tuple[str, float] | None:
-    """The fastest rival other than torch eager, and our speed-up over it."""
-    peers = [name for name in row.timings if name not in (AUTO, DEFAULT, TUNED, TORCH)]
-    ratios = [(name, ratio) for name in peers if (ratio := speedup(row, over=name))]
-    return min(ratios, key=lambda pair: pair[1], default=None)
+def peers_in(rows: Iterable[Row]) -> list[str]:
+    """The rivals other than torch eager."""
+    return sorted({name for row in rows for name in row.timings} - {AUTO, DEFAULT, TUNED, TORCH})
 
 
-def lost_to_peers(rows: Iterable[Row]) -> list[Row]:
-    return [row for row in rows if (peer := best_peer(row)) and verdict(peer[1]) == "loss"]
+def best_peer(row: Row) -> str | None:
+    timed = peers_in([row]) if time_us(row, AUTO) else []
+    return min(timed, key=lambda name: row.timings[name].device_us, default=None)
 
 
-def tuning_gains(rows: Iterable[Row]) -> list[tuple[Row, float]]:
+def rival_of(row: Row) -> str:
+    """Torch, or else the best peer."""
+    return TORCH if TORCH in row.timings else best_peer(row) or TORCH
+
+
+def speedups(rows: Iterable[Row], clock: Clock) -> list[Speedup]:
+    return [found for row in rows if (found := speedup(row, clock, over=rival_of(row)))]
+
+
+def lost_to_peers(rows: Iterable[Row], clock: Clock) -> list[Row]:
+    over_peers = ((row, speedup(row, clock, over=peer)) for row in rows if (peer := best_peer(row)))
+    return [row for row, found in over_peers if found and found.verdict == "loss"]
+
+
+def tuning_gains(rows: Iterable[Row], clock: Clock) -> list[tuple[Row, Speedup]]:
     """The largest first."""
-    gains = [(row, gain) for row in rows if (gain := speedup(row, of=TUNED, over=DEFAULT))]
-    return sorted(gains, key=lambda pair: -pair[1])
+    gains = [(row, gain) for row in rows if (gain := speedup(row, clock, TUNED, DEFAULT))]
+    return sorted(gains, key=lambda pair: -pair[1].value)
+
+
+def study_gain(study: StudySummary) -> Speedup | None:
+    """A study keeps no spreads, so only the least noise counts."""
+    best, default = study.best_cost, study.default_cost
+    return Speedup.of(Time(best), Time(default), "device") if best and default else None
 
 
 def gb_per_s(row: Row, variant: str = AUTO) -> float | None:
@@ -51,16 +71,6 @@ def over_memory_time(row: Row, variant: str, run: Results) -> float | None:
     """A measured time in the unit of a bound on paper: as a multiple of the time to copy the row's bytes."""
     rate = gb_per_s(row, variant)
     return run.copy_gb_per_s / rate if rate and run.copy_gb_per_s else None
-
-
-def verdict(ratio: float) -> str:
-    """Judged as it is printed, so that two rows that show the same figure never differ in colour."""
-    shown = round(ratio, 2)
-    return "win" if shown > 1 + TIE else "loss" if shown < 1 - TIE else "tie"
-
-
-def rows_in(run: Results, group: str) -> list[Row]:
-    return [row for row in run.rows if row.group == group]
 
 
 def _grouped(rows: Iterable[Row], name_of: Callable[[Row], str]) -> dict[str, list[Row]]:
@@ -83,19 +93,19 @@ def by_series(sweeps: Iterable[Row]) -> dict[str, list[Row]]:
 class Score:
     """The geometric mean of some workloads' speed-ups, and how many are a `win`, a `tie` and a `loss`."""
 
-    mean: float
+    mean: Speedup
     verdicts: Counter[str]
 
 
-def score(rows: Iterable[Row], clock: Clock = "device") -> Score | None:
-    ratios = [ratio for row in rows if row.group == "workload" and (ratio := speedup(row, clock))]
-    return Score(geometric_mean(ratios), Counter(map(verdict, ratios))) if ratios else None
+def score(rows: Iterable[Row], clock: Clock, over: str = TORCH) -> Score | None:
+    ratios = [ratio for row in rows if row.group == "workload" and (ratio := speedup(row, clock, over=over))]
+    return Score(Speedup.mean(ratios), Counter(ratio.verdict for ratio in ratios)) if ratios else None
 
 
 def scores_by_op(run: Results) -> dict[str, Score]:
     """The best first."""
-    scores = [(op, found) for op, rows in by_op(run.rows).items() if (found := score(rows))]
-    return dict(sorted(scores, key=lambda item: -item[1].mean))
+    scores = [(op, found) for op, rows in by_op(run.rows).items() if (found := score(rows, clock_of(run)))]
+    return dict(sorted(scores, key=lambda item: -item[1].mean.value))
 
 
 def overtakes_from(sweep: Sequence[Row], clock: Clock) -> Row | None:
@@ -103,7 +113,7 @@ def overtakes_from(sweep: Sequence[Row], clock: Clock) -> Row | None:
     first = None
     for row in sorted(sweep, key=lambda row: -row.bytes_moved):
         ratio = speedup(row, clock, of=TUNED) or speedup(row, clock, of=DEFAULT)
-        if ratio is None or verdict(ratio) != "win":
+        if ratio is None or ratio.verdict != "win":
             break
         first = row
     return first
@@ -120,8 +130,8 @@ def ranks(study: StudySummary) -> list[int | None]:
 class RatioAxis:
     """A logarithmic axis through 1, on which halving the speed is as long a bar as doubling it."""
 
-    def __init__(self, ratios: Iterable[float | None]) -> None:
-        doublings = [math.log2(ratio) for ratio in ratios if ratio]
+    def __init__(self, ratios: Iterable[float]) -> None:
+        doublings = [math.log2(ratio) for ratio in ratios]
         self._low, self._high = min([-1, *doublings]), max([1, *doublings])
 
     def percent(self, ratio: float) -> float:

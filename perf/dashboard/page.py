@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tkernels.core.keys import describe
-from tkernels.perf import units
-from tkernels.perf.comparison import relative_spread
+from tkernels.perf import noise, units
 from tkernels.perf.dashboard import charts, figures
 from tkernels.perf.dashboard.history import History
-from tkernels.perf.dashboard.views import date_of, views_of
+from tkernels.perf.dashboard.views import views_of
 from tkernels.perf.results import Results
+from tkernels.perf.runs import date_of, rows_in
 
 
 def write_dashboard(runs: Sequence[Results], path: Path) -> None:
@@ -28,7 +28,7 @@ def write_dashboard(runs: Sequence[Results], path: Path) -> None:
         lstrip_blocks=True,
     )
     environment.globals.update(
-        charts=charts, figures=figures, History=History, counted=units.counted, relative_spread=relative_spread
+        charts=charts, figures=figures, History=History, counted=units.counted, noise=noise, rows_in=rows_in
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters.update(

@@ -18,7 +18,7 @@ _SIZE_TOLERANCE = 0.1
 
 
 def measure(contest: contests.Contest, peer: PygLib) -> Row:
-    row = Row(name=contest.name, op="sample_neighbors", shapes=contest.shapes, route="torch")
+    row = Row(name=contest.name, op="sample_neighbors", shapes=contest.shapes, route="cpu")
     peer.prepare(contest.job)
     turns = [
         (take_turn(contest.ours, turn, contest.warms_up), peer.take_turn(turn, contest.warms_up))

@@ -3,11 +3,14 @@
 import json
 import os
 import random
+import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 from sample_ops import MODEL, add_one, pretend_gpu
+from typer.testing import CliRunner
 
 import tkernels as tk
 from tkernels import ops
@@ -15,9 +18,12 @@ from tkernels.autotune.measuring import compilers, trials
 from tkernels.autotune.measuring.portable import OpSource
 from tkernels.autotune.measuring.timing import is_faster, verdict_of
 from tkernels.autotune.measuring.workers import Worker
+from tkernels.cli import build_app
 from tkernels.core import tables
 from tkernels.core.op import registry, reload_tables
 from tkernels.core.timers import Samples
+from tkernels.perf import bench, runner
+from tkernels.perf.results import Results
 from tkernels.testing import standin
 
 BEST, DEFAULT = {"BLOCK": 256, "num_warps": 4}, {"BLOCK": 64, "num_warps": 4}
@@ -172,6 +178,35 @@ def test_the_verdict_counts_the_wrapper_and_a_length_that_is_new(torch_wall_us, 
         samples = trials.race({"config": config})
     assert [launch.arguments["num_warps"] for launch in gpu.launches] == [2] * trials.FINAL_ROUNDS
     assert verdict_of(samples, {"config": config}, config).winner == winner
+
+
+@pytest.mark.ecosystem
+def test_measured_studies_and_their_benchmark_reach_the_dashboard(tmp_path, tuning_dir, monkeypatch):
+    (tmp_path / "script.json").write_text("{}")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PRETEND_GPU", str(tmp_path))
+    monkeypatch.setitem(registry, add_one.name, add_one)
+    monkeypatch.setattr(add_one, "examples", [{"n": 32}])
+    monkeypatch.setattr(compilers, "usable_cores", lambda: 1)
+    machine = Results.for_this_machine()
+    monkeypatch.setattr(Results, "for_this_machine", lambda: replace(machine, device=MODEL, is_gpu=True, studies=[]))
+
+    def tkernels(command):
+        result = CliRunner().invoke(build_app(), command, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+
+    with pretend_gpu() as gpu:
+        monkeypatch.setattr(runner, "this_gpu", lambda: gpu)
+        monkeypatch.setattr(runner, "copy_bandwidth", lambda: 1000.0)
+        monkeypatch.setattr(runner, "add_bound", lambda *_: None)
+        monkeypatch.setattr(bench.Settings, "device", torch.device("cpu"))
+        tkernels("tune --op add_one --budget 8 --out runs/studies.json")
+        tkernels("bench --op add_one --out runs/bench.json")
+    tkernels("report runs")
+    tuning = re.search(r'(?s)data-section="tuning".*?</section>', (tmp_path / "dashboard.html").read_text("utf-8"))[0]
+    assert f"8 trials, timed on {MODEL}" in tuning
+    assert tuning.count(">1.40\N{MULTIPLICATION SIGN}<") == 2  # In the benchmark and in the study, 14 us over 10.
+    assert "10.0 µs, chosen" in tuning
 
 
 def test_noise_is_no_difference():

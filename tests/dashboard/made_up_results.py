@@ -72,6 +72,18 @@ def steady_runs(count):
     return [replace(full_run(), date=run(day=day).date, commit=f"c0ffee{day}") for day in range(1, count + 1)]
 
 
+def runs_with(times, **fields):
+    """A run for each time of the workload b, or for each time and spread. The workload a is steady."""
+    pairs = [each if isinstance(each, tuple) else (each, 0.0) for each in times]
+    rows = [[row("a", 50, 100), row("b", us, 400, "gather", spread)] for us, spread in pairs]
+    return [run(each, day=day, **fields) for day, each in enumerate(rows, start=1)]
+
+
+def peer_run(day, **fields):
+    timings = {"auto": timing(100), "pyg-lib": timing(320)}
+    return run([Row(name="Sampling", op="sample_neighbors", route="cpu", timings=timings)], day=day, **fields)
+
+
 def slowed(results, name, factor):
     (found,) = [each for each in results.rows if each.name == name]
     found.timings["auto"] = timing(factor * found.timings["auto"].device_us)

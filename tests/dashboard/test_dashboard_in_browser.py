@@ -1,8 +1,21 @@
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
-from made_up_results import GPU, demo_run, full_run, row, run, slowed, steady_runs, study, with_markup_everywhere
+from made_up_results import (
+    GPU,
+    demo_run,
+    full_run,
+    peer_run,
+    row,
+    run,
+    runs_with,
+    slowed,
+    steady_runs,
+    study,
+    with_markup_everywhere,
+)
 from typer.testing import CliRunner
 
 from tkernels.cli import build_app
@@ -105,7 +118,7 @@ def test_names_stay_text_in_the_charts_too(opened):
     assert page.locator("h1").inner_text() == markup
     assert page.locator("img, .chart a").count() == 0
     assert f"cat case 0{markup}" in page.locator(".comparison th").all_text_contents()
-    assert f"cat{markup}" in page.locator("#device-1-history .legendtext").all_text_contents()
+    assert f"cat{markup}" in page.locator("#device-1-history .narrow h3").all_text_contents()
 
 
 def compared(page):
@@ -117,14 +130,84 @@ def test_a_planted_regression_is_found_from_the_first_screen(opened):
     first, second, third = steady_runs(3)
     page = opened(first, second, slowed(third, "cat case 1", 2), demo_run(4))
     page.locator(".overview:visible").get_by_role("link", name="cat case 1").click()
-    (finding,) = page.locator(".slowdowns li").all()
+    (finding,) = page.locator("#device-1-history .slowdowns li").all()
     assert finding.bounding_box()["y"] < 300
-    assert re.match(r"cat case 1 got slower: .*c0ffee2.*c0ffee3.*\+100%", finding.inner_text())
+    assert re.match(r"cat case 1 \(cat\) is 100% slower.*c0ffee2.*c0ffee3", finding.inner_text())
     chart = page.locator("[data-when=workload]:visible .chart")
     chart.locator(".point").first.wait_for(state="attached")
     before, same, after = chart.evaluate("chart => chart.data[0].y")
     assert 2 * before == 2 * same == after
     assert re.fullmatch(r"cat case 1 auto, device .* \+100.0% .* SLOWER", compared(page)[0])
+
+
+@pytest.mark.parametrize("width", [1280, 375])
+@pytest.mark.parametrize(
+    ("times", "finding"),
+    [
+        ([100, 100, 161, 161, 161], r"b \(gather\) is 61% slower.*went.*c0ffee2.*c0ffee3"),
+        ([100 * 1.025**step for step in range(10)], r"b \(gather\) is 25% slower.*drifted.*c0ffee1\).*c0ffee10"),
+    ],
+    ids=["step", "drift"],
+)
+def test_a_slowdown_stays_on_the_first_screen(opened, times, finding, width):
+    page = opened(*runs_with(times), width=width)
+    warning = page.locator(".overview .slowdowns")
+    assert re.match(finding, warning.inner_text())
+    assert warning.bounding_box()["y"] + warning.bounding_box()["height"] < 500
+    assert "No regression" not in page.locator("#device-1-history").inner_text()
+    assert compared(page)[0].endswith("SLOWER")
+
+
+def test_noise_is_a_tie_wherever_it_shows(opened):
+    page = opened(run([row(f"step {at}", 100, 104, spread=160) for at in range(4)], device="CPU"))
+    assert page.locator(".tally").inner_text().split() == ["Wins", "0", "Ties", "4", "Losses", "0"]
+    assert page.locator(".win").count() == 0
+
+
+@pytest.mark.parametrize("other", ["CPU (B)", GPU])
+def test_it_opens_on_a_benchmark_and_the_buttons_name_the_kind_of_run(opened, other):
+    demo = replace(demo_run(2), device=other, is_gpu=other == GPU)
+    page = opened(run([row("a", 10, 20)], device="CPU (A)"), demo)
+    assert page.locator(".masthead button").all_inner_texts() == ["CPU (A), benchmark", f"{other}, demo"]
+    assert page.locator("h1:visible").inner_text() == "CPU (A)"
+
+
+@pytest.mark.parametrize("runs", [1, 2])
+def test_a_link_to_what_the_page_lacks_says_so_and_the_links_still_work(opened, runs):
+    page = opened(*runs_with([100] * runs))
+    for name in ("op", "old", "workload", "section", "sort.rows"):
+        page.goto(f"{page.url.partition('#')[0]}#q=b&{name}=gone")
+        assert "gone" in page.get_by_role("alert").inner_text()
+        page.get_by_role("link", name="All measurements").click()
+        assert page.evaluate("scrollY") > 0
+        assert 0 <= page.locator("#device-1-rows").bounding_box()["y"] < 800
+        assert (page.get_by_role("alert").count(), "gone" in page.url, "q=b" in page.url) == (0, False, True)
+
+
+def test_each_of_many_ops_has_a_chart_under_its_name(opened):
+    ops = [f"op_{at}" for at in range(13)]
+    page = opened(*[run([row(op, 10, 10, op) for op in ops], day=day) for day in (1, 2)])
+    cards = page.locator("#device-1-history .narrow .card").all()
+    assert [(card.locator("h3").inner_text(), card.locator(".point").count()) for card in cards] == [
+        (op, 2) for op in ops
+    ]
+
+
+def test_a_studys_chosen_trial_is_marked(opened):
+    found = study()
+    page = opened(run(studies=[replace(found, best_config=found.trials[2].config)]))
+    assert "chosen" in page.locator(".study .legendtext").all_text_contents()
+    assert page.locator(".study .chart").evaluate("chart => chart.data.at(-1).x") == [3]
+
+
+@pytest.mark.parametrize("day", [1, 3])
+def test_sampling_shows_its_figure_against_pyg_lib_and_its_route(opened, day):
+    benchmark = run([row("Sampling", 100, 500, "sample_neighbors", route="cpu")], "CPU", day=2)
+    page = opened(benchmark, peer_run(day, device="CPU"))
+    assert re.search(r"(?s)5.00.*of 1 workload.*Against pyg-lib: 3.20", page.locator(".totals:visible").inner_text())
+    bar = page.locator("#device-1-speedups .line", has_text="against pyg-lib").inner_text()
+    assert re.search(r"(?s)route cpu.*3.20.*100\sµs\s+320\sµs", bar)
+    assert page.locator(f"{ROWS} td:last-child").all_inner_texts() == ["cpu", "cpu"]
 
 
 def test_any_two_runs_compare_as_the_command_compares_them(opened, tmp_path):

@@ -10,8 +10,10 @@ from made_up_results import (
     GPU,
     demo_run,
     full_run,
+    peer_run,
     row,
     run,
+    runs_with,
     slowed,
     steady_runs,
     study,
@@ -22,6 +24,7 @@ from typer.testing import CliRunner
 
 from tkernels.cli import build_app
 from tkernels.perf import units
+from tkernels.perf.comparison import compare_runs
 from tkernels.perf.dashboard import figures, history, write_dashboard
 from tkernels.perf.dashboard.views import views_of
 from tkernels.perf.results import Row
@@ -95,6 +98,37 @@ def test_a_loss_in_wall_time_alone_is_on_the_first_screen(page_of):
     assert f"0.25{TIMES} 0 wins, 0 ties, 1 loss" in page_of(run([small])).texts[0]["overview"]
 
 
+@pytest.mark.parametrize("device", [GPU, "CPU"])
+@pytest.mark.parametrize(
+    ("ours", "theirs", "spread"),
+    [(100, 104, 0), (100, 104, 80), (100, 150, 1), (150, 100, 1), (150, 100, 30), (2, 3, 0)],
+)
+def test_wins_and_losses_follow_the_rule_of_regressions(device, ours, theirs, spread):
+    old, new = (run([row("a", us, theirs, spread=spread)], device) for us in (theirs, ours))
+    expected = {"faster": "win", "same": "tie", "slower": "loss"}[compare_runs(old, new)[0].verdict]
+    score = figures.score(new.rows, figures.clock_of(new))
+    assert (score.verdicts, score.mean.verdict) == ({expected: 1}, expected)
+
+
+def test_a_call_that_waits_is_marked_and_judged_as_wall_time(page_of):
+    waiting = row("a", 100, 105)
+    waiting.timings["auto"] = replace(timing(100), head_started_us=20)
+    text = page_of(run([waiting])).texts[0]
+    assert "in wall time for 1 that wait for the GPU Wins 0 Ties 1" in text["overview"]
+    assert "a waits: wall time" in text["speedups"]
+
+
+def test_a_newer_kind_of_run_has_its_own_slowdowns(page_of):
+    quick = [replace(each, notes=["A quick run"]) for each in runs_with([1, 100, 200, 200])[1:]]
+    benchmark, lesser = page_of(*runs_with([100]), *quick).texts
+    assert ("slower" in benchmark["overview"], "is 100% slower" in lesser["overview"]) == (False, True)
+
+
+def test_a_peer_run_alone_shows_its_figures(page_of):
+    (text,) = page_of(peer_run(1, device="CPU")).texts
+    assert f"Against pyg-lib: 3.20{TIMES} 1 win" in text["overview"]
+
+
 def test_a_loss_is_as_long_a_bar_as_the_same_win():
     axis = figures.RatioAxis([0.25, 16])
     assert axis.percent(1) - axis.percent(0.25) == pytest.approx(axis.percent(4) - axis.percent(1), abs=0.02)
@@ -128,12 +162,12 @@ def test_history_names_the_workload_that_slowed_with_both_times_and_both_commits
     times = {1: 100, 2: 101, 3: 202}
     runs = [run([row("a", 50, 100), row("b", us, 400)], day=day) for day, us in times.items()]
     page = page_of(*runs)
-    assert "1 workload got slower : b" in page.texts[0]["overview"]
-    assert "b got slower: 101 µs in run 2 (c0ffee2), 202 µs in run 3 (c0ffee3)." in page.texts[0]["history"]
-    assert "b 202 µs +100%, slower 101 µs 100 µs" in page.texts[0]["history"]
+    finding = "b ( cat ) is 102% slower , at 202 µs. It went from 101 µs in run 2 (c0ffee2) to 202 µs in run 3"
+    assert all(finding in page.texts[0][section] for section in ("overview", "history"))
+    assert "b 202 µs +102%, slower 101 µs 100 µs" in page.texts[0]["history"]
     assert page.charts[0]["history"][1]["data"][0]["y"] == [100, 101, 202]
     recovered = page_of(*runs, run([row("b", 100, 400)], day=4))
-    assert "got slower" not in recovered.texts[0]["overview"]
+    assert "slower" not in recovered.texts[0]["overview"]
 
 
 @pytest.mark.parametrize("position", [0, 1])
@@ -149,10 +183,9 @@ def test_an_unlike_run_hides_no_slowdown_and_the_page_says_what_it_left_out(page
         odd.rows = [Row(name=r.name, op=r.op, failure="it hung") if r.name == "cat case 0" else r for r in odd.rows]
     page = page_of(*runs[:2], slowed(runs[2], "cat case 0", 4))
     text = page.texts[0]["history"]
-    assert re.findall(r"(\w+ case \d) got slower", text) == ["cat case 0"]
-    assert "That is +300%" in text
+    assert re.findall(r"(\w+ case \d) \( \w+ \) is (\d+)% slower", text) == [("cat case 0", "300")]
     assert ("failed" if unlike == "failed" else f"other work: run {day} (c0ffee{day}, {unlike})") in text
-    means = {trace["name"]: trace["y"] for trace in page.charts[0]["history"][-1]["data"]}
+    means = {chart["data"][0]["name"]: chart["data"][0]["y"] for chart in page.charts[0]["history"]}
     assert means["cat"][-2] / means["cat"][-1] == pytest.approx(4 ** (1 / 3))
     assert len(set(means["reindex"])) == 1
 
@@ -171,7 +204,8 @@ def test_a_part_of_the_benchmark_changes_no_headline_but_its_slowdowns_show(page
     assert re.search("2 partial run .* c0ffee2 2 0 \N{EN DASH} \N{EN DASH}", both.texts[0]["history"])
     assert "Geometric mean of 2 workloads" in both.texts[1]["overview"]
     runs = [full, slowed(part, "reindex case 1", 2), slowed(later, "reindex case 1", 2)]
-    assert all("got slower : reindex case 1" in page_of(*runs[:count]).texts[0]["overview"] for count in (2, 3))
+    finding = "reindex case 1 ( reindex ) is 100% slower"
+    assert all(finding in page_of(*runs[:count]).texts[0]["overview"] for count in (2, 3))
 
 
 def test_the_page_opens_on_the_benchmark_and_a_newer_demo_has_a_view_of_its_own():

@@ -9,6 +9,7 @@ import sys
 import time
 import tomllib
 import zipfile
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -143,6 +144,11 @@ def test_it_collects_everything_and_resumes(tmp_path):
     assert {row.group for row in tuned.rows} == {"workload", "sweep"}
     assert not any(row.bound for row in tuned.rows)
     assert len(tables.read_table(*tables.table_paths(out))) == 2
+    if find_spec("plotly"):
+        from tkernels.cli.report import report
+
+        report([out], tmp_path / "page.html")
+        assert (tmp_path / "page.html").read_text(encoding="utf-8").count('<details class="study"') == 2
 
     again = make_gpu(out, "--op gather_nd --budget 2", ["plotly"], tmp_path)
     assert "Tests: passed earlier." in again.stdout

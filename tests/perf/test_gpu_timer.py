@@ -8,8 +8,8 @@ import torch
 
 from tkernels.autotune.measuring.timing import verdict_of
 from tkernels.core import timers, torch_internals
-from tkernels.perf.comparison import compare_rows
-from tkernels.perf.results import AUTO, TORCH, Row, Timing
+from tkernels.perf.comparison import compare_runs
+from tkernels.perf.results import AUTO, TORCH, Results, Row, Timing
 
 
 class Machine:
@@ -88,7 +88,8 @@ def test_the_tuner_prefers_the_config_that_is_done_first(machine):
 
 def test_a_wall_time_is_not_compared_with_an_earlier_device_time(machine):
     old, new = (row_of(machine, machine.call(), machine.call(waits_after=at)) for at in (None, 1))
-    assert [(change.figure.clock, change.verdict) for change in compare_rows(old, new, True)] == [("wall", "same")]
+    runs = [Results(device="GPU", is_gpu=True, versions={}, commit=None, date="", rows=[row]) for row in (old, new)]
+    assert [(change.figure.clock, change.verdict) for change in compare_runs(*runs)] == [("wall", "same")]
 
 
 @pytest.mark.gpu

@@ -7,16 +7,16 @@ import typer
 
 from tkernels.cli.common import console
 from tkernels.perf.dashboard import write_dashboard
-from tkernels.perf.reading import read_results
+from tkernels.perf.reading import read_all
 
 
 def report(
-    results: Annotated[list[Path], typer.Argument(help="Results files, from `tkernels bench` or `tkernels demo`.")],
+    results: Annotated[list[Path], typer.Argument(help="Results files, or folders of them.")],
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("dashboard.html"),
 ) -> None:
     """Write the dashboard: one page that needs no network, with each device's newest run and its history."""
     # `--out *.json` is an easy slip, and would replace a run.
     if out.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"--out must name an .html file, not {out}")
-    write_dashboard([read_results(path) for path in results], out)
+    write_dashboard(read_all(results), out)
     console.print(f"Wrote {out}", soft_wrap=True)

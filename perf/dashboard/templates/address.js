@@ -3,11 +3,15 @@
 const articles = all("article");
 const readAddress = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 const shownArticle = () => articles.find((article) => !article.hidden);
+const sectionNamed = (name) => all("section", shownArticle()).find((section) => section.dataset.section === name);
+
+// The address's choices that this page can meet. Only those are handed on to the next address.
+let met = {};
 
 // Another view has its own runs and ops, so it starts with no choice made. An empty choice is left out.
 function addressWith(changes) {
   const view = shownArticle().dataset.view;
-  const kept = (changes.view ?? view) === view ? readAddress() : {};
+  const kept = (changes.view ?? view) === view ? met : {};
   const choices = Object.entries({ ...kept, view, ...changes });
   return `#${new URLSearchParams(choices.filter(([, value]) => value))}`;
 }
@@ -32,13 +36,18 @@ function render() {
   for (const control of [...all(".masthead [data-state]"), ...all("[data-state]", article)]) {
     shown[control.dataset.state] = setControl(control, wanted[control.dataset.state]);
   }
-  const absent = Object.keys(shown).filter((name) => name in wanted && wanted[name] !== shown[name]);
+  for (const table of all("table[data-table]", article)) {
+    const name = `sort.${table.dataset.table}`;
+    shown[name] = sortTable(table, wanted[name] ?? "");
+  }
+  shown.section = sectionNamed(wanted.section)?.dataset.section;
+  const absent = Object.keys(wanted).filter((name) => wanted[name] && wanted[name] !== shown[name]);
+  met = Object.fromEntries(Object.entries(wanted).filter(([name]) => !absent.includes(name)));
   const notice = document.getElementById("absent");
   notice.hidden = !absent.length;
   notice.textContent = `The link asks for ${absent.map((name) => `“${wanted[name]}”`).join(" and ")}, which this page does not hold.`;
 
   for (const panel of all("[data-when]", article)) panel.hidden = shown[panel.dataset.when] !== panel.dataset.is;
-  for (const table of all("table[data-table]", article)) sortTable(table, wanted[`sort.${table.dataset.table}`] ?? "");
   all(".filters", article).forEach(filterRows);
   all(".comparison", article).forEach(showComparison);
   for (const link of all("a[data-go]", article)) link.href = addressWith(JSON.parse(link.dataset.go));
@@ -46,7 +55,7 @@ function render() {
 
 function scrollToSection() {
   if (!document.getElementById("absent").hidden) return scrollTo(0, 0);
-  const section = all("section", shownArticle()).find((each) => each.dataset.section === readAddress().section);
+  const section = sectionNamed(met.section);
   if (!section) return;
   section.tabIndex = -1;
   section.focus({ preventScroll: true });

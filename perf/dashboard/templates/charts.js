@@ -9,12 +9,12 @@ function themed(layout) {
     ...own, title: { ...own.title, standoff: 8, font: { size: 12 } },
   });
   return {
+    showlegend: true,
     ...layout,
     font: { family: cssValue("font-family"), size: 12, color: cssValue("--muted") },
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
     margin: { l: 8, r: 16, t: 8, b: 8 },
-    showlegend: true,
     legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom" },
     hovermode: "closest",
     xaxis: axis(layout.xaxis),

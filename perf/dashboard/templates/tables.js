@@ -3,6 +3,7 @@
 const unsorted = new Map(all("table[data-table]").map((table) => [table, [...table.tBodies[0].rows]]));
 
 // `order` is a heading's text, after a minus sign for a descending order. Any other value restores the first order.
+// Returns the order that the table now has.
 function sortTable(table, order) {
   const sign = order.startsWith("-") ? -1 : 1;
   const headings = all("thead th", table);
@@ -17,6 +18,7 @@ function sortTable(table, order) {
   const rows = [...unsorted.get(table)];
   if (chosen) rows.sort((a, b) => compare(a.cells[chosen.cellIndex], b.cells[chosen.cellIndex]));
   if (rows.some((row, at) => row !== table.tBodies[0].rows[at])) table.tBodies[0].append(...rows);
+  return chosen ? order : "";
 }
 
 function filterRows(filters) {
