@@ -82,7 +82,9 @@ def check_buffers(value_buffer: Shaped | None, index_buffer: Shaped | None) -> N
     merge(*lengths, ValueError, lambda: f"value_buffer and index_buffer must have one length, but have {lengths}")
 
 
-def checked_edge_count(x: Shaped, neighbors: PerEdgeType, count: PerEdgeType) -> int:
+def reindex_padded(
+    x: Shaped, neighbors: PerEdgeType, count: PerEdgeType
+) -> tuple[TensorMeta, TensorMeta, TensorMeta, TensorMeta]:
     require_index("x", x)
     require_rank("x", x, 1)
     neighbor_lists = _vectors("neighbors", neighbors)
@@ -91,15 +93,7 @@ def checked_edge_count(x: Shaped, neighbors: PerEdgeType, count: PerEdgeType) ->
             raise TypeError(f"neighbors must have the dtype of x, {x.dtype}, not {ids.dtype}")
     _check_count_lengths(x.shape[0], _vectors("count", count), len(neighbor_lists))
     edges = total([ids.shape[0] for ids in neighbor_lists])
-    _require_within_limit(total([x.shape[0], edges]))
-    return edges
-
-
-def reindex_padded(
-    x: Shaped, neighbors: PerEdgeType, count: PerEdgeType
-) -> tuple[TensorMeta, TensorMeta, TensorMeta, TensorMeta]:
-    edges = checked_edge_count(x, neighbors, count)
-    capacity = total([x.shape[0], edges])
+    _require_within_limit(capacity := total([x.shape[0], edges]))
     per_edge = TensorMeta((edges,), x.dtype)
     return per_edge, per_edge, TensorMeta((capacity,), x.dtype), TensorMeta((), x.dtype)
 
@@ -117,11 +111,7 @@ def reindex(
     return src, dst, TensorMeta((UNKNOWN,), x.dtype)
 
 
-def check_ids(ids: Shaped) -> None:
+def factorize(ids: Shaped) -> tuple[TensorMeta, TensorMeta]:
     require_index("ids", ids)
     _require_within_limit(product(ids.shape))
-
-
-def factorize(ids: Shaped) -> tuple[TensorMeta, TensorMeta]:
-    check_ids(ids)
     return TensorMeta(ids.shape, ids.dtype), TensorMeta((UNKNOWN,), ids.dtype)

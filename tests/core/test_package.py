@@ -20,9 +20,11 @@ EVERY_OP = """
 from tkernels.core import keys
 from tkernels.core.op import registry
 from tkernels.testing import assert_same
+from tkernels.testing.function_check import ways_to_call
 for op in registry.values():
     args = op.inputs(keys.shrink(op.examples[0], 2**11), torch.device("cpu"), 0)
-    assert_same(op.apply(*args), op.reference(*args))
+    call = next(way for way in ways_to_call(op) if not way.is_override)
+    assert_same(call(*args), op.reference(*args))
 """
 
 

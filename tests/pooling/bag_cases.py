@@ -43,6 +43,6 @@ def cat_by_loop(tables, indices, *, offsets, reduce="sum"):
     return torch.cat([by_loop(*bags, reduce) for bags in zip(tables, indices, offsets, strict=True)], 1)
 
 
-def with_gradients(result, *leaves):
+def joined_to_graphs(result, *leaves):
     weights = (torch.arange(result.numel(), device=result.device) % 7 - 2).view(result.shape).to(result.dtype)
     return result, *torch.autograd.grad(result, leaves, weights)

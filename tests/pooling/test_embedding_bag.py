@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from bag_cases import LONG, REDUCTIONS, ROWS, SHORT, drawn, with_gradients
+from bag_cases import LONG, REDUCTIONS, ROWS, SHORT, drawn, joined_to_graphs
 from torch import tensor as T
 
 import tkernels as tk
@@ -19,7 +19,7 @@ def outcome(function, index, table, *args, **options):
     if options.get("per_sample_weights") is not None:
         leaves.append(options["per_sample_weights"].detach().requires_grad_())
         options["per_sample_weights"] = leaves[-1]
-    result, *grads = with_gradients(function(index, table, *args, **options), *leaves)
+    result, *grads = joined_to_graphs(function(index, table, *args, **options), *leaves)
     return result, table.detach(), [grad.is_sparse for grad in grads], [grad.to_dense() for grad in grads]
 
 
@@ -115,13 +115,13 @@ def test_enable_serves_the_module(mode, padding_idx, device, kernels):
     index[3] = ROWS - 2
     options = {"mode": mode, "padding_idx": padding_idx, "include_last_offset": mode == "mean"}
     module = torch.nn.EmbeddingBag.from_pretrained(table, freeze=False, **options)
-    expected = with_gradients(module(index, offsets), module.weight)
+    expected = joined_to_graphs(module(index, offsets), module.weight)
     with kernels() as launched, tk.enabled() as summary:
         result = module(index, offsets)
         assert_same(module.requires_grad_(False)(index, offsets), expected[0])
     assert launched == ["_bag_kernel"] * 2
     assert summary.served == {"_embedding_bag": 1, "_embedding_bag_forward_only": 1}
-    torch.testing.assert_close(with_gradients(result, module.weight.requires_grad_()), expected)
+    torch.testing.assert_close(joined_to_graphs(result, module.weight.requires_grad_()), expected)
 
 
 def test_enable_gives_the_weights_their_gradient(device, kernels):

@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from bag_cases import ROWS, WIDTH, drawn, with_gradients
+from bag_cases import ROWS, WIDTH, drawn, joined_to_graphs
 from torch import tensor as T
 
 import tkernels as tk
@@ -76,9 +76,9 @@ def test_every_run_gives_the_same_bits(device, kernels):
 def test_index_select_along_any_dim(dim, device, kernels):
     x, index = torch.ones(4, 4, 4, device=device, requires_grad=True), T([3, 0, 3], device=device)
     with kernels() as launched:
-        actual = with_gradients(tk.index_select(x, dim, index), x)
+        actual = joined_to_graphs(tk.index_select(x, dim, index), x)
     assert launched[-1] == "_bag_kernel"
-    assert_same(actual, with_gradients(x.index_select(dim, index), x))
+    assert_same(actual, joined_to_graphs(x.index_select(dim, index), x))
     assert actual[1].is_contiguous()
 
 
@@ -86,11 +86,11 @@ def test_index_select_along_any_dim(dim, device, kernels):
 def test_embedding_and_its_dense_backward_under_enable(options, device, kernels):
     table, index, _ = drawn([120], device)
     args = (index.view(4, 30), table.requires_grad_())
-    expected = with_gradients(F.embedding(*args, **options), table)
+    expected = joined_to_graphs(F.embedding(*args, **options), table)
     with kernels(), tk.enabled() as summary, torch.autograd.set_multithreading_enabled(False):
-        assert_same(with_gradients(F.embedding(*args, **options), table), expected, 1e-6)
+        assert_same(joined_to_graphs(F.embedding(*args, **options), table), expected, 1e-6)
         assert summary.served == {"index_select": 1, "embedding_dense_backward": 1}
-        assert_same(with_gradients(tk.embedding(*args, **options), table), expected, 1e-6)
+        assert_same(joined_to_graphs(tk.embedding(*args, **options), table), expected, 1e-6)
 
 
 def backward_launches(gpu, function):

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from bag_cases import LONG, REDUCTIONS, ROWS, SHORT, WIDTH, by_loop, drawn, with_gradients
+from bag_cases import LONG, REDUCTIONS, ROWS, SHORT, WIDTH, by_loop, drawn, joined_to_graphs
 from torch import tensor as T
 
 import tkernels as tk
@@ -24,8 +24,8 @@ def test_values_and_gradients(lengths, margin, reduce, route):
     table, index, offsets = drawn(lengths, route.device, margin=margin)
     table.requires_grad_()
     with route():
-        actual = with_gradients(tk.gather_reduce(table, index, offsets, reduce), table)
-    expected = with_gradients(by_loop(table, index, offsets, reduce), table)
+        actual = joined_to_graphs(tk.gather_reduce(table, index, offsets, reduce), table)
+    expected = joined_to_graphs(by_loop(table, index, offsets, reduce), table)
     assert_same(actual[0], expected[0])
     assert_same(actual[1], expected[1], 1e-5 if reduce == "mean" else 0)
 
@@ -37,8 +37,8 @@ def test_weights_and_their_gradient(margin, route):
     weights[:margin] = torch.nan
     leaves = table.requires_grad_(), weights.requires_grad_()
     with route():
-        actual = with_gradients(tk.gather_reduce(table, index, offsets, weights=weights), *leaves)
-    assert_same(actual, with_gradients(by_loop(table, index, offsets, weights=weights), *leaves))
+        actual = joined_to_graphs(tk.gather_reduce(table, index, offsets, weights=weights), *leaves)
+    assert_same(actual, joined_to_graphs(by_loop(table, index, offsets, weights=weights), *leaves))
 
 
 def test_strided_lists(route):
@@ -46,8 +46,8 @@ def test_strided_lists(route):
     lists = [laid_out(each, "stepped") for each in (index, offsets, index - 4.0)]
     leaves = table.requires_grad_(), lists[2].requires_grad_()
     with route():
-        actual = with_gradients(tk.gather_reduce(table, *lists[:2], weights=lists[2]), *leaves)
-    assert_same(actual, with_gradients(by_loop(table, index, offsets, weights=lists[2]), *leaves))
+        actual = joined_to_graphs(tk.gather_reduce(table, *lists[:2], weights=lists[2]), *leaves)
+    assert_same(actual, joined_to_graphs(by_loop(table, index, offsets, weights=lists[2]), *leaves))
 
 
 def laid_out(tensor, kind):
@@ -129,7 +129,7 @@ def test_empty_arguments(rows, bags, width, reduce, route):
         torch.zeros(bags + 1).long().to(route.device),
     )
     with route(must_launch=False):
-        actual = with_gradients(tk.gather_reduce(table, index, offsets, reduce), table)
+        actual = joined_to_graphs(tk.gather_reduce(table, index, offsets, reduce), table)
     assert_same(actual, (torch.zeros(bags, width), torch.zeros(rows, width)))
 
 

@@ -60,13 +60,13 @@ def test_the_override_refuses_them_where_torchs_backward_would_follow():
         torch.nn.functional.embedding_bag(INDEX, table, T([0, 1, 2]), mode="sum", include_last_offset=True)
 
 
-@pytest.mark.parametrize(("count", "trains", "launches"), [(8, False, 0), (2**15, False, 1), (2**15, True, 0)])
-def test_under_enable_a_bag_takes_one_launch_or_is_left_to_torch(count, trains, launches):
+@pytest.mark.parametrize(("count", "trains", "launches"), [(8, False, 0), (2**15, False, 2), (2**15, True, 0)])
+def test_under_enable_a_bag_takes_only_its_kernels_or_is_left_to_torch(count, trains, launches):
     module = torch.nn.EmbeddingBag(100, 16, mode="sum").requires_grad_(trains)
     args = torch.zeros(count, dtype=torch.int64), torch.arange(0, count, 4)
     with standin() as gpu, tk.enabled() as summary, profile(activities=[ProfilerActivity.CPU]) as profiled:
         module(*args)
-    assert (len(gpu.launches), summary.passed_on.total()) == (launches, 1 - launches)
+    assert (len(gpu.launches), summary.passed_on.total()) == (launches, 0 if launches else 1)
     assert not {"aten::searchsorted", "aten::where"} & {event.name for event in profiled.events()}
 
 

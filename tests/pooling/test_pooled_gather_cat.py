@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 import torch
-from bag_cases import LONG, REDUCTIONS, ROWS, SHORT, WIDTH, cat_by_loop, drawn, with_gradients
+from bag_cases import LONG, REDUCTIONS, ROWS, SHORT, WIDTH, cat_by_loop, drawn, joined_to_graphs
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -32,8 +32,8 @@ def test_values_and_gradients(reduce, sparse, route):
     tables, indices, offsets = features([*SHORT, 1], LONG, [0] * 7, device=route.device, widths=[8, 4, 12], margin=2)
     with route():
         result = tk.gather_cat(tables, indices, offsets=offsets, reduce=reduce, sparse=sparse)
-        result, *grads = with_gradients(result, *tables)
-    expected = with_gradients(cat_by_loop(tables, indices, offsets=offsets, reduce=reduce), *tables)
+        result, *grads = joined_to_graphs(result, *tables)
+    expected = joined_to_graphs(cat_by_loop(tables, indices, offsets=offsets, reduce=reduce), *tables)
     assert [grad.is_sparse for grad in grads] == [sparse] * 3
     assert_same((result, *[grad.to_dense() for grad in grads]), expected, 1e-4 if reduce == "mean" else 0)
 
@@ -42,10 +42,10 @@ def test_tables_may_differ_in_dtype_and_be_empty(device, kernels):
     dtypes = [torch.bfloat16, torch.float32, torch.float32, torch.bfloat16]
     tables, indices, offsets = features(*[SHORT] * 4, device=device, widths=[3, 0, 8, 2], dtypes=dtypes)
     indices[2] = indices[2].int()
-    expected = with_gradients(cat_by_loop(tables, indices, offsets=offsets), *tables)
+    expected = joined_to_graphs(cat_by_loop(tables, indices, offsets=offsets), *tables)
     for route in (kernels if device.type == "cuda" else simulate, lambda: tk.backend("auto")):
         with route():
-            assert_same(with_gradients(tk.gather_cat(tables, indices, offsets=offsets), *tables), expected)
+            assert_same(joined_to_graphs(tk.gather_cat(tables, indices, offsets=offsets), *tables), expected)
 
 
 @pytest.mark.parametrize(
@@ -106,8 +106,8 @@ def test_sparse_gradients_without_reading_the_offsets_on_the_host(reduce):
     """As on a GPU: under a mode, the backward may not look at values either."""
     tables, indices, offsets = features(SHORT, margin=2)
     with FlopCounterMode(display=False):
-        _, grad = with_gradients(tk.gather_cat(tables, indices, offsets=offsets, reduce=reduce, sparse=True), *tables)
-    _, expected = with_gradients(cat_by_loop(tables, indices, offsets=offsets, reduce=reduce), *tables)
+        _, grad = joined_to_graphs(tk.gather_cat(tables, indices, offsets=offsets, reduce=reduce, sparse=True), *tables)
+    _, expected = joined_to_graphs(cat_by_loop(tables, indices, offsets=offsets, reduce=reduce), *tables)
     torch.testing.assert_close(grad.to_dense(), expected)
     assert set(grad.coalesce().indices()[0].tolist()) == set(indices[0][2:-2].tolist())
 

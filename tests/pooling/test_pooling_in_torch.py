@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from bag_cases import SHORT, by_loop, drawn, with_gradients
+from bag_cases import SHORT, by_loop, drawn, joined_to_graphs
 from torch import tensor as T
 from torch.export import Dim, export
 from torch.utils.checkpoint import checkpoint
@@ -136,8 +136,8 @@ def test_a_checkpoint_may_recompute_outside_enable():
 def test_a_result_can_be_changed_in_place_and_autocast_changes_nothing(name, way):
     x = leaf(torch.float32)
     with ROUTES[way](), torch.autocast("cpu", torch.bfloat16):
-        actual = with_gradients(CALLS[name](x).mul_(2), x)
-    torch.testing.assert_close(actual, with_gradients(2 * CALLS[name](x), x))
+        actual = joined_to_graphs(CALLS[name](x).mul_(2), x)
+    torch.testing.assert_close(actual, joined_to_graphs(2 * CALLS[name](x), x))
 
 
 @pytest.mark.parametrize("name", ["gather_reduce", "pooled_gather_cat", "gather_backward"])
@@ -172,8 +172,8 @@ def batch(lengths):
 def check_against_eager(layer, traced):
     for args in (batch(SHORT), batch([4, 9, 0, 1])):
         with simulate() as simulation:
-            actual = with_gradients(traced(*args), args[2], *traced.parameters())
-        torch.testing.assert_close(actual, with_gradients(layer(*args), args[2], *layer.parameters()))
+            actual = joined_to_graphs(traced(*args), args[2], *traced.parameters())
+        torch.testing.assert_close(actual, joined_to_graphs(layer(*args), args[2], *layer.parameters()))
         assert len(simulation.launches) >= 7  # Three forward, and one backward for each of their four tables.
     with pytest.raises((ValueError, RuntimeError), match="overrun"):
         traced(args[0], args[1] * 2, args[2])
@@ -201,7 +201,7 @@ def test_compiled_embedding_bag_checks_its_offsets():
 @pytest.mark.parametrize("name", SPARSE)
 def test_sparse_gradients_survive_the_compiler(name):
     x = leaf(torch.float32)
-    actual = with_gradients(torch.compile(SPARSE[name], fullgraph=True, backend="aot_eager")(x), x)
-    expected = with_gradients(SPARSE[name](x), x)
+    actual = joined_to_graphs(torch.compile(SPARSE[name], fullgraph=True, backend="aot_eager")(x), x)
+    expected = joined_to_graphs(SPARSE[name](x), x)
     assert actual[1].is_sparse
     torch.testing.assert_close([each.to_dense() for each in actual], [each.to_dense() for each in expected])

@@ -6,7 +6,7 @@ from pyg_cases import describe, make_data, make_loader, read
 from torch.overrides import TorchFunctionMode
 
 import tkernels as tk
-from tkernels.ops.sampling import heterogeneous
+from tkernels.ops.sampling import heterogeneous, sampling_op
 from tkernels.ops.sampling import sample_neighbors as sampling
 
 pytestmark = pytest.mark.ecosystem
@@ -16,7 +16,7 @@ GRAPHS, CASES = read("graphs.jsonl"), read("batches.jsonl")
 
 def only_on_kernels(monkeypatch):
     """The torch route repairs a call that the kernels give up on, which would hide their fault."""
-    monkeypatch.setattr(sampling, "_on_torch", None)
+    monkeypatch.setattr(sampling_op.routes, "reference", None)
 
 
 @pytest.mark.parametrize(

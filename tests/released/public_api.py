@@ -1,4 +1,4 @@
-"""Prints the public functions, classes and flags of the tkernels that it imports. `public_api.json` is a release's."""
+"""Prints the public functions, classes and flags of the tkernels that it imports. Each release has a file of them."""
 
 import dataclasses
 import importlib
@@ -7,7 +7,18 @@ import json
 
 import typer
 
-MODULES = ("", ".shapes", ".shapes.infermeta", ".paddle", ".onnx", ".popart", ".autotune", ".testing")
+MODULES = (
+    "",
+    ".shapes",
+    ".shapes.infermeta",
+    ".paddle",
+    ".onnx",
+    ".popart",
+    ".autotune",
+    ".testing",
+    ".language",
+    ".distributed",
+)
 
 
 def parameters_of(function):
@@ -18,15 +29,15 @@ def parameters_of(function):
     return list(map(describe, inspect.signature(function).parameters.values()))
 
 
-def public_api():
+def public_api(modules=MODULES):
     from tkernels.cli import build_app
 
     api = {}
-    for suffix in MODULES:
+    for suffix in modules:
         module = importlib.import_module(f"tkernels{suffix}")
         own = [name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         for name in getattr(module, "__all__", [name for name in own if name[0] != "_"]):
-            value = getattr(module, name)
+            value = getattr(getattr(module, name), "fn", getattr(module, name))  # Under `triton.jit`.
             has_parameters = callable(value) and not (isinstance(value, type) and issubclass(value, (Exception, str)))
             api[f"{module.__name__}.{name}"] = parameters_of(value) if has_parameters else []
             if isinstance(value, type):
@@ -39,5 +50,9 @@ def public_api():
 
 if __name__ == "__main__":
     print(
-        "{\n" + ",\n".join(f" {json.dumps(name)}: {json.dumps(value)}" for name, value in public_api().items()) + "\n}"
+        "{\n"
+        + ",\n".join(
+            f" {json.dumps(name)}: {json.dumps(value)}" for name, value in public_api((*MODULES, ".pyg")).items()
+        )
+        + "\n}"
     )

@@ -1,15 +1,17 @@
-"""A program that was written against the release 4f782ad keeps working."""
+"""A program that was written against any release keeps working."""
 
 import json
 import pickle
 from pathlib import Path
 
 import pytest
+import torch
 from public_api import public_api
 
 import tkernels as tk
+from tkernels.testing import assert_same
 
-RELEASED = json.loads(Path(__file__).with_name("public_api.json").read_text())
+HERE = Path(__file__).parent
 
 
 def breaks(released, current):
@@ -30,10 +32,16 @@ def breaks(released, current):
     )
 
 
-def test_every_released_name_and_parameter_is_still_there():
-    current = public_api()
-    assert RELEASED.keys() - current.keys() == set()
-    assert [f"{name}: {why}" for name in RELEASED for why in breaks(RELEASED[name], current[name])] == []
+@pytest.mark.parametrize(
+    ("release", "of_pyg"),
+    [("4f782ad", False), ("f111713", False), pytest.param("f111713", True, marks=pytest.mark.ecosystem)],
+)
+def test_every_released_name_and_parameter_is_still_there(release, of_pyg):
+    current = public_api([".pyg"]) if of_pyg else public_api()
+    stored = json.loads((HERE / f"public_api_{release}.json").read_text())
+    released = {name: value for name, value in stored.items() if name.startswith("tkernels.pyg") == of_pyg}
+    assert released.keys() - current.keys() == set()
+    assert [f"{name}: {why}" for name in released for why in breaks(released[name], current[name])] == []
 
 
 @pytest.mark.parametrize(
@@ -52,3 +60,11 @@ def test_a_break_is_noticed(current, why):
 def test_a_function_that_the_release_pickled_loads():
     assert pickle.loads(b"ctkernels.integration.compatible\ncat\n.") is tk.cat
     assert pickle.loads(b"ctkernels.integration.functional\ngather_nd\n.") is tk.gather_nd
+
+
+def test_what_the_second_release_pickled_loads():
+    functions, graph, sample = pickle.loads((HERE / "f111713" / "objects.pickle").read_bytes())
+    assert [name for name, function in functions.items() if function is not getattr(tk, name)] == []
+    assert isinstance(sample, tk.Sample)
+    again = tk.sample_neighbors(graph, sample.nodes[:2], [-1, -1], seed_time=torch.tensor([5, 2]))
+    assert_same(again[:4], sample[:4])

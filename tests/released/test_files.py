@@ -1,6 +1,7 @@
 """The files in `files/` were written by release 4f782ad, and must never be rewritten. Every time in them is made up.
 
-`released_kernel.py` is that release's example of a user's op.
+`released_kernel.py` is that release's example of a user's op. `f111713/` is that of the second release, whose results
+are some rows of its CPU benchmark.
 """
 
 import json
@@ -40,6 +41,7 @@ def holds(read, stored):
         (TABLE, lambda path: {"entries": [asdict(entry) for entry in tables.read_table(path)]}),
         ("shapes.json", lambda path: {"shapes": [asdict(usage) for usage in read_shapes(path)]}),
         ("results.json", lambda path: asdict(read_results(path))),
+        ("../f111713/results.json", lambda path: asdict(read_results(path))),
     ],
 )
 def test_a_file_opens_whole(name, read):
@@ -65,6 +67,17 @@ def test_a_measured_entry_stays_in_force(as_released, entry):
     with warnings.catch_warnings(action="error", category=lookup.TableWarning):
         choice = lookup.choose(registry[entry["op"]], entry["key"], MODEL, "sm_90")
     assert (choice.source, choice.config) == ("measured", entry["config"])
+
+
+def test_the_second_releases_entry_for_each_op_stays_in_force(tuning_dir, monkeypatch):
+    shutil.copytree(FILES.with_name("f111713"), tuning_dir, ignore=shutil.ignore_patterns("results.json"))
+    entries = json.loads((tuning_dir / TABLE).read_text())["entries"]
+    monkeypatch.setattr(lookup, "triton_version", lambda: entries[0]["triton"])
+    reload_tables()
+    choices = {each["op"]: lookup.choose(registry[each["op"]], each["key"], MODEL, "sm_90") for each in entries}
+    assert {name: (each.source, each.config) for name, each in choices.items()} == {
+        each["op"]: ("measured", each["config"]) for each in entries
+    }
 
 
 class MadeUpTimes:

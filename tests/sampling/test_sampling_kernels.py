@@ -26,7 +26,7 @@ FANOUTS = [[3, 2, 2], [64, 1], [70, 3], [2, 90], [-1, 2], [70, -1, -1], [2, 0, 2
 @pytest.fixture
 def no_torch_route(monkeypatch):
     """The torch route repairs a call that the kernels give up on, which would hide their fault."""
-    monkeypatch.setattr(sampling, "_on_torch", None)
+    monkeypatch.setattr(sampling_op.routes, "reference", None)
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_any_small_call(mode, sizes, fanouts, random_seed, device, kernels):
     has_edges = bool(sizes[1] and len(job.seeds) and fanouts and fanouts[0])
     with kernels(sizes[3], must_launch=has_edges), pytest.MonkeyPatch.context() as patch:
         if has_edges:
-            patch.setattr(sampling, "_on_torch", None)
+            patch.setattr(sampling_op.routes, "reference", None)
         assert job.run(fanouts, random_seed, device) == job.expected(fanouts, random_seed)
 
 
@@ -128,7 +128,7 @@ def test_one_hop_of_a_bipartite_graph(fanout, options, device, kernels, monkeypa
     assert hop("cpu") == expected
     counts, neighbors, edges = map(torch.tensor, expected)
     assert torch.equal(edge_index[:, edges], torch.stack([neighbors, job.seeds.repeat_interleave(counts)]))
-    monkeypatch.setattr(sampling, "_on_torch", None)
+    monkeypatch.setattr(sampling_op.routes, "reference", None)
     with kernels():
         assert hop(device) == expected
 
@@ -148,7 +148,7 @@ def test_more_than_2_to_the_32_edges(options, device, kernels):
         expected = tk.sample_neighbors(graph, seeds, random_seed=0, **options)
     assert (expected.edges > 2**31).sum() > 2
     with kernels(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sampling, "_on_torch", None)
+        patch.setattr(sampling_op.routes, "reference", None)
         assert as_lists(tk.sample_neighbors(graph, seeds, random_seed=0, **options)) == as_lists(expected)
 
 

@@ -1,6 +1,7 @@
 """`tkernels.op`."""
 
 from collections.abc import Callable, Iterable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -58,28 +59,25 @@ def op(
         rtol: The same, relatively.
         verify: `(result, *args)` raises if a result is wrong. It replaces the comparison with the reference.
         flops: `(*args)` to the count of floating-point operations, for an op that arithmetic limits.
-        cpu: `(*args)` to the result, faster than the reference, for CPU tensors on the `auto` backend.
+        cpu: `(*args)` to the result, faster than the reference, for CPU tensors on the `auto` backend. If the op has
+            outputs, it may return None to leave a call to the reference.
         fusable: Let `torch.compile` and other tracers see the reference, which Inductor can fuse, and not the kernel.
         name: The launcher's name by default.
         fits: `(config, key)` to whether the config is legal for such calls.
         unsupported: `(*args)` to the reason why the kernel cannot serve a valid call, or None.
         prefer_torch: `(key, bytes_moved)` to the reason why `auto` should leave an unmeasured call to torch, or None.
     """
-    fields = dict(locals())
+    fields = SimpleNamespace(**locals())
 
     def declare(launcher: Function) -> OpFunction:
-        declared = _registered(OpFunction(launcher, **fields))
+        declared = OpFunction(launcher, fields)
+        earlier, module = registry.get(declared.name), declared.__module__
+        if earlier is not None and (owner := earlier.__module__) != module:  # noqa: SIM102
+            if "__main__" not in (owner, module) or earlier.is_built_in:
+                raise ValueError(f"{owner} already declares an op named {declared.name}; pass another name=")
+        registry[declared.name] = declared
         if not (declared.is_built_in and name):  # Such a one stands behind functions with other parameters.
             declared.publish()
         return declared
 
     return declare
-
-
-def _registered(declared: OpFunction) -> OpFunction:
-    earlier, module = registry.get(declared.name), declared.__module__
-    if earlier is not None and (owner := earlier.__module__) != module:  # noqa: SIM102
-        if "__main__" not in (owner, module) or earlier.is_built_in:
-            raise ValueError(f"{owner} already declares an op named {declared.name}; pass another name=")
-    registry[declared.name] = declared
-    return declared

@@ -51,29 +51,23 @@ class Entries:
         schema = signature and schemas.schema_of(self._op, signature)
         if not schema or hasattr(torch.ops.tkernels, self._name):
             return None
-        library = torch.library.Library("tkernels", "FRAGMENT")
+        library, bind = torch.library.Library("tkernels", "FRAGMENT"), self._op.parameters.bind
         try:
-            self.default = self._define(library, self._name + schema, self._op.parameters.bind)
+            self.default = self._define(library, self._name + schema, bind)
         except RuntimeError:  # A name that torch's schema language reserves.
             return None
         self._library, self._signature, _owners[self._name] = library, signature, self
         if self._op.fusable:
-            name = f"{self._name}.decomposed"
+            name, reference = f"{self._name}.decomposed", partial(_bound, self._op.run_reference, bind)
             library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-            library.impl(
-                name, partial(_bound, self._op.run_reference, self._op.parameters.bind), "CompositeImplicitAutograd"
-            )
+            library.impl(name, reference, "CompositeImplicitAutograd")
             self.decomposed = getattr(torch.ops.tkernels, self._name).decomposed
         return self.default
 
     def _define(self, library: torch.library.Library, schema: str, bind: Callable[..., Any]) -> Any:
         op = self._op
-        implementation, in_torch = (
-            partial(_bound, lambda *args: op.dispatch(args), bind),
-            partial(_bound, op.run_reference, bind),
-        )
-        rule = partial(_bound, op.meta, bind)
-        overload = define(library, schema, implementation, rule, self._differentiate, in_torch)
+        run, in_torch = partial(_bound, lambda *args: op.dispatch(args), bind), partial(_bound, op.run_reference, bind)
+        overload = define(library, schema, run, partial(_bound, op.meta, bind), self._differentiate, in_torch)
         if (flops := op.flops) is not None:
             formula = partial(_bound, flops, lambda args, kwargs: _without_result(op, args, kwargs))
             torch_internals.count_flops_by(overload.overloadpacket, formula)

@@ -5,6 +5,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -33,8 +34,8 @@ class OpFunction(Op):
 
     function = public.function
 
-    def __init__(self, launcher: Function, **fields: Any) -> None:
-        super().__init__(launcher, **fields)
+    def __init__(self, launcher: Function, fields: SimpleNamespace) -> None:
+        super().__init__(launcher, fields)
         self.__name__ = self.__qualname__ = self.name
         self.__module__, self.__doc__ = launcher.__module__, launcher.__doc__
         self.__signature__ = self.parameters.signature

@@ -103,12 +103,6 @@ class TkernelsGradient(torch.autograd.Function):
         return None, *flat, *[None] * (count - len(flat))
 
 
-def with_gradient(result: Any, gradient: Gradient, args: Sequence[Any]) -> torch.Tensor:
-    """`joined_to_graph` for one tensor."""
-    joined: torch.Tensor = joined_to_graph(result, gradient, args) if needs_gradient(args) else result
-    return joined
-
-
 def joined_to_graph(result: Any, gradient: Gradient, args: Sequence[Any], written: Sequence[torch.Tensor] = ()) -> Any:
     """`result`, joined to the graph if any of `args` needs a gradient. So are the arguments that were `written`."""
     if not needs_gradient(args):

@@ -1,7 +1,8 @@
 """The one description of an op, from which dispatch, tuning, checks and benchmarks are derived."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, wraps
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import torch
@@ -34,67 +35,49 @@ class Declaration:
     Each function here takes a call as one tuple; see `Parameters`.
     """
 
-    def __init__(
-        self,
-        launcher: Function,
-        *,
-        reference: Function,
-        space: Space | Iterable[Any],
-        examples: Sequence[Example] = (),
-        meta: Function | None = None,
-        key: Callable[..., Key] | None = None,
-        inputs: Callable[[Key, torch.device, int], Sequence[Any]] | None = None,
-        bytes_moved: Callable[..., int] | None = None,
-        default: Config | Callable[[Key], Config] | None = None,
-        backward: Function | None = None,
-        setup_context: Function | None = None,
-        mutates: Sequence[str] = (),
-        tolerance: float | None = None,
-        atol: float | None = None,
-        rtol: float | None = None,
-        verify: Function | None = None,
-        flops: Callable[..., int] | None = None,
-        cpu: Function | None = None,
-        fusable: bool = False,
-        name: str | None = None,
-        fits: Callable[[Config, Key], bool] | None = None,
-        unsupported: Callable[..., str | None] | None = None,
-        prefer_torch: Callable[[Key, int], str | None] | None = None,
-    ) -> None:
-        self.name: str = name or launcher.__name__
-        self.parameters = parameters = Parameters(launcher)
+    def __init__(self, launcher: Function, fields: SimpleNamespace) -> None:
+        self.name: str = fields.name or launcher.__name__
+        self.parameters = Parameters(launcher)
         self.is_built_in = launcher.__module__.startswith("tkernels.ops.")
-        if not self.is_built_in:  # Ours compile only in `language.launch`. Others may launch a kernel in any way.
-            launcher, backward = mending(launcher), backward and mending(backward)
-        self.space, self.default, self.fits = space_of(space), default, fits
-        if default is not None and not callable(default) and default not in self.space:
-            raise ValueError(f"the default config {default} is not in {self.space}")
-        self.examples: tuple[Any, ...] = (examples,) if callable(examples) else tuple(examples)
-        self.mutated = self._positions_of([mutates] if isinstance(mutates, str) else mutates)
-        if setup_context is not None and backward is None:
+        self.backward, self.setup_context = fields.backward, fields.setup_context
+        if self.setup_context is not None and self.backward is None:
             raise ValueError(f"{self.name} has setup_context=, but no backward=")
-        self.backward, self.setup_context = backward, setup_context
-        self.fusable, self.prefer_torch, self.infers_meta = fusable, prefer_torch, meta is None
+        if not self.is_built_in:  # Ours compile only in `language.launch`. Others may launch a kernel in any way.
+            launcher, self.backward = mending(launcher), self.backward and mending(self.backward)
+        self.space, self.default, self.fits = space_of(fields.space), fields.default, fields.fits
+        if self.default is not None and not callable(self.default) and self.default not in self.space:
+            raise ValueError(f"the default config {self.default} is not in {self.space}")
+        self.examples: tuple[Any, ...] = (fields.examples,) if callable(fields.examples) else tuple(fields.examples)
+        self.mutated = self._positions_of([fields.mutates] if isinstance(fields.mutates, str) else fields.mutates)
+        self.fusable, self.prefer_torch, self.infers_meta = fields.fusable, fields.prefer_torch, fields.meta is None
 
-        by_position = parameters.by_position
+        by_position = self.parameters.by_position
         self.launcher: Function = by_position(launcher, leading=2)
-        self.reference: Function = self._without_mutated_results(by_position(reference))
-        self.cpu: Function | None = cpu and self._without_mutated_results(by_position(cpu))
-        self.verify: Function | None = by_position(verify, leading=1, needs_all=False)
-        self.meta: Function = by_position(meta, needs_all=False) or self._inferred_meta
-        self.key: Callable[..., Key] = by_position(key, needs_all=False) or self._inferred_key
-        self.bytes_moved: Callable[..., int] = by_position(bytes_moved, needs_all=False) or self._inferred_bytes
-        self.flops: Callable[..., int] | None = by_position(flops, needs_all=False)
-        self.unsupported: Callable[..., str | None] | None = by_position(unsupported, needs_all=False)
-        self._draw_inputs, self._infers_key = inputs, key is None
+        self.reference: Function = self._without_mutated_results(by_position(fields.reference))
+        self.cpu: Function | None = fields.cpu and self._without_mutated_results(by_position(fields.cpu))
+        self.verify: Function | None = by_position(fields.verify, leading=1, needs_all=False)
+        self.meta: Function = by_position(fields.meta, needs_all=False) or self._inferred_meta
+        self.key: Callable[..., Key] = by_position(fields.key, needs_all=False) or self._inferred_key
+        self.bytes_moved: Callable[..., int] = by_position(fields.bytes_moved, needs_all=False) or self._inferred_bytes
+        self.flops: Callable[..., int] | None = by_position(fields.flops, needs_all=False)
+        self.unsupported: Callable[..., str | None] | None = by_position(fields.unsupported, needs_all=False)
+        self._draw_inputs, self._infers_key = fields.inputs, fields.key is None
 
-        given = [each for each in (tolerance, atol, rtol) if each is not None]
+        given = [each for each in (fields.tolerance, fields.atol, fields.rtol) if each is not None]
         if not all(each >= 0 for each in given):
             raise ValueError(f"a tolerance of {self.name} is negative or NaN")
         self.tolerance = max(given, default=0.0)
-        self.atol, self.rtol = ((tolerance or 0.0) if each is None else each for each in (atol, rtol))
+        self.atol, self.rtol = (
+            (fields.tolerance or 0.0) if each is None else each for each in (fields.atol, fields.rtol)
+        )
         # A declaration with all of these has always meant every bit.
-        self._has_tolerances = bool(given) or None not in (meta, key, inputs, bytes_moved, default)
+        self._has_tolerances = bool(given) or None not in (
+            fields.meta,
+            fields.key,
+            fields.inputs,
+            fields.bytes_moved,
+            self.default,
+        )
 
     def _positions_of(self, names: Sequence[str]) -> tuple[int, ...]:
         for name in names:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tkernels.core.arguments import Declined, LeftToTorch, are_plain_on_cpu, tensors_in
+from tkernels.core.arguments import Declined, LeftToTorch, are_plain_on_cpu, map_tensors, tensors_in
 from tkernels.core.backends import check_backend
 from tkernels.core.context import CallContext, call_nested, current_context, observers
 from tkernels.core.devices import placement
@@ -62,6 +62,9 @@ class Routes:
         kernels: It raises `Declined` for a call that it does not take.
     """
 
+    meta: Callable[..., Any]
+    mutated: tuple[int, ...] = ()
+
     def __init__(self, name: str, *, reference: Any, cpu: Any = None, kernels: Any = None) -> None:
         self.name, self.reference, self.cpu, self._kernels = name, reference, cpu, kernels
 
@@ -106,24 +109,18 @@ class Routes:
         return not (placement.on_cpu and placement.on_cpu.is_gpu) and are_plain_on_cpu(tensors)
 
     def _run_cpu(self, args: Sequence[Any]) -> Any:
-        explains = current_context().explains
-        try:  # Only `cpu` knows whether it takes a call, so even one that is being explained runs it.
-            result = call_nested(self.cpu, *(self._spared(args) if explains else args))
+        if explains := current_context().explains:  # Only `cpu` knows whether it takes a call, so it runs on copies.
+            args = [map_tensors(torch.clone, [arg])[0] if at in self.mutated else arg for at, arg in enumerate(args)]
+        try:
+            result = call_nested(self.cpu, *args)
         except Exception as error:
             error.add_note(NOT_FOR_TORCH)
             raise
-        if result is None and self._has_outputs(args):
+        if result is None and (not self.mutated or self.meta(*args)):  # With no outputs, None is the result.
             return _LEFT_TO_TORCH
         if explains:
             raise Decided(Decision(self.name, "cpu", "the tensors are not on a GPU, and the op's cpu= takes the call"))
         return result
-
-    def _spared(self, args: Sequence[Any]) -> Sequence[Any]:
-        """With copies of those that are written."""
-        return args
-
-    def _has_outputs(self, args: Sequence[Any]) -> bool:
-        return True
 
 
 @hidden_from_dynamo

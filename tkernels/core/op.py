@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -11,14 +12,7 @@ import torch
 from tkernels.core import arguments, lookup
 from tkernels.core.arguments import Declined
 from tkernels.core.backends import check_backend
-from tkernels.core.context import (
-    CallContext,
-    context_with,
-    current_context,
-    enter_context,
-    leave_context,
-    observers,
-)
+from tkernels.core.context import CallContext, context_with, current_context, enter_context, leave_context, observers
 from tkernels.core.declaration import Declaration, Function
 from tkernels.core.devices import Device, device_of, why_no_device
 from tkernels.core.dispatch import Decided, Routes, blame_kernels
@@ -72,8 +66,8 @@ class SweepPoint(NamedTuple):
 class Op(Declaration, Routes, ABC):
     """The routes of an op, below autograd. `bridge.function` makes it a function."""
 
-    def __init__(self, launcher: Function, **fields: Any) -> None:
-        super().__init__(launcher, **fields)
+    def __init__(self, launcher: Function, fields: SimpleNamespace) -> None:
+        super().__init__(launcher, fields)
         self.functions: list[PublicFunction] = []
         self.sweep: list[SweepPoint] = []
         # What `auto` runs on a GPU in place of the kernels, and so what the tuner races them against.
@@ -95,14 +89,6 @@ class Op(Declaration, Routes, ABC):
         tensors = arguments.tensors_in(args)
         arguments.check_one_device(self.name, tensors)
         return tensors
-
-    def _spared(self, args: Sequence[Any]) -> Sequence[Any]:
-        return [
-            arguments.map_tensors(torch.clone, [arg])[0] if at in self.mutated else arg for at, arg in enumerate(args)
-        ]
-
-    def _has_outputs(self, args: Sequence[Any]) -> bool:
-        return not self.mutated or bool(listed(self.meta(*args)))
 
     def decline(self, args: Sequence[Any], reason: str) -> NoReturn:
         """Leave a call to torch without routing it. Observers still hear of it."""

@@ -9,7 +9,6 @@ import copy
 import hashlib
 import os
 import threading
-from collections import Counter
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
@@ -59,9 +58,8 @@ def _replacements() -> list[tuple[Any, str, Any, Any]]:
         original = getattr(owner, name)
 
         def either(*args: Any, **kwargs: Any) -> Any:
-            return (
-                mend(original, *args, **kwargs) if mended.depths[threading.get_ident()] else original(*args, **kwargs)
-            )
+            is_inside = threading.get_ident() in mended.threads
+            return mend(original, *args, **kwargs) if is_inside else original(*args, **kwargs)
 
         return owner, name, original, either
 
@@ -77,24 +75,19 @@ class _Mended:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.depths: Counter[int] = Counter()
+        self.threads: list[int] = []
 
     def __enter__(self) -> None:
         with self.lock:
-            if HAS_TRITON and not self.depths:
-                for owner, name, _, ours in _replacements():
-                    setattr(owner, name, ours)
-            self.depths[threading.get_ident()] += 1
+            for owner, name, _, ours in _replacements() if HAS_TRITON and not self.threads else ():
+                setattr(owner, name, ours)
+            self.threads.append(threading.get_ident())
 
     def __exit__(self, *error: object) -> None:
         with self.lock:
-            thread = threading.get_ident()
-            self.depths[thread] -= 1
-            if not self.depths[thread]:
-                del self.depths[thread]
-            if HAS_TRITON and not self.depths:
-                for owner, name, tritons, _ in _replacements():
-                    setattr(owner, name, tritons)
+            self.threads.remove(threading.get_ident())
+            for owner, name, tritons, _ in _replacements() if HAS_TRITON and not self.threads else ():
+                setattr(owner, name, tritons)
 
 
 mended = _Mended()

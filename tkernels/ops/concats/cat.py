@@ -9,13 +9,7 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge import (
-    computed_into,
-    current_backend,
-    in_dtype,
-    integer,
-    op,
-)
+from tkernels.bridge import computed_into, current_backend, in_dtype, integer, op
 from tkernels.core.keys import Key, bucket, dtype_named
 from tkernels.core.routing import LAUNCH_BOUND, LAUNCH_BOUND_BYTES
 from tkernels.core.space import Config

@@ -9,13 +9,8 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge import (
-    in_dtype,
-    needs_gradient,
-    op,
-    saveable,
-)
-from tkernels.bridge.gradients import Gradient, with_gradient
+from tkernels.bridge import in_dtype, needs_gradient, op, saveable
+from tkernels.bridge.gradients import Gradient, joined_to_graph
 from tkernels.core import torch_internals
 from tkernels.core.keys import Key, bucket
 from tkernels.core.space import Config
@@ -28,7 +23,7 @@ from tkernels.ops.concats import concat_kernel
 from tkernels.ops.concats.concat_kernel import Piece
 from tkernels.ops.gathers.gather_kernel import require_something_to_pick
 from tkernels.ops.gathers.index_select import index_select_op
-from tkernels.ops.key_parts import access_name, source_rows
+from tkernels.ops.key_parts import access_name, dense_rows, source_rows
 from tkernels.ops.pooling import gradients
 from tkernels.ops.pooling import pooled_gather_cat as pooled
 from tkernels.ops.pooling.gather_reduce import gather_reduce
@@ -138,17 +133,7 @@ _SPARSE_GRADIENT = Gradient(partial(_backward, of_table=gradients.as_sparse), _s
     backward=_backward,
     setup_context=_save_indices,
     fusable=True,
-    examples=[
-        {
-            "dtype": "float32",
-            "layout": "dense",
-            "access": "16B",
-            "pieces": 8,
-            "rows": 2**16,
-            "picks": 2**15,
-            "width": 32,
-        }
-    ],
+    examples=[{**dense_rows("float32"), "pieces": 8, "rows": 2**16, "picks": 2**15, "width": 32}],
 )
 def gather_cat_op(config: Config, out: Tensor, tables: Tensors, indices: Tensors) -> None:
     """`cat([t.index_select(0, i) for t, i in zip(tables, indices)], dim=1)` for 2-D tables, with no intermediates."""
@@ -218,7 +203,7 @@ def gather_cat(
         return _through_sparse_embeddings(tables, indices, offsets, reduce)
     with torch.no_grad():
         result = call(*args)
-    return with_gradient(result, _SPARSE_GRADIENT if offsets is None else pooled.SPARSE_GRADIENT, (*args, sparse))
+    return joined_to_graph(result, _SPARSE_GRADIENT if offsets is None else pooled.SPARSE_GRADIENT, (*args, sparse))
 
 
 gather_cat_op.sweep = sweeps.by_size(

@@ -8,12 +8,7 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge import (
-    Declined,
-    check_flags,
-    current_backend,
-    integer,
-)
+from tkernels.bridge import Declined, check_flags, current_backend, integer
 from tkernels.core.context import call_nested, current_context
 from tkernels.ops.gathers.index_select import index_select_op
 from tkernels.ops.pooling import gradients

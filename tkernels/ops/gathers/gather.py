@@ -7,12 +7,7 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge import (
-    check_flags,
-    computed_into,
-    integer,
-    op,
-)
+from tkernels.bridge import check_flags, computed_into, integer, op
 from tkernels.core import torch_internals
 from tkernels.core.keys import Key, bucket, dtype_name, dtype_named
 from tkernels.core.space import Config

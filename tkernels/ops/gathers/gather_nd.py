@@ -9,10 +9,7 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge import (
-    op,
-    saveable,
-)
+from tkernels.bridge import op, saveable
 from tkernels.core import torch_internals
 from tkernels.core.dtypes import as_signed, has_few_torch_ops
 from tkernels.core.keys import Key, bucket, dtype_name, dtype_named
@@ -20,7 +17,7 @@ from tkernels.core.space import Config
 from tkernels.ops import sweeps
 from tkernels.ops.gathers import gather_kernel
 from tkernels.ops.gathers.gather_kernel import Wrap, wrapped
-from tkernels.ops.key_parts import access_name, source_rows
+from tkernels.ops.key_parts import access_name, dense_rows, source_rows
 from tkernels.ops.random_inputs import Draw, size_in, width_in
 
 # The elements of a CPU result from which a flat index pays for making it.
@@ -60,11 +57,9 @@ def _on_cpu(input: Tensor, index: Tensor, batch_dims: int) -> Tensor | None:
     if batch_dims or not (is_large and rest and input.is_contiguous()) or has_few_torch_ops(input.dtype):
         return None
     tuples = index.reshape(-1, depth).clone().numpy()  # A tensor that NumPy has seen can never be resized.
-    slices = np.zeros(len(tuples), np.int64)
-    for picked, size in zip(tuples.T, sizes, strict=True):
-        if not -size <= picked.min() <= picked.max() < size:
-            return None
-        slices = slices * size + picked + (picked < 0) * size
+    if ((tuples < np.negative(sizes)) | (tuples >= np.array(sizes))).any():
+        return None
+    slices = np.ravel_multi_index(tuple(tuples.T), sizes, mode="wrap")
     result = input.flatten(0, depth - 1).index_select(0, torch.from_numpy(slices))
     return result if len(picks) == 1 else torch_internals.reshaped(result, (*picks, *rest))
 
@@ -131,17 +126,7 @@ def _backward(ctx: Any, grad: Tensor) -> Tensor:
     backward=_backward,
     setup_context=_save_index,
     fusable=True,
-    examples=[
-        {
-            "dtype": "bfloat16",
-            "layout": "dense",
-            "access": "16B",
-            "depth": 2,
-            "rows": 2**16,
-            "picks": 2**16,
-            "width": 256,
-        }
-    ],
+    examples=[{**dense_rows("bfloat16"), "depth": 2, "rows": 2**16, "picks": 2**16, "width": 256}],
 )
 def gather_nd(config: Config, out: Tensor, input: Tensor, index: Tensor, batch_dims: int = 0) -> None:
     """Slices of `input` chosen by the tuples in the last dimension of `index`. Negative indices wrap.

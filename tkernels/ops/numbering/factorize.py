@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge import (
-    op,
-)
+from tkernels.bridge import op
 from tkernels.core.keys import Key, bucket, dtype_name, dtype_named
 from tkernels.core.op import SweepPoint
 from tkernels.core.space import Config

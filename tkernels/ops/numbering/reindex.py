@@ -13,9 +13,7 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge import (
-    op,
-)
+from tkernels.bridge import op
 from tkernels.core import torch_internals
 from tkernels.core.arguments import check_one_device
 from tkernels.core.keys import Key, bucket, dtype_name, dtype_named

@@ -8,16 +8,8 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge import (
-    Declined,
-    LeftToTorch,
-    check_flags,
-    current_backend,
-    integer,
-    needs_gradient,
-    op,
-)
-from tkernels.bridge.gradients import Gradient, with_gradient
+from tkernels.bridge import Declined, LeftToTorch, check_flags, current_backend, integer, needs_gradient, op
+from tkernels.bridge.gradients import Gradient, joined_to_graph
 from tkernels.core import torch_internals
 from tkernels.core.arguments import tensors_in
 from tkernels.core.context import call_nested, current_context
@@ -271,7 +263,7 @@ class _Call(NamedTuple):
             call_nested(torch.embedding_renorm_, self.weight.detach(), rows, self.max_norm, self.norm_type)
         with torch.no_grad():
             result, winners, *_ = (*listed(route(*lookup)), None)
-        return with_gradient(result, _GRADIENT, (*lookup, winners, self.scale_grad_by_freq, self.sparse))
+        return joined_to_graph(result, _GRADIENT, (*lookup, winners, self.scale_grad_by_freq, self.sparse))
 
     def is_torchs_alone(self) -> bool:
         """Whether the call gets torch's autograd node on every route."""

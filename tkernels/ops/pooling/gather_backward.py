@@ -6,11 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels.bridge import (
-    needs_gradient,
-    op,
-    saveable,
-)
+from tkernels.bridge import needs_gradient, op, saveable
 from tkernels.bridge.gradients import Gradient
 from tkernels.core import torch_internals
 from tkernels.core.context import call_nested

@@ -7,10 +7,7 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge import (
-    op,
-    saveable,
-)
+from tkernels.bridge import op, saveable
 from tkernels.core.keys import Key, dtype_named
 from tkernels.core.space import Config
 from tkernels.ops import sweeps

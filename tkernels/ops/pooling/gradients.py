@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tkernels.bridge.gradients import needs_gradient, with_gradient
+from tkernels.bridge.gradients import joined_to_graph, needs_gradient
 from tkernels.core import lookup, torch_internals
 from tkernels.core.context import call_nested, current_context, observers
 from tkernels.core.devices import device_of
@@ -46,7 +46,7 @@ def on_kernels(
     args = (grad, index, rows, sources, weights)
     with torch.no_grad():
         result = gather_backward.launch_kernels(args)
-    return with_gradient(result, GRADIENT, args)
+    return joined_to_graph(result, GRADIENT, args)
 
 
 def routed(grad: Tensor, with_kernels: Callable[[], Tensor], with_torch: Callable[[], Tensor]) -> Tensor:

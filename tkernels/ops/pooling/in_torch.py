@@ -85,8 +85,7 @@ def on_cpu(
 
 def _is_spoilt_by_rounding(means: Tensor, offsets: Tensor) -> bool:
     """torch rounds both a bag's sum and its length to the narrow dtype before it divides."""
-    bounds = bag_offsets.as_array(offsets)
-    if (bounds[1:] - bounds[:-1]).max() > 2 / torch.finfo(means.dtype).eps:
+    if int(offsets.diff().max()) > 2 / torch.finfo(means.dtype).eps:
         return True
     return means.dtype == torch.float16 and not all(math.isfinite(each) for each in means.aminmax())
 

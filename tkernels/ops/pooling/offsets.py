@@ -1,32 +1,15 @@
 """Offsets on the torch route: their checks, and the bag that each place of an index lies in."""
 
-from types import SimpleNamespace
-from typing import Any
-
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tkernels.core import torch_internals
 from tkernels.core.torch_internals import is_traced
 
-_ARRAY_TYPES = {torch.int32: np.dtype(np.int32).str, torch.int64: np.dtype(np.int64).str}
-
-
-def as_array(offsets: Tensor) -> NDArray[Any]:
-    """A view where that is simple. `offsets.numpy()` would forbid the caller ever to resize the tensor."""
-    kind = _ARRAY_TYPES.get(offsets.dtype)
-    if kind and type(offsets) is Tensor and offsets.is_cpu and offsets.is_contiguous() and not offsets.is_neg():
-        memory = {"data": (offsets.data_ptr(), True), "shape": tuple(offsets.shape), "typestr": kind, "version": 3}
-        if offsets.data_ptr():
-            return np.asarray(SimpleNamespace(__array_interface__=memory, owner=offsets))
-    return offsets.clone().numpy()
-
 
 def check_on_host(offsets: Tensor, count: int, name: str = "offsets", error: type[Exception] = ValueError) -> slice:
     """Raise unless plain CPU offsets rise within `[0, count]`. Returns the places of the index that lie in a bag."""
-    values = as_array(offsets)
+    values = offsets.clone().numpy()  # A tensor that NumPy has seen can never be resized.
     first, last = values.item(0), values.item(-1)
     if first >= 0 and last <= count and not (values[1:] < values[:-1]).any():
         return slice(first, last)

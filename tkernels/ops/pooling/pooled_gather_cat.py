@@ -8,11 +8,7 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge import (
-    in_dtype,
-    op,
-    saveable,
-)
+from tkernels.bridge import in_dtype, op, saveable
 from tkernels.bridge.gradients import Gradient
 from tkernels.core import torch_internals
 from tkernels.core.keys import Key, bucket

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tkernels.core.keys import Key, bucket, dtype_name
-from tkernels.ops.key_parts import access_name, source_rows
+from tkernels.ops.key_parts import access_name, dense_rows, source_rows
 from tkernels.ops.random_inputs import Draw, size_in, width_in
 
 # One unit in the last place of bfloat16: torch's `embedding_bag` on a CPU rounds a tie away from zero, and not to even.
@@ -29,8 +29,7 @@ def key_of(tables: Sequence[Tensor], count: int, bags: int, reduce: str, weights
 
 
 def example(dtype: str, reduce: str, *, rows: int, bags: int, picks: int, width: int) -> Key:
-    sizes = {"rows": rows, "bags": bags, "picks": picks, "width": width}
-    return {"dtype": dtype, "layout": "dense", "access": "16B", "reduce": reduce, **sizes}
+    return {**dense_rows(dtype), "reduce": reduce, "rows": rows, "bags": bags, "picks": picks, "width": width}
 
 
 def whole_numbers(draw: Draw, shape: Sequence[int], dtype: torch.dtype, *, strided: bool = False) -> Tensor:

@@ -13,10 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels.bridge import (
-    LeftToTorch,
-    op,
-)
+from tkernels.bridge import LeftToTorch, op
 from tkernels.core.arguments import are_plain_on_cpu
 from tkernels.core.dispatch import Routes
 from tkernels.core.keys import Key, bucket

@@ -4,14 +4,7 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge import (
-    Declined,
-    check_flags,
-    computed_into,
-    current_backend,
-    op,
-    tensor_or_number,
-)
+from tkernels.bridge import Declined, check_flags, computed_into, current_backend, op, tensor_or_number
 from tkernels.core.context import observers
 from tkernels.core.keys import Key, bucket, dtype_name
 from tkernels.core.routing import LAUNCH_BOUND

@@ -8,9 +8,7 @@ from itertools import groupby
 import torch
 
 from tkernels import shapes
-from tkernels.bridge import (
-    op,
-)
+from tkernels.bridge import op
 from tkernels.core.keys import Key, bucket, dtype_name, dtype_named
 from tkernels.core.optional_triton import tl
 from tkernels.core.space import Config

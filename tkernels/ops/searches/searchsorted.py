@@ -6,12 +6,7 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge import (
-    check_flags,
-    computed_into,
-    current_backend,
-    op,
-)
+from tkernels.bridge import check_flags, computed_into, current_backend, op
 from tkernels.core.context import call_nested
 from tkernels.core.keys import Key, bucket
 from tkernels.core.space import Config
