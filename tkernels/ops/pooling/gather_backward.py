@@ -56,10 +56,13 @@ def _grouped(index: Tensor, rows: int, sources: Tensor | None, weights: Tensor |
 
 
 def _on_cpu(grad: Tensor, index: Tensor, rows: int, sources: Tensor | None, weights: Tensor | None) -> Tensor | None:
-    """Sorted into bags, which torch pools faster than it adds rows one by one."""
+    wide = sum_dtype(grad.dtype)
+    if sources is None:  # Plain rows need no spare one, unless an index is out of range.
+        if weights is not None or not len(index) or int(index.min()) < 0 or int(index.max()) >= rows:
+            return None
+        return grad.new_zeros((rows, grad.shape[1]), dtype=wide).index_add_(0, index, grad.to(wide)).to(grad.dtype)
     if index.shape[0] * grad.shape[1] * grad.itemsize < _SORTED_FROM_BYTES or not rows:
         return None
-    wide = sum_dtype(grad.dtype)
     picks, offsets, weights = _grouped(index, rows, sources, weights)
     used = slice(int(offsets[0]), int(offsets[-1]))
     weights = None if weights is None else weights[used].to(wide)
