@@ -32,7 +32,7 @@ def assert_torchs(found, sequence, input, out_int32=False, right=False):
 @pytest.mark.parametrize(("seed", "dtypes"), list(enumerate(itertools.product(REAL_DTYPES, repeat=2))), ids=str)
 def test_every_pair_of_dtypes(seed, dtypes):
     awkward = Awkward(seed, "cpu")
-    input, boundaries = drawn(awkward, (MANY // 6 + 1, 2, 3), (awkward.choice([1, 2, 7, 8, 300]),), *dtypes)
+    input, boundaries = drawn(awkward, (MANY // 6 + 1, 2, 3), (awkward.choice([1, 2, 7, 16, 17, 300]),), *dtypes)
     flags = awkward.choice(FLAGS)
     assert_torchs(on_cpu.bucketize(input, boundaries, *flags), boundaries, input, *flags)
 

@@ -140,13 +140,13 @@ def as_dense(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def elements(typing: Any, vector: Any, like: Any) -> Any:
-    """A pointer to a vector's elements, which lie side by side and have the type of the number `like`."""
+def elements(typing: Any, vector: Any, first: Any, like: Any) -> Any:
+    """A pointer to a vector's elements from `first` on. They lie side by side, and have the type of `like`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(_field(builder, args[0], "address"), context.get_value_type(signature.return_type))
+        return pointer_to(builder, args[0], args[1], context.get_data_type(like))
 
-    return types.CPointer(like)(VECTOR, like), emit
+    return types.CPointer(like)(VECTOR, types.int64, like), emit
 
 
 @intrinsic(prefer_literal=True)

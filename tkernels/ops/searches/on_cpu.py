@@ -66,7 +66,7 @@ def searchsorted(sequence: Tensor, input: Tensor, out_int32: bool, right: bool) 
         return None
     length = sequence.shape[-1]
     bounds = torch.arange(0, sequence.numel() + 1, length, dtype=torch.int32, device="cpu")
-    return _search(input, sequence, bounds, input.shape[-1], length, out_int32, right)
+    return _search(input, sequence, bounds, input.shape[-1] if sequence.ndim > 1 else 1, length, out_int32, right)
 
 
 def bucketize(input: Tensor, boundaries: Tensor, out_int32: bool, right: bool) -> Tensor | None:
