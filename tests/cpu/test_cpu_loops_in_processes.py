@@ -22,6 +22,9 @@ def cache_hits():
     from tkernels.cpu.compiling import _dispatchers
     return {len(each.stats.cache_hits) for each in _dispatchers}
 
+few, edges = torch.zeros(100, 1), torch.ones(3)
+tk.bucketize(few, edges), tk.searchsorted(edges, few)
+tk.bucketize_columns(few, [edges]), tk.popart.bucketize(few, edges)
 assert "numba" not in sys.modules
 """
 

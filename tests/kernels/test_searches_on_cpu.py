@@ -1,11 +1,14 @@
 """The compiled search gives torch's bits, and leaves to torch what it does not serve."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
 from drawing import REAL_DTYPES, Awkward
+from torch.fx.experimental.proxy_tensor import make_fx
 
+import tkernels as tk
 from tkernels.ops.searches import on_cpu
 from tkernels.testing import assert_same
 
@@ -78,18 +81,11 @@ ZEROS, KEYS = torch.zeros(MANY, 2), torch.arange(4.0)
 LEFT_TO_TORCH = {
     "small": (on_cpu.bucketize, torch.zeros(on_cpu.FEWEST_VALUES - 1), KEYS),
     "no keys": (on_cpu.bucketize, ZEROS, KEYS[:0]),
-    "2-D boundaries": (on_cpu.bucketize, ZEROS, ZEROS),
     "bool": (on_cpu.bucketize, ZEROS.bool(), KEYS.bool()),
     "complex": (on_cpu.bucketize, ZEROS, KEYS.cfloat()),
     "no memory": (on_cpu.bucketize, torch._efficientzerotensor(MANY), KEYS),
     "many keys to widen": (on_cpu.bucketize, ZEROS.half(), torch.zeros(3 * MANY).half()),
     "too many keys": (on_cpu.bucketize, ZEROS, torch.zeros(1).expand(2**31)),
-    "0-D sequence": (on_cpu.searchsorted, KEYS[0], ZEROS),
-    "other rows": (on_cpu.searchsorted, ZEROS[1:], ZEROS),
-    "other rank": (on_cpu.searchsorted, ZEROS[:, None], ZEROS),
-    "other columns": (on_cpu.bucketize_columns, ZEROS, [KEYS]),
-    "1-D input": (on_cpu.bucketize_columns, ZEROS[:, 0], []),
-    "2-D column": (on_cpu.bucketize_columns, ZEROS, [KEYS, KEYS[None]]),
     "two common dtypes": (on_cpu.bucketize_columns, ZEROS, [KEYS, KEYS.double()]),
     "NaN in a column's boundaries": (on_cpu.bucketize_columns, ZEROS, [torch.tensor([1, torch.nan]), KEYS]),
 }
@@ -99,3 +95,62 @@ LEFT_TO_TORCH = {
 def test_what_is_left_to_torch(case):
     search, *args = LEFT_TO_TORCH[case]
     assert search(*args, False, False) is None
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [
+        (tk.bucketize, torch.float32),
+        (lambda input, edges: tk.searchsorted(edges, input=input, side="left"), torch.float32),
+        (lambda input, edges: tk.bucketize_columns(input[:, None], [edges])[:, 0], torch.float32),
+        (tk.paddle.bucketize, torch.int64),
+        (tk.popart.bucketize, torch.float16),
+        (tk.popart.bucketize, torch.uint32),
+    ],
+)
+@pytest.mark.parametrize(("backend", "fewer", "loops"), [("auto", 0, 1), ("auto", 1, 0), ("torch", 0, 0)])
+def test_the_public_functions_reach_the_loop_unless_the_call_is_small(
+    function, dtype, backend, fewer, loops, monkeypatch
+):
+    reached, loop_for = [], on_cpu._loop_for
+    monkeypatch.setattr(on_cpu, "_loop_for", lambda dtype: reached.append(dtype) or loop_for(dtype))
+    unit = 2**23 if dtype is torch.uint32 else 1
+    input, edges = torch.arange(on_cpu.FEWEST_VALUES - fewer) % 512 * unit, torch.arange(0, 512, 9) * unit
+    with tk.backend(backend):
+        assert_torchs(function(input.to(dtype), edges.to(dtype)).long(), edges, input)
+    assert len(reached) == loops
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("bucketize", (ZEROS, ZEROS)),
+        ("bucketize", (ZEROS, None)),
+        ("bucketize", (ZEROS.to(torch.uint32), KEYS.to(torch.uint32))),
+        ("searchsorted", (KEYS[0], ZEROS)),
+        ("searchsorted", (ZEROS[1:], ZEROS)),
+        ("searchsorted", (ZEROS[:, None], ZEROS)),
+    ],
+)
+def test_a_large_wrong_call_raises_torchs_error(name, args):
+    with pytest.raises((RuntimeError, TypeError)) as expected:
+        getattr(torch, name)(*args)
+    with pytest.raises(expected.type) as raised:
+        getattr(tk, name)(*args)
+    assert str(raised.value) == str(expected.value)
+
+
+@pytest.mark.parametrize("rows", [4, MANY])
+def test_columns_put_nan_boundaries_above_every_number_at_any_size(rows):
+    input = torch.tensor([0, 2, torch.inf, torch.nan]).repeat(rows // 4)[:, None]
+    found = tk.bucketize_columns(input, [torch.tensor([1, torch.nan, torch.nan])])
+    assert found[:, 0].tolist() == [0, 1, 1, 3] * (rows // 4)
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.trace.*deprecated")
+def test_a_large_call_under_tracers_and_transforms():
+    input, expected = torch.linspace(-1, 5, 2 * MANY).view(2, MANY), partial(torch.bucketize, boundaries=KEYS)
+    ours = partial(tk.bucketize, boundaries=KEYS)
+    assert_same(torch.vmap(ours)(input), expected(input))
+    assert_same(make_fx(lambda x: ours(x))(input)(-input), expected(-input))
+    assert_same(torch.jit.trace(lambda x: ours(x), input)(-input), expected(-input))

@@ -23,7 +23,7 @@ from tkernels.core.routing import TRACED, TRIVIAL_BYTES
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_is_compiling = torch.compiler.is_compiling
+_is_compiling, _Tensor = torch.compiler.is_compiling, torch.Tensor
 _functions = torch.library.Library("tkernels", "FRAGMENT")
 
 
@@ -39,7 +39,6 @@ def function(
     setup_context: Function | None = None,
     checked_as: Function | None = None,
     bytes_moved: Callable[..., int] | None = None,
-    small_on_cpu: Callable[..., bool] | None = None,
     trains_here: Callable[[object], bool] | None = None,
     when_compiling: Function | None = None,
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
@@ -56,7 +55,6 @@ def function(
         checked_as: `(function, *op_args)` calls the function so that it gives the op's result, for `check`; or
             judges the function itself, and returns None. By default the function gets the op's arguments.
         bytes_moved: Of a call. Most calls on a GPU are too small for the kernels, and this spares them the routing.
-        small_on_cpu: Whether a call is too small for the op's `cpu`, for the same reason.
         trains_here: Whether an argument should get `backward` even if `like` computes the result.
         when_compiling: Stands in for a `like` that Dynamo cannot follow.
     """
@@ -72,7 +70,7 @@ def function(
         call: Any = body
         if like is not None:
             passed_on = like if trains_here is None else _with_our_backward(like, trained, trains_here)
-            call = _drop_in(op, body, trained, like, passed_on, bytes_moved, small_on_cpu, when_compiling)
+            call = _drop_in(op, body, trained, like, passed_on, bytes_moved, when_compiling)
         entry = None
         if schema is not None and rule is not None:
             names = re.findall(r" (\w+)(?:=\w+)?[,)]", schema.partition(" ->")[0])
@@ -112,9 +110,10 @@ def _drop_in(
     like: Function,
     passed_on: Function,
     bytes_moved: Callable[..., int] | None,
-    small_on_cpu: Callable[..., bool] | None,
     when_compiling: Function | None,
 ) -> Function:
+    input_at, fewest = op.small_on_cpu or (0, 0)
+
     def serve(*args: Any, **kwargs: Any) -> Any:
         return trained(body(*args, **_in_our_words(like, kwargs)) if kwargs else body(*args), args, kwargs)
 
@@ -122,8 +121,13 @@ def _drop_in(
         if _is_compiling():  # Inductor fuses torch's own op with its neighbours, which beats any kernel of ours.
             return like(*args, **kwargs) if when_compiling is None else when_compiling(*args, **without_aliases(kwargs))
         context = current_context()
-        if skips_kernels(context, args) and (op.cpu is None or (small_on_cpu and _holds(small_on_cpu, args, kwargs))):
-            return like(*args, **kwargs)
+        if skips_kernels(context, args):  # All inline: one more Python call would cost a small call a tenth.
+            if op.cpu is None:
+                return like(*args, **kwargs) if kwargs else like(*args)
+            input = args[input_at] if len(args) > input_at else kwargs.get("input")
+            size = input.numel() if isinstance(input, _Tensor) else 1
+            if type(size) is not int or size < fewest:  # A tracer's size is symbolic.
+                return like(*args, **kwargs) if kwargs else like(*args)
         if torch_internals.is_traced():
             stop_if_explaining(op.name, TRACED)
             return like(*args, **kwargs)

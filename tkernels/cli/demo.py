@@ -28,7 +28,7 @@ _NO_GPU = (
 )
 _NO_TRITON = "Triton is not installed: no kernel is tuned or run, and the timings are of the CPU path."
 _ON_CPU = (
-    "On a CPU, sampling runs in compiled loops and the other steps are passed to torch, so they should be near 1x."
+    "On a CPU, sampling and the search run in compiled loops. The other steps go to torch, so they should be near 1x."
 )
 
 

@@ -85,7 +85,7 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
 
 def check_one_device(name: str, tensors: Sequence[torch.Tensor]) -> None:
     first = tensors[0].device if tensors else None
-    for tensor in tensors:
+    for tensor in tensors[1:]:
         if tensor.device != first:
             raise RuntimeError(f"{name} needs all its tensors on one device, but got {first} and {tensor.device}")
 

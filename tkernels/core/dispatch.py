@@ -48,6 +48,8 @@ def skips_kernels(context: CallContext, args: Sequence[Any]) -> bool:
     if context.backend != "auto" or not args or placement.on_cpu is not None:
         return context.backend == "torch"
     first = args[0]
+    if type(first) is _Tensor:
+        return first.is_cpu
     if isinstance(first, (list, tuple)) and first:
         first = first[0]
     return isinstance(first, _Tensor) and first.is_cpu
@@ -64,6 +66,8 @@ class Routes:
 
     meta: Callable[..., Any]
     mutated: tuple[int, ...] = ()
+    # The position of `input`, and a count of elements below which `cpu` would return None, so need not be asked.
+    small_on_cpu: tuple[int, int] | None = None
 
     def __init__(self, name: str, *, reference: Any, cpu: Any = None, kernels: Any = None) -> None:
         self.name, self.reference, self.cpu, self._kernels = name, reference, cpu, kernels
@@ -94,7 +98,9 @@ class Routes:
             return result
 
     def without_kernels(self, args: Sequence[Any]) -> Any:
-        if self._suits_cpu(self.check_arguments(*args)) and (result := self._run_cpu(args)) is not _LEFT_TO_TORCH:
+        tensors, small = self.check_arguments(*args), self.small_on_cpu
+        is_small = small is not None and args[small[0]].numel() < small[1]
+        if not is_small and self._suits_cpu(tensors) and (result := self._run_cpu(args)) is not _LEFT_TO_TORCH:
             return result
         return call_nested(self.reference, *args)
 

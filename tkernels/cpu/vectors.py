@@ -15,8 +15,6 @@ from torch import Tensor
 Vector = tuple[int, int, int, int, Tensor]
 
 NOTHING: Vector = (0, 0, 8, 8, torch.empty(0, device="cpu"))
-# For more work than this, torch's threads may beat a loop on one.
-ONE_THREAD_BYTES = 2 * 2**20
 _PLAIN = (Tensor, torch.nn.Parameter)
 _HUGE_PAGE_BYTES = 2 * 2**20
 _madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
@@ -42,7 +40,7 @@ def new_output(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor
 
 
 def new_vector(tensor: Tensor) -> Vector:
-    """The elements of a tensor that was just allocated, and so is contiguous and needs no check."""
+    """The elements of a tensor that needs no check: it was just allocated, or is known to be contiguous."""
     itemsize = tensor.itemsize
     return tensor.data_ptr(), tensor.numel(), itemsize, itemsize, tensor
 

@@ -16,7 +16,8 @@ from tkernels.core.keys import Key, bucket
 from tkernels.core.space import Config
 from tkernels.core.torch_internals import is_traced
 from tkernels.cpu.loading import loops
-from tkernels.cpu.vectors import ONE_THREAD_BYTES, is_plain_matrix, vector, words_of
+from tkernels.cpu.threads import plan
+from tkernels.cpu.vectors import is_plain_matrix, new_output, vector, words_of
 from tkernels.language.launching import temporary
 from tkernels.ops import sweeps
 from tkernels.ops.concats import concat_kernel
@@ -34,6 +35,7 @@ from tkernels.shapes.sizes import INDEX_DTYPES
 
 Tensors = Sequence[Tensor]
 
+_BYTES_IN_A_PART = 2**15
 _REAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, *INDEX_DTYPES)
 
 
@@ -56,12 +58,13 @@ def _on_cpu(tables: Tensors, indices: Tensors) -> Tensor | None:
         return None
     widths = [table.shape[1] * dtype.itemsize for table in tables]
     pitch, word = sum(widths), math.gcd(8, *widths)
-    if word < 4 or 0 in widths or (picks * pitch > ONE_THREAD_BYTES and torch.get_num_threads() > 1):
+    if word < 4 or 0 in widths:
         return None
-    out = tables[0].new_empty((picks, pitch // dtype.itemsize))
+    out = new_output(tables[0], (picks, pitch // dtype.itemsize), dtype)
     copy_rows, target, column = loops("concats", "rows").copy_rows, words_of(out, word), 0
+    shares = plan(picks, _BYTES_IN_A_PART // max(widths) + 1)
     for table, index, width in zip(tables, indices, widths, strict=True):
-        if not copy_rows(target, column, pitch // word, words_of(table, word), width // word, vector(index)):
+        if not copy_rows(shares, target, column, pitch // word, words_of(table, word), width // word, vector(index)):
             return None
         column += width // word
     return out

@@ -11,8 +11,8 @@ from tkernels.core.routing import LAUNCH_BOUND
 from tkernels.core.space import Config
 from tkernels.ops import sweeps
 from tkernels.ops.random_inputs import Draw, dtypes_in, size_in
-from tkernels.ops.searches import search_kernel
-from tkernels.ops.searches.search_kernel import searchable
+from tkernels.ops.searches import on_cpu, search_kernel
+from tkernels.ops.searches.search_kernel import UNKNOWN_TO_TORCH, searchable
 from tkernels.shapes.sizes import require_tensor
 
 
@@ -53,6 +53,7 @@ def _bytes_moved(input: Tensor, boundaries: Tensor, out_int32: bool, right: bool
     fusable=True,
     meta=_meta,
     reference=_reference,
+    cpu=on_cpu.bucketize,
     space=search_kernel.SPACE,
     default=search_kernel.default_config,
     key=_key,
@@ -70,9 +71,15 @@ def bucketize_op(config: Config, out: Tensor, input: Tensor, boundaries: Tensor,
     search_kernel.launch_search(config, out, boundaries, input, right)
 
 
+bucketize_op.small_on_cpu = (0, on_cpu.FEWEST_VALUES)
+
+
 def as_searched(value: Tensor | float, table: Tensor) -> Tensor:
     """A number as the tensor that torch would search for."""
     if not isinstance(value := tensor_or_number(value), (int, float)):
+        is_unknown = value.dtype in UNKNOWN_TO_TORCH or table.dtype in UNKNOWN_TO_TORCH
+        if is_unknown and table.is_cpu and current_backend() == "auto":
+            raise Declined("torch gets small calls and refuses this dtype, so it gets large ones too")
         return value  # type: ignore[no-any-return]
     if current_backend() != "triton" and not observers:
         raise Declined(LAUNCH_BOUND)

@@ -28,7 +28,7 @@ from tkernels.language.launching import address, launch
 from tkernels.language.search import count_below, method_arguments
 from tkernels.ops import sweeps
 from tkernels.ops.random_inputs import Draw, size_in
-from tkernels.ops.searches import search_kernel
+from tkernels.ops.searches import on_cpu, search_kernel
 from tkernels.ops.searches.bucketize import bucketize_op
 
 _COLUMNS_PER_LAUNCH = 64
@@ -60,10 +60,13 @@ def _reference(input: torch.Tensor, boundaries: Tensors, out_int32: bool, right:
     return torch.where(input != input, found, found.minimum(numbers)).contiguous()
 
 
-def _on_cpu(input: torch.Tensor, boundaries: Tensors, out_int32: bool, right: bool) -> torch.Tensor:
+def _on_cpu(input: torch.Tensor, boundaries: Tensors, out_int32: bool, right: bool) -> torch.Tensor | None:
+    if (found := on_cpu.bucketize_columns(input, boundaries, out_int32, right)) is not None:
+        return found
+    # Here it costs no wait to learn whether the reference's work for NaNs is needed.
     floats = [edges for edges in boundaries if edges.is_floating_point()]
     has_nan = floats and torch.cat(floats).isnan().any()
-    return (_reference if has_nan else _by_torchs_search)(input, boundaries, out_int32, right)
+    return None if has_nan else _by_torchs_search(input, boundaries, out_int32, right)
 
 
 @device_function

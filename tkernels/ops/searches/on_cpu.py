@@ -1,4 +1,4 @@
-"""The searches on CPU tensors, in a compiled loop. A call that is small, wrong or not served gets None."""
+"""The searches in a compiled loop, for CPU tensors that have passed their shape rules. None leaves a call to torch."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -11,6 +11,7 @@ from tkernels.core.keys import dtype_name
 from tkernels.cpu.loading import load, loops
 from tkernels.cpu.threads import plan
 from tkernels.cpu.vectors import new_output, new_vector
+from tkernels.ops.searches.search_kernel import UNKNOWN_TO_TORCH
 
 # A call with fewer values is small, and not worth loading numba for.
 FEWEST_VALUES = 2**14
@@ -33,8 +34,9 @@ def _loop_for(dtype: torch.dtype) -> Callable[..., None]:
 
 
 def _common_dtype(input: Tensor, keys: Tensor) -> torch.dtype | None:
-    """What torch compares them in, if the loop serves it."""
-    return torch.promote_types(input.dtype, keys.dtype) if {input.dtype, keys.dtype} <= _COMPILED.keys() else None
+    """What the reference compares them in, if the loop serves it."""
+    first, second = (torch.int64 if each.dtype in UNKNOWN_TO_TORCH else each.dtype for each in (input, keys))
+    return torch.promote_types(first, second) if first in _COMPILED and second in _COMPILED else None
 
 
 def _readable(tensor: Tensor, common: torch.dtype) -> Tensor:
@@ -55,14 +57,12 @@ def _search(
     out = new_output(input, input.shape, torch.int32 if out_int32 else torch.int64)
     tables = new_vector(_readable(keys, common)), new_vector(bounds), run, longest.bit_length()
     values, shares = new_vector(_readable(input, common)), plan(input.numel(), _VALUES_IN_A_PART)
-    _loop_for(_COMPILED[common])(shares, new_vector(out), values, tables, right, 0)
+    _loop_for(_COMPILED[common])(shares, new_vector(out), values, tables, bool(right), 0)
     return out
 
 
 def searchsorted(sequence: Tensor, input: Tensor, out_int32: bool, right: bool) -> Tensor | None:
-    if input.numel() < FEWEST_VALUES or not sequence.ndim or not 0 < sequence.numel() <= _MOST_KEYS:
-        return None
-    if sequence.ndim > 1 and sequence.shape[:-1] != input.shape[:-1]:
+    if input.numel() < FEWEST_VALUES or not 0 < sequence.numel() <= _MOST_KEYS:
         return None
     length = sequence.shape[-1]
     bounds = torch.arange(0, sequence.numel() + 1, length, dtype=torch.int32, device="cpu")
@@ -70,14 +70,14 @@ def searchsorted(sequence: Tensor, input: Tensor, out_int32: bool, right: bool) 
 
 
 def bucketize(input: Tensor, boundaries: Tensor, out_int32: bool, right: bool) -> Tensor | None:
-    return searchsorted(boundaries, input, out_int32, right) if boundaries.ndim == 1 else None
+    return searchsorted(boundaries, input, out_int32, right)
 
 
 def bucketize_columns(input: Tensor, boundaries: Sequence[Tensor], out_int32: bool, right: bool) -> Tensor | None:
-    if input.numel() < FEWEST_VALUES or input.shape[1:] != (len(boundaries),):
+    if input.numel() < FEWEST_VALUES:
         return None
     lengths = [edges.numel() for edges in boundaries]
-    common, *others = {_common_dtype(input, edges) if edges.ndim == 1 else None for edges in boundaries}
+    common, *others = {_common_dtype(input, edges) for edges in boundaries}
     if common is None or others or not 0 < sum(lengths) <= min(input.numel(), _MOST_KEYS):  # The keys are copied.
         return None
     keys = torch.cat([edges if edges.dtype is common else edges.to(common) for edges in boundaries])

@@ -28,6 +28,8 @@ from tkernels.language.definitions import TRITON_DTYPES, Value, Values, device_f
 from tkernels.language.launching import Geometry, launch_over
 from tkernels.language.search import count_below, method_arguments
 
+# torch cannot search these, which int64 holds exactly.
+UNKNOWN_TO_TORCH = (torch.uint16, torch.uint32)
 _MOST_COUNTED = 32
 # A tree is built anew for each tile, so it needs large tiles, and from this many values on they occupy the GPU.
 _TREE_FROM_VALUES = 2**18
@@ -122,8 +124,8 @@ def unsupported_dtypes(values: torch.Tensor, table: torch.Tensor) -> str | None:
 
 
 def searchable(tensor: torch.Tensor) -> torch.Tensor:
-    """For the references: torch cannot search uint16 or uint32, which int64 holds exactly."""
-    return (tensor.long() if tensor.dtype in (torch.uint16, torch.uint32) else tensor).contiguous()
+    """For the references."""
+    return (tensor.long() if tensor.dtype in UNKNOWN_TO_TORCH else tensor).contiguous()
 
 
 @lru_cache(maxsize=1024)

@@ -12,7 +12,7 @@ from tkernels.core.keys import Key, bucket
 from tkernels.core.space import Config
 from tkernels.ops import sweeps
 from tkernels.ops.random_inputs import Draw, dtypes_in, size_in
-from tkernels.ops.searches import search_kernel
+from tkernels.ops.searches import on_cpu, search_kernel
 from tkernels.ops.searches.bucketize import as_searched, bucketize_op, dtype_pair
 from tkernels.ops.searches.search_kernel import searchable
 
@@ -50,6 +50,7 @@ def _inputs(key: Key, device: torch.device, seed: int) -> tuple[Tensor, Tensor, 
     fusable=True,
     meta=_meta,
     reference=_reference,
+    cpu=on_cpu.searchsorted,
     space=search_kernel.SPACE,
     default=search_kernel.default_config,
     key=_key,
@@ -65,6 +66,9 @@ def _inputs(key: Key, device: torch.device, seed: int) -> tuple[Tensor, Tensor, 
 )
 def searchsorted_op(config: Config, out: Tensor, sequence: Tensor, input: Tensor, out_int32: bool, right: bool) -> None:
     search_kernel.launch_search(config, out, sequence, input, right)
+
+
+searchsorted_op.small_on_cpu = (1, on_cpu.FEWEST_VALUES)
 
 
 def _sorted_by(sequence: Tensor, sorter: Tensor) -> Any:

@@ -2,17 +2,21 @@
 
 from numba import types
 
-from tkernels.cpu.compiling import loop, vectorised
+from tkernels.cpu.compiling import inlined, loop, vectorised
 from tkernels.cpu.memory import VECTOR, Vector, as_dense, is_dense, prefetch
+from tkernels.cpu.parts import PLAN, in_parts
+from tkernels.cpu.threads import Plan
 
 _AHEAD = 16
 
 
 @vectorised
-def _copy(out: Vector, column: int, pitch: int, table: Vector, width: int, index: Vector) -> bool:
+def _copy(
+    start: int, stop: int, out: Vector, column: int, pitch: int, table: Vector, width: int, index: Vector
+) -> bool:
     rows = len(table) // width
-    for at in range(len(index)):
-        coming = index[min(at + _AHEAD, len(index) - 1)] * width
+    for at in range(start, stop):
+        coming = index[min(at + _AHEAD, stop - 1)] * width
         prefetch(table, coming)
         prefetch(table, coming + width - 1)
         row = index[at]
@@ -23,9 +27,16 @@ def _copy(out: Vector, column: int, pitch: int, table: Vector, width: int, index
     return True
 
 
-@loop(VECTOR, types.int64, types.int64, VECTOR, types.int64, VECTOR)
-def copy_rows(out: Vector, column: int, pitch: int, table: Vector, width: int, index: Vector) -> bool:
-    """Both matrices are flat, and `column`, `pitch` and `width` count their words. False for an index out of range."""
+@inlined
+def _copy_part(
+    start: int, stop: int, out: Vector, column: int, pitch: int, table: Vector, width: int, index: Vector
+) -> bool:
     if is_dense(out) and is_dense(table):
-        return _copy(as_dense(out), column, pitch, as_dense(table), width, index)
-    return _copy(out, column, pitch, table, width, index)
+        return _copy(start, stop, as_dense(out), column, pitch, as_dense(table), width, index)
+    return _copy(start, stop, out, column, pitch, table, width, index)
+
+
+@loop(PLAN, VECTOR, types.int64, types.int64, VECTOR, types.int64, VECTOR)
+def copy_rows(picks: Plan, out: Vector, column: int, pitch: int, table: Vector, width: int, index: Vector) -> bool:
+    """Both matrices are flat, and `column`, `pitch` and `width` count their words. False for an index out of range."""
+    return in_parts(picks, _copy_part, (out, column, pitch, table, width, index))
