@@ -100,6 +100,8 @@ def host_rows(ops: Sequence[Op], settings: Settings) -> Iterator[Row]:
     for op in ops:
         if op.name in host_time.OPS and HAS_TRITON and not settings.quick:
             yield from host_time.host_rows(op.name, rounds=41)
+    if {*host_time.OPS} <= {op.name for op in ops} and HAS_TRITON and not settings.quick:
+        yield host_time.served_row(rounds=41)
 
 
 def start_results(settings: Settings) -> Results:

@@ -17,6 +17,7 @@ from tkernels.core.op import MAX_PLANS
 from tkernels.core.optional_triton import tl
 from tkernels.core.timers import Samples, time_on_cpu
 from tkernels.language.definitions import Value, device_function
+from tkernels.perf.against_autotune import empty_tables
 from tkernels.perf.results import AUTO, Row, Timing
 from tkernels.testing.standin import standin
 
@@ -72,3 +73,35 @@ def host_rows(op: str, rounds: int) -> Iterator[Row]:
             route="triton",
             timings={name: _per_call(taken) for name, taken in samples.items()},
         )
+
+
+def served_row(rounds: int) -> Row:
+    """A config from a table, through `tkernels.triton`, against one from the cache of Triton's own autotuner."""
+    import triton
+
+    from tkernels.core.triton_internals import STAND_IN, TABLES, autotuner_run
+
+    on_gpu = torch.cuda.is_available()
+    table = torch.rand(1000, device="cuda" if on_gpu else "cpu")
+    out, indices = torch.empty_like(table), torch.zeros_like(table, dtype=torch.int64)
+    configs = [triton.Config({"BLOCK": block}) for block in (1024, 2048)]
+    kernel = triton.autotune(configs, ["count"], do_bench=lambda launch, quantiles: 1.0)(_bare_kernel)
+    calls = _repeated(lambda: kernel[(1,)](out, table, indices, 1000))
+
+    def bare() -> None:
+        with autotuner_run(TABLES, None), autotuner_run(STAND_IN, None):
+            calls()
+
+    with nullcontext() if on_gpu else standin(real_launcher=True, records=False), empty_tables():
+        with tk.triton.enabled("tune"):
+            calls()
+        with tk.triton.enabled("error"):
+            samples = time_on_cpu({AUTO: calls, "bare": bare}, rounds)
+    return Row(
+        name="triton.autotune, host time, stored config",
+        op="triton.autotune",
+        group="host",
+        shapes="on the GPU" if on_gpu else "on the stand-in driver",
+        route="triton",
+        timings={name: _per_call(taken) for name, taken in samples.items()},
+    )

@@ -14,6 +14,7 @@ from foreign.library import Clock, over
 from triton.runtime import Autotuner
 
 import tkernels as tk
+from tkernels.core import triton_internals as internals
 from tkernels.core.lookup import TableWarning
 from tkernels.testing import execute, simulate
 from tkernels.triton.summary import Source
@@ -197,16 +198,11 @@ def test_nothing_is_timed_during_graph_capture(on_miss, monkeypatch):
 
 
 def test_what_triton_has_chosen_already_is_recognised():
-    from tkernels.core import triton_internals as internals
-
     clock, x = Clock(), torch.ones(64)
     kernel, arguments = clock.autotune(library.add_into), {"out": x, "x": x, "n": 64, "grid": None}
-    with simulate():
-        own = internals.put_autotuner_run(internals.STAND_IN, None)
+    with simulate(), internals.autotuner_run(internals.STAND_IN, None), tk.triton.enabled() as summary:
         assert not internals.has_cached_choice(kernel, arguments)
-        with tk.triton.enabled() as summary:
-            kernel[over(64)](x, x, 64)
-        internals.put_autotuner_run(internals.STAND_IN, own)
+        kernel[over(64)](x, x, 64)
     assert internals.has_cached_choice(kernel, arguments)
     assert (clock.timed, calls_of(summary)) == ([16, 32, 64], {"TRITON": 1})
 

@@ -110,6 +110,15 @@ def put_autotuner_run(layer: int, run: Callable[..., Any] | None) -> Callable[..
     return previous
 
 
+@contextmanager
+def autotuner_run(layer: int, run: Callable[..., Any] | None) -> Iterator[None]:
+    previous = put_autotuner_run(layer, run)
+    try:
+        yield
+    finally:
+        put_autotuner_run(layer, previous)
+
+
 def run_without_tables(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return (_autotuner_runs[STAND_IN] or _autotuner_runs[_OWN])(tuner, *args, **kwargs)
 

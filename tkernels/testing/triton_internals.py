@@ -25,9 +25,9 @@ from triton.runtime.jit import JITFunction
 
 from tkernels.core.triton_internals import (
     STAND_IN,
+    autotuner_run,
     interpreter_asserts,
     pruned_configs,
-    put_autotuner_run,
     replaced,
     run_config,
 )
@@ -89,11 +89,8 @@ def autotuning_skipped(choose: Callable[..., Any] = first_viable) -> Iterator[No
         configs = pruned_configs(tuner, args, kwargs) if len(tuner.configs) > 1 else list(tuner.configs)
         return choose(tuner.base_fn.__name__, configs, lambda config: run_config(tuner, config, args, kwargs))
 
-    previous = put_autotuner_run(STAND_IN, run)
-    try:
+    with autotuner_run(STAND_IN, run):
         yield
-    finally:
-        put_autotuner_run(STAND_IN, previous)
 
 
 @contextmanager
