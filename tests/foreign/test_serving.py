@@ -218,3 +218,21 @@ def test_with_neither_a_gpu_nor_a_do_bench_nothing_is_tuned(tuning_dir):
 def test_bad_settings_are_refused_by_name(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         tk.triton.enable(**options)
+
+
+@pytest.mark.ecosystem
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_kernel_in_a_custom_op_is_tuned_and_served_under_torch_compile():
+    kernel = Clock().autotune(library.add_into)
+
+    @torch.library.custom_op("tkernels_tests::add_into", mutates_args=["out"])
+    def add_into(out: torch.Tensor, x: torch.Tensor) -> None:
+        kernel[over(64)](out, x, 64)
+
+    compiled, out = (
+        torch.compile(lambda out: add_into(out, out.cos()), backend="eager", fullgraph=True),
+        torch.zeros(64),
+    )
+    with execute(), tk.triton.enabled("tune") as summary:
+        compiled(out)
+    assert (out.tolist(), calls_of(summary)) == ([1] * 64, {"ENTRY": 1})

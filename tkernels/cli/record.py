@@ -28,3 +28,4 @@ def record(
             print(f"tkernels: recorded {calls} calls with {len(usages)} keys in {out}", file=sys.stderr)
     if not usages:
         print(f"tkernels: the command made no call that tkernels can tune, so {out} lists none", file=sys.stderr)
+        print("tkernels: for kernels under triton.autotune, use `tkernels tune -- COMMAND`", file=sys.stderr)

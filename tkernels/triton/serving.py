@@ -15,7 +15,7 @@ from tkernels.core.devices import Device, placement, real_gpu
 from tkernels.core.op import reload_tables
 from tkernels.core.optional_triton import HAS_TRITON
 from tkernels.core.space import Config
-from tkernels.core.torch_internals import hidden_from_dynamo
+from tkernels.core.torch_internals import break_graph, hidden_from_dynamo
 from tkernels.triton.calls import Call
 from tkernels.triton.summary import Source, Summary
 
@@ -136,6 +136,7 @@ _server: Server | None = None
 
 @hidden_from_dynamo
 def _run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    break_graph("tkernels.triton chooses a config")
     server = _server
     if server is None or len(tuner.configs) < 2:
         return run_without_tables(tuner, args, kwargs)
