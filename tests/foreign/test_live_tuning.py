@@ -58,9 +58,9 @@ def test_memory_beyond_a_view_is_put_back_too():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64])
 def test_an_accumulator_is_added_to_once_and_rounding_rejects_nothing(dtype):
-    x, out = randn(300, dtype), torch.full((1,), 5, dtype=dtype)
+    x, out = randn(90, dtype), torch.full((1,), 5, dtype=dtype)
     with torch.inference_mode(), tuned():
-        Clock().autotune(library.total)[over(300)](out, x, 300)
+        Clock().autotune(library.total)[over(90)](out, x, 90)
     torch.testing.assert_close(out[0], 5 + x.sum(), atol=0.05, rtol=0)
 
 

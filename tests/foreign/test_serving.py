@@ -133,7 +133,7 @@ def test_a_config_that_does_not_compile_for_a_call_gives_way_to_the_next():
     clock = Clock()
     kernel = clock.autotune(library.fill_at_most, (16, 32, 64, 128))
     with execute(), tk.triton.enabled("tune") as summary:
-        for largest in (64, 32):
+        for largest in (64, 32, 64):
             kernel[over(64)](out := torch.zeros(64), 64, largest)
             assert (clock.launched[-1], out.sum()) == (largest, 64)
     assert "rejected BLOCK=128 num_ctas=1 num_stages=3 num_warps=4 at n=64: CompileTimeAssertion" in str(summary)

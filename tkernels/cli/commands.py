@@ -17,7 +17,8 @@ METAVAR = "-- COMMAND..."
 
 def check_comes_last(name: str, command: list[str]) -> None:
     """Without `--`, an option that was meant for the command could be taken for ours."""
-    if sys.argv[1:2] == [name] and sys.argv[-len(command) :] != command:
+    ending = ["--", *command] if name == "tune" else command  # `tune shapes.json` is a slip, not a command.
+    if sys.argv[1:2] == [name] and sys.argv[-len(ending) :] != ending:
         raise ValueError(f"put the options first, then --, then the command: tkernels {name} -- python train.py")
 
 

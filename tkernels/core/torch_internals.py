@@ -22,6 +22,7 @@ _has_function_mode = torch._C._is_torch_function_mode_enabled
 dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
 below_autograd = torch._C._AutoDispatchBelowAutograd
 is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+without_dispatch_modes = _disable_current_modes
 without_autocast = torch._C._DisableAutocast
 shares_memory: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 # Importing PyG replaces `torch.index_select` with a wrapper that refuses 0-D tensors and `axis=`.
@@ -67,13 +68,6 @@ def fake_tensors_only() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
         torch.no_grad(),
     ):
         yield lambda like: torch.empty([*map(plain, like.shape)], dtype=like.dtype, device=like.device)
-
-
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """A block whose torch calls no mode sees: not a FLOP counter, a default device or selective checkpointing."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
-        yield
 
 
 def count_flops_by(packet: Any, formula: Callable[..., int]) -> None:

@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from tkernels.triton.serving import OnMiss, Server, Settings, install
 from tkernels.triton.summary import Summary
 
-__all__ = ["Summary", "disable", "enable", "enabled"]
+__all__ = ["disable", "enable", "enabled"]
 
 
 def enable(on_miss: OnMiss = "nearest", budget: int = 20, *, storage: str | None = None, seed: int = 0) -> Summary:
     """Give each `triton.autotune` kernel of this process, on every thread, its config from the tuning tables.
+
+    Returns a summary of what has been tuned and served so far, to print.
 
     Args:
         on_miss: For a call whose key has no entry. `nearest` takes a config from the nearest entries, or else leaves

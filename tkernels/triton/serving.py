@@ -56,6 +56,11 @@ def _is_capturing() -> bool:
     return False
 
 
+def _exact_names(tuner: Any) -> list[str]:
+    annotations = tuner.base_fn.__annotations__
+    return [name for name in tuner.arg_names if name in tuner.keys or "constexpr" in str(annotations.get(name))]
+
+
 def _run_first_viable(call: Call, candidates: Iterable[tuple[Config, Source]]) -> tuple[Any, Any, Source]:
     """What the launch returned, its `triton.Config` unless Triton chose it, and where that came from."""
     failed = []
@@ -75,20 +80,22 @@ class Server:
         self.settings, self.summary = settings, summary
         # For each exact key: its `triton.Config`, or None to leave it to Triton, and where its calls are counted.
         self._chosen: dict[tuple[Any, ...], tuple[Any, MutableSequence[int], Source]] = {}
+        self._exact_names: dict[Any, list[str]] = {}
 
     def run(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # As Triton's own key, but with the device, and without making text of each dtype.
+        # As Triton's own key, but with the device and every constexpr, and without making text of each dtype.
+        names = self._exact_names.get(tuner) or self._exact_names.setdefault(tuner, _exact_names(tuner))
         named = dict(zip(tuner.arg_names, args), **kwargs)  # noqa: B905 (The keyword would cost 0.1 us.)
         dtypes = [getattr(value, "dtype", None) for value in named.values()]
         device = _device()
-        exact = (tuner, device and device.model, *map(named.get, tuner.keys), *kwargs, *dtypes)
+        exact = (tuner, device and device.model, *map(named.get, names), *kwargs, *dtypes)
         if (chosen := self._chosen.get(exact)) is not None:
             config, calls, source = chosen
             try:
                 launched = (
                     run_config(tuner, config, args, kwargs) if config else run_without_tables(tuner, args, kwargs)
                 )
-            except Exception as error:  # An argument outside the key may change what compiles.
+            except Exception as error:  # Triton also specialises on alignment, which may change what compiles.
                 if config is None or not is_compile_error(error):
                     raise
             else:

@@ -82,9 +82,9 @@ class KernelSummary:
 class Summary:
     """What was tuned and served, kept up to date while the program runs. Print it."""
 
-    def __init__(self, _folder: Path | None = None) -> None:
+    def __init__(self, folder: Path | None = None) -> None:
         self.kernels: dict[str, KernelSummary] = {}
-        self._folder = _folder
+        self._folder = folder
 
     @property
     def studies(self) -> "list[StudySummary]":

@@ -44,7 +44,8 @@ class _CannotTune(Exception):
 def tune(call: Call, device: Device | None, settings: "Settings", summary: Summary) -> list[Config]:
     """The configs that passed, best first, with the arguments as they were. If none did, a warning says why."""
     note = partial(warn, summary, call.kernel.name)
-    with _lock, torch_internals.unobserved():
+    # A mode, such as selective checkpointing's, would take the copies and comparisons for the program's own ops.
+    with _lock, torch_internals.without_dispatch_modes():
         try:
             if device is None:
                 raise _CannotTune("there is no GPU, and this is outside `execute()` and `simulate()`")
