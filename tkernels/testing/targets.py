@@ -92,14 +92,14 @@ def _answers(target: Target) -> dict[str, object]:
     }
 
 
-def _is_library(frame: FrameType) -> bool:
+def is_library(frame: FrameType) -> bool:
     """torch and tkernels are told the truth, as they would go on to use the GPU that they heard of."""
     return frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "tkernels")
 
 
 def _counts_processors(frame: FrameType | None) -> bool:
     """Such a function first asks whether there is a GPU, and launches one program or fails if it hears of none."""
-    return frame is not None and "multi_processor_count" in frame.f_code.co_names and _is_library(frame)
+    return frame is not None and "multi_processor_count" in frame.f_code.co_names and is_library(frame)
 
 
 class _CpuAsCuda(str):
@@ -119,8 +119,9 @@ class _CpuAsCuda(str):
         return not self == other
 
 
-def _answering(real: Callable[..., object], answer: object) -> Callable[..., object]:
-    return lambda *args, **kwargs: answer if _is_library(sys._getframe(1)) else real(*args, **kwargs)
+def answering(real: Callable[..., object], answer: object) -> Callable[..., object]:
+    """A function that gives libraries `answer`."""
+    return lambda *args, **kwargs: answer if is_library(sys._getframe(1)) else real(*args, **kwargs)
 
 
 @contextmanager
@@ -130,18 +131,18 @@ def cuda_answered_by(target: str) -> Iterator[None]:
 
     def is_available() -> bool:
         caller = sys._getframe(1)  # It may be a helper of the function that counts.
-        return (_is_library(caller) and any(map(_counts_processors, (caller, caller.f_back)))) or real_is_available()
+        return (is_library(caller) and any(map(_counts_processors, (caller, caller.f_back)))) or real_is_available()
 
     def device(tensor: torch.Tensor) -> object:
         real = super(torch.Tensor, tensor).device
         return _CpuAsCuda("cpu") if _counts_processors(sys._getframe(1)) and real.type == "cpu" else real
 
     def select(context: torch.cuda.device, device: object) -> None:
-        real_select(context, -1 if _is_library(sys._getframe(1)) else device)  # -1 selects nothing.
+        real_select(context, -1 if is_library(sys._getframe(1)) else device)  # -1 selects nothing.
 
     with ExitStack() as stack:
         for name, answer in _answers(TARGETS[target]).items():
-            stack.enter_context(replaced(torch.cuda, name, _answering(getattr(torch.cuda, name), answer)))
+            stack.enter_context(replaced(torch.cuda, name, answering(getattr(torch.cuda, name), answer)))
         stack.enter_context(replaced(torch.cuda, "is_available", is_available))
         stack.enter_context(replaced(torch.cuda.device, "__init__", select))
         stack.enter_context(replaced(torch.Tensor, "device", property(device)))

@@ -243,6 +243,13 @@ def active_driver(driver: object) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def interpreting_refused() -> Iterator[None]:
+    """Compile even the kernels that are defined after a program sets TRITON_INTERPRET=1."""
+    with replaced(triton.knobs.runtime, "interpret", False):
+        yield
+
+
 def cuda_launcher() -> tuple[Any, Any]:
     """Triton's own driver utilities and launcher class, bound to whichever libcuda is loaded."""
     from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
