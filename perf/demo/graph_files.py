@@ -1,6 +1,5 @@
 """The arrays in a graph file, by format. A file that cannot be used raises ValueError. No code is ever unpickled."""
 
-import csv
 import gzip
 import io
 import json
@@ -9,9 +8,10 @@ import re
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -21,38 +21,30 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-# PyG's names, then OGB's.
-_ARRAY_NAMES = {"edge_index": ("edge_index",), "x": ("x", "node_feat"), "y": ("y", "node_label")}
-_SOURCE_NAMES = ("source", "src", "from", "head")
-_TARGET_NAMES = ("target", "dst", "dest", "to", "tail")
-_COMMENT_STARTS = ("#", "%", "//")
-# Two lines with more columns than this are no edges with a weight and a time.
-_MOST_EDGE_COLUMNS = 4
+# OGB's names, then PyG's, which win.
+_ARRAYS = {"edge_index": "edge_index", "node_feat": "x", "node_label": "y", "x": "x", "y": "y"}
+_ROLES = [rf"({names})[ _.]?(node)?[ _.]?(id)?" for names in ("source|src|from|head", "target|dst|dest|to|tail")]
+_NO_ROW = r'[\s,;|"]*($|%|//|#(?!N/A|[A-Z/0]+[!?]))'  # Blank or a comment, which a spreadsheet's #REF! is not.
+_ROW_NUMBER_NAMES = r"|[\d.]+|index|unnamed.*"
+_ADVICE = "if each row is an edge, give --columns SOURCE,TARGET as names or as numbers from 1"
+_NUMBER, _WHOLE = r"[-+]?[\d.]+(e[-+]?\d+)?", r"[-+]?\d+(\.0*)?|\d\.\d+e\+\d+"
 
 
-def read_arrays(path: Path) -> dict[str, Array]:
-    """`edge_index`, and `x` and `y` if the file has them."""
-    with path.open("rb") as file:
-        is_archive = file.read(2) == b"PK"
-    suffixes = path.name.lower().split(".")[1:]
-    if suffixes[-1:] in (["pt"], ["pth"]):
-        return _read_torch(path)
-    if is_archive or suffixes[-1:] == ["npz"]:
-        return _read_archive(path)
-    if suffixes[-1:] == ["npy"]:
-        return {"edge_index": _read_array("the array", lambda: np.load(path, allow_pickle=False))}
-    return {"edge_index": _read_text(path)}
+def read_arrays(path: Path, columns: str | None) -> tuple[dict[str, Array], str | None]:
+    """`edge_index`, and `x` and `y` if the file has them; and for text, a sentence on which columns were read."""
+    read = {".pt": _read_torch, ".pth": _read_torch, ".npz": _read_archive, ".npy": _read_npy}.get(path.suffix.lower())
+    if read and columns:
+        raise ValueError("--columns is for an edge list as text")
+    return (read(path), None) if read else _read_text(path, columns)
 
 
-def _named_arrays(names: Collection[Any], read: Callable[[str], Any]) -> dict[str, Array]:
-    if "edge_index" not in names:
-        raise ValueError(f"it has no array named edge_index, only {list(names)[:8]}")
+def _named_arrays(saved: Mapping[str, Any]) -> dict[str, Array]:
+    if "edge_index" not in saved:
+        raise ValueError(f"it has no array named edge_index, only {list(saved)[:8]}")
     arrays = {}
-    for role, choices in _ARRAY_NAMES.items():
-        name = next((name for name in choices if name in names), None)
-        if name is not None:
-            with suppress(ValueError) if role == "y" else nullcontext():  # Nothing depends on the labels.
-                arrays[role] = _read_array(name, partial(read, name))
+    for name in filter(saved.__contains__, _ARRAYS):
+        with suppress(ValueError) if _ARRAYS[name] == "y" else nullcontext():  # Nothing depends on the labels.
+            arrays[_ARRAYS[name]] = _read_array(name, partial(saved.__getitem__, name))
     return arrays
 
 
@@ -70,13 +62,14 @@ def _read_array(name: str, read: Callable[[], Any]) -> Array:
     return array
 
 
+def _read_npy(path: Path) -> dict[str, Array]:
+    return {"edge_index": _read_array("the array", lambda: np.load(path, allow_pickle=False))}
+
+
 def _read_archive(path: Path) -> dict[str, Array]:
-    with path.open("rb") as file:
-        try:
-            archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
-        except zipfile.BadZipFile:
-            raise ValueError("not an .npz file, or one cut short; write it with numpy.savez") from None
-        return _named_arrays(archive.files, archive.__getitem__)
+    with path.open("rb") as file, suppress(zipfile.BadZipFile):
+        return _named_arrays(np.lib.npyio.NpzFile(file, allow_pickle=False))
+    raise ValueError("not an .npz file, or one cut short; write it with numpy.savez")
 
 
 def _read_torch(path: Path) -> dict[str, Array]:
@@ -89,87 +82,91 @@ def _read_torch(path: Path) -> dict[str, Array]:
     except Exception as error:
         raise ValueError("not a file from torch.save, or one cut short") from error
     named = saved if isinstance(saved, dict) else {"edge_index": saved}
-    return _named_arrays([name for name, value in named.items() if value is not None], named.__getitem__)
+    return _named_arrays({name: value for name, value in named.items() if value is not None})
 
 
-def _is_number(text: str) -> bool:
-    try:
-        float(text)
-    except ValueError:
-        return False
-    return True
-
-
-def _text_of(path: Path) -> str:
+def _read_text(path: Path, columns: str | None) -> tuple[dict[str, Array], str]:
     stored = path.read_bytes()
-    if stored.startswith(b"\x1f\x8b"):
-        try:
-            stored = gzip.decompress(stored)
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise ValueError(f"the gzip file is damaged or cut short ({error})") from error
+    try:
+        stored = gzip.decompress(stored) if stored.startswith(b"\x1f\x8b") else stored
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ValueError(f"the gzip file is damaged or cut short ({error})") from error
     text = stored.decode(json.detect_encoding(stored), errors="replace")
     if "\0" in text:
         raise ValueError("it is not text, and its name does not end in .npz, .npy or .pt")
-    return text
+    if banner := re.search(r"(?im)^[\s%]*MatrixMarket", text[:1000]):
+        import scipy
 
-
-def _columns_named(header: list[str]) -> tuple[int, int]:
-    """Those of the sources and the targets."""
-    names = [name.strip().lower() for name in header]
-    sources, targets = (
-        [at for at, name in enumerate(names) if re.fullmatch(f"({'|'.join(known)})[ _]?(node)?[ _]?(id)?", name)]
-        for known in (_SOURCE_NAMES, _TARGET_NAMES)
-    )
-    if len(sources) == len(targets) == 1:
-        return sources[0], targets[0]
-    # pandas writes its row numbers first, under no name.
-    others = [at for at, name in enumerate(names) if at or name not in ("", "index", "id", "edge", "edge_id")]
-    return (others[0], others[1]) if len(others) > 1 else (0, 1)
-
-
-def _read_text(path: Path) -> Array:
-    text = _text_of(path)
-    if text.startswith("%%MatrixMarket"):
-        from scipy.io import mmread
-        from scipy.sparse import coo_array
-
-        return np.stack(coo_array(mmread(io.StringIO(text))).coords)
-    lines = [
-        line for line in text.splitlines() if line.strip(" \t,;") and not line.lstrip().startswith(_COMMENT_STARTS)
-    ]
-    if not lines:
-        raise ValueError("it has no edges")
-    # What follows the first column. A later one may hold any of these.
-    found = re.match(r"""\s*(?:"[^"]*"|[^\s,;|]*) *([,;|\t])""", lines[-1])
-    delimiter = found[1] if found else None
-    if delimiter == "\t" and not lines[0].startswith("\t") and _is_number(lines[0].split()[0]):
-        delimiter = None  # Spaces and tabs are often mixed.
-    first = next(csv.reader(lines[:1], delimiter=delimiter)) if delimiter else lines[0].split()
-    if len(first) < 2:
-        raise ValueError(f"an edge needs two columns, but the first line is {lines[0][:40]!r}")
-    has_header = not any(map(_is_number, first[:2])) or not first[0].strip()
-    columns = _columns_named(first) if has_header else (0, 1)
-    if len(lines) == has_header:
-        raise ValueError("it has no edges")
-    if has_header or len(first) == 2:
-        return _numbers(lines[has_header:], delimiter, columns).T
-    if len(lines) == 2 and len(first) > _MOST_EDGE_COLUMNS:
-        return _numbers(lines, delimiter, None)
-    edges = _numbers(lines, delimiter, columns).T
-    if len(lines) == 2:
-        raise ValueError("its two lines may be two edges, or the sources and the targets; add the header source,target")
-    if len(lines) > 2 and first[2].strip().isdecimal() and np.array_equal(edges[0], np.arange(len(lines))):
-        raise ValueError("its first column may be sources or row numbers; add a header that names source and target")
-    return edges
-
-
-def _numbers(lines: list[str], delimiter: str | None, columns: tuple[int, int] | None) -> Array:
-    parse = partial(np.loadtxt, lines, delimiter=delimiter, usecols=columns, quotechar='"', ndmin=2)
-    with warnings.catch_warnings(action="error"):  # Old numpy cuts 1.5 down to 1, with a warning.
-        for dtype in (np.int64, np.uint64):
-            with suppress(ValueError, OverflowError, DeprecationWarning):
-                return parse(dtype=dtype)
+        matrix = scipy.sparse.coo_array(scipy.io.mmread(io.StringIO("%%MatrixMarket" + text[banner.end() :])))
+        return {"edge_index": np.stack(matrix.coords)}, "Sources are the matrix's rows, and targets its columns."
+    lines = re.sub(r" \{.*\}|(?<=\d)[ \t]+# .*", "", text).splitlines()  # An edge may end in a dict or a comment.
     try:
-        return parse(dtype=np.float64)
+        return _read_table(lines, columns)
     except ValueError as error:
-        raise ValueError(f"each edge must have two numeric ids ({error})") from error
+        raise ValueError(f"{error}. The file begins {[line[:50] for line in lines[:4]]}") from error
+
+
+def _read_table(lines: list[str], columns: str | None) -> tuple[dict[str, Array], str]:
+    rows = [line for line in lines if not re.match(_NO_ROW, line)]
+    if not any(re.search(r"\d", row) for row in rows):
+        raise ValueError("it has no edges between numeric ids")
+    typical = rows[len(rows) // 2]  # Neither a title nor a footer.
+    found = re.search(r"[,;|\t]", re.sub(r'"[^"]*"', "", typical))
+    delimiter = found[0] if found and not re.fullmatch(r"[\d ]+\t[\d\s]+", rows[0]) else None
+    load = partial(np.loadtxt, delimiter=delimiter, comments=None, quotechar='"', ndmin=1)
+
+    def cells(line: str) -> list[str]:
+        return [cell.strip(' "').lower() for cell in load([line], object)] if line.strip() else []
+
+    first, usual = ([bool(re.fullmatch(_NUMBER, cell)) for cell in cells(row)] for row in (rows[0], typical))
+    has_header, width = len(rows) > 1 and (not any(first) or first[0] < usual[0]), len(usual)
+    # NumPy and SNAP write the header as the last comment.
+    names = cells(rows.pop(0) if has_header else ["", *lines][lines.index(rows[0])].lstrip("#%/ "))
+    if has_header and not re.search(r"\d", rows[0]):
+        raise ValueError(f"{rows[0][:50]!r} is no edge; if it is the header, put # before the title above it")
+    if len(names) != width and has_header and not columns:
+        raise ValueError(f"the header or title has {len(names)} columns, and the rows {width}; {_ADVICE}")
+    names = names if len(names) == width and not names[0].isdecimal() else []
+    places = _places(names, cells(rows[0]), width, columns)
+    edges = _ids(load, lines, rows, places, width)
+    like_pandas = not has_header and edges[:, 0].tolist() == [0, 1]  # Its header for columns with no names.
+    like_counts = not has_header and edges[1, 0] == len(rows) - 1 > 1 and edges[0, 0] >= edges[:, 1:].max()
+    if not columns and (like_counts or (like_pandas and len(rows) > 1 and edges[:, 1:].min() > 1)):
+        raise ValueError(f"{rows[0]!r} may be a header, or count the nodes and edges; if so put # before it; {_ADVICE}")
+    source, target = (f"column {at + 1}" + (f" ({names[at]!r})" if names else "") for at in places)
+    read = f"Sources are {source} and targets {target}, from line {lines.index(rows[0]) + 1} on"
+    return {"edge_index": edges}, read + (f": {rows[0]!r} is an edge, not a header." if like_pandas else ".")
+
+
+def _places(names: list[str], first: list[str], width: int, columns: str | None) -> list[int]:
+    """Those of the sources and the targets: as given, as named, or the only two columns that can be ids."""
+    wanted = [re.escape(each.strip()) for each in columns.lower().split(",")] if columns else _ROLES
+    numbers = [str(at + 1) for at in range(width)]
+    found = [
+        [at for at, name in enumerate(numbers if each.isdecimal() else names) if re.fullmatch(each, name)]
+        for each in wanted
+    ]
+    if list(map(len, found)) == [1, 1] and found[0] != found[1]:
+        return found[0] + found[1]
+    if columns:
+        raise ValueError(f"--columns must be two of {[*names, *numbers][:20]}, not {columns!r}")
+    is_pair = width == 2 or (width == len(first) == 3 and not re.fullmatch(_WHOLE, first[2]))
+    if is_pair and not any(found) and not any(re.fullmatch(_ROW_NUMBER_NAMES, name) for name in names[:2]):
+        return [0, 1]
+    doubt = f"no header says which of its {width} columns are the source and the target; {_ADVICE}"
+    raise ValueError(doubt if width > 1 else "an edge needs two columns")
+
+
+def _ids(load: Callable[..., Array], lines: list[str], rows: list[str], places: list[int], width: int) -> Array:
+    for dtype in (np.int64, np.uint64, np.float64):
+        unread = iter(rows)
+        # Old numpy cuts 1.5 down to 1, with a warning.
+        with suppress(ValueError, OverflowError, DeprecationWarning), warnings.catch_warnings(action="error"):
+            table = load(unread, [(str(at), dtype if at in places else "U1") for at in range(width)])
+            if len(table) == len(rows):
+                return np.stack([table[str(at)] for at in places])
+            unread = dropwhile(lambda row: row.count('"') % 2 == 0, rows)  # An open quotation took several rows.
+            next(unread, None)
+    row = rows[-1 - len(list(unread))]
+    line = len(lines) - lines[::-1].index(row)
+    raise ValueError(f"line {line}, {row[:50]!r}, is not a row of {width} columns with two numeric ids")

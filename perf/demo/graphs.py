@@ -29,6 +29,8 @@ class Dataset:
     degrees: torch.Tensor
     has_own_features: bool
     y: torch.Tensor | None = None
+    # For a text file, a sentence on which of its columns were read.
+    columns: str | None = None
 
     def to(self, device: str) -> "Dataset":
         return replace(self, graph=self.graph.to(device), x=self.x.to(device), degrees=self.degrees.to(device))
@@ -51,10 +53,10 @@ def generated_graph(nodes: int, edges: int) -> Dataset:
     return Dataset("Generated power-law graph", graph, x, graph.colptr.diff(), has_own_features=False)
 
 
-def load_graph(path: Path) -> Dataset:
+def load_graph(path: Path, columns: str | None = None) -> Dataset:
     """The graph in `path`, or a `FileError` that names the file and the cause. Nothing is ever unpickled."""
     try:
-        arrays = read_arrays(path)
+        arrays, read = read_arrays(path, columns)
         edge_index, x, y = _as_edges(arrays["edge_index"]), arrays.get("x"), arrays.get("y")
         nodes = int(edge_index.max()) + 1
         if x is not None:
@@ -69,7 +71,7 @@ def load_graph(path: Path) -> Dataset:
     except ValueError as error:
         raise FileError(f"{path}: {error}") from error
     name = Path(path.name.removesuffix(".gz")).stem
-    return replace(_dataset(name, edge_index, x), y=None if y is None else _labels(y, nodes))
+    return replace(_dataset(name, edge_index, x), y=None if y is None else _labels(y, nodes), columns=read)
 
 
 def _as_edges(array: Array) -> Array:

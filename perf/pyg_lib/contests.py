@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 import tkernels as tk
 from tkernels.ops.random_inputs import Draw
-from tkernels.perf.demo.graphs import load_graph
+from tkernels.perf.demo.graphs import Dataset
 from tkernels.perf.pyg_lib.turns import Job, Task, epoch_task
 from tkernels.perf.sampling_baseline import TIME_SPAN
 from tkernels.perf.sampling_workloads import BATCHES, EDGES, NODES, power_law_edges, seed_times
@@ -91,9 +90,8 @@ def on_generated_graphs(scale: float, kinds: Collection[str] = KINDS) -> Iterato
         yield from _epoch("products-sized", edge_index, nodes, inputs, batch_size=seeds, fanouts=fanouts)
 
 
-def on_a_file(path: Path, kinds: Collection[str] = KINDS) -> Iterator[Contest]:
+def on_a_file(read: Dataset, kinds: Collection[str] = KINDS) -> Iterator[Contest]:
     """A file may hold each edge of an undirected graph once, so the graph is also taken with its edges both ways."""
-    read = load_graph(path)
     nodes, source, target = read.graph.num_nodes, read.graph.row.long(), torch.repeat_interleave(read.degrees)
     pairs = torch.cat([source * nodes + target, target * nodes + source]).unique()
     both_ways, both_name = torch.stack([pairs // nodes, pairs % nodes]), f"{read.name} both ways"

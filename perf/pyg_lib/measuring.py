@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from tkernels.core.timers import Samples
+from tkernels.perf.demo.graphs import Dataset
 from tkernels.perf.pyg_lib import contests
 from tkernels.perf.pyg_lib.peer import PygLib, started
 from tkernels.perf.pyg_lib.turns import take_turn
@@ -33,14 +34,14 @@ def measure(contest: contests.Contest, peer: PygLib) -> Row:
     return row
 
 
-def rows(results: Results, python: Path, graph_file: Path | None, quick: bool, only: str) -> Iterator[Row]:
-    """On the graph in the file if there is one, else on generated graphs. It notes the method in `results`."""
+def rows(results: Results, python: Path, graph: Dataset | None, quick: bool, only: str) -> Iterator[Row]:
+    """On the graph if there is one, else on generated graphs. It notes the method in `results`."""
     kinds = [kind for kind in contests.KINDS if only in kind]
     if not kinds:
         raise ValueError(f"with --pyg-lib, --only takes one of {', '.join(contests.KINDS)}, not {only!r}")
     torch.set_num_threads(1)
-    scale = _QUICK_SCALE if quick and graph_file is None else 1.0
-    chosen = contests.on_generated_graphs(scale, kinds) if graph_file is None else contests.on_a_file(graph_file, kinds)
+    scale = _QUICK_SCALE if quick and graph is None else 1.0
+    chosen = contests.on_generated_graphs(scale, kinds) if graph is None else contests.on_a_file(graph, kinds)
     with started(python) as peer:
         results.notes.append(f"Medians of CPU time on one thread, in turns with {peer.versions}.")
         for contest in chosen:

@@ -25,8 +25,8 @@ def run_demo(tmp_path, monkeypatch, tuning_dir):
     nodes = np.arange(30)
     np.savez(tmp_path / "ring.npz", edge_index=np.array([nodes, (nodes + 1) % 30]), x=np.eye(2)[nodes % 2], y=nodes % 2)
 
-    def run():
-        arguments = ["demo", "--graph", str(tmp_path / "ring.npz"), "--out", str(tmp_path / "out")]
+    def run(graph="ring.npz", *options):
+        arguments = ["demo", "--graph", str(tmp_path / graph), "--out", str(tmp_path / "out"), *options]
         result = CliRunner().invoke(build_app(), arguments, catch_exceptions=False)
         return result, read_results(tmp_path / "out" / "results.json")
 
@@ -54,7 +54,7 @@ def test_the_demo_tunes_checks_trains_times_and_reports(run_demo, tmp_path, tuni
     assert (os.environ["TKERNELS_TUNING_DIR"], tuning_dir.exists()) == (str(tuning_dir), False)
 
 
-def test_a_wrong_kernel_fails_the_demo_and_gets_no_time(run_demo, monkeypatch):
+def test_a_wrong_kernel_fails_the_demo_and_gets_no_time(run_demo, monkeypatch, tmp_path):
     launcher, calls = ops.bucketize.launcher, []
 
     def wrong_in_the_second_batch(config, out, *args):
@@ -64,8 +64,10 @@ def test_a_wrong_kernel_fails_the_demo_and_gets_no_time(run_demo, monkeypatch):
 
     monkeypatch.setattr(ops.bucketize, "launcher", wrong_in_the_second_batch)
     monkeypatch.setattr(demo, "tune", lambda jobs, budget: [])
-    result, results = run_demo()
+    (tmp_path / "ring.csv").write_text("t,u,v\n" + "".join(f"9,{at},{(at + 1) % 30}\n" for at in range(30)))
+    result, results = run_demo("ring.csv", "--columns", "u,v")
     assert result.exit_code == 1
+    assert "Sources are column 2 ('u') and targets column 3 ('v'), from line 2 on." in result.output
     assert "[2/2] bucketize FAILED: the result differs in 1 of 30 elements" in result.output
     assert "9 of 10 Triton calls equal torch bit for bit; 0 used a config tuned here" in result.output
     assert [(row.op, row.timings) for row in results.rows if row.failure] == [("bucketize", {})]

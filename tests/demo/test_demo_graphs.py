@@ -21,9 +21,9 @@ def saved(tmp_path):
     return save
 
 
-def refusal(path):
+def refusal(path, columns=None):
     with pytest.raises(FileError) as caught:
-        load_graph(path)
+        load_graph(path, columns)
     assert str(caught.value).startswith(f"{path}: ")
     assert "\n" not in str(caught.value)
     return str(caught.value)
@@ -112,13 +112,21 @@ def lines(template, header=""):
         lines("  {}   {} 0.5", "% weighted\n\n"),
         lines("{};{};0,5", "a;b;weight\n") + ";;\n",
         lines('"{}", {} ,"a; b"', '"Source","Target","Label"\n'),
-        lines("{2},{0},{1}", ",0,1\n"),
-        lines("{2}\t{0}\t{1}", "\tu\tv\n"),
+        lines('"{2}",{0},{1}', '"","from","to"\n'),
+        lines("{2}\t{0}\t{1}", "\tsrc\tdst\n"),
+        lines("10{2},{0},{1}", "# time,source,target\n"),
+        lines("{1} {0}", "# Target Source\n"),
+        lines("{} {}  # cites", "# 4 4\n"),
+        lines("May {2},{0},{1}", "day,source_id,target_id\n"),
+        lines("C#,{},{}", "language,from,to\n"),
+        lines("{},{}", "node_1,node_2\n"),
+        "0\t1\n1 2\n2\t0\n3  0\n",
         lines("7.5,{1},{0}", "weight,dst,src\n"),
         lines("{:e} {:e}"),
         lines("{} {} {{'weight': 1, 'colour': 2}}"),
         lines("{}000000000000000001 {}000000000000000001"),
         "%%MatrixMarket matrix coordinate pattern general\n4 4 4\n1 2\n2 3\n3 1\n4 1\n",
+        "\n%MatrixMarket matrix coordinate pattern general\n4 4 4\n1 2\n2 3\n3 1\n4 1\n",
     ],
 )
 @pytest.mark.parametrize(
@@ -134,9 +142,32 @@ def test_any_edge_list_gives_the_same_graph(tmp_path, text, stored):
     assert edges_of(load_graph(tmp_path / "edges.csv")) == list(map(tuple, EDGES.T.tolist()))
 
 
-def test_two_long_lines_are_the_sources_and_the_targets(tmp_path):
-    np.savetxt(tmp_path / "edges.txt", np.tile(EDGES, 2))
-    assert edges_of(load_graph(tmp_path / "edges.txt")) == sorted(map(tuple, EDGES.T.tolist() * 2))
+@pytest.mark.parametrize(
+    ("text", "columns", "read"),
+    [
+        (lines("{2},{0},{1}", ",0,1\n"), "2,3", "column 2 ('0') and targets column 3 ('1'), from line 2 on"),
+        (lines("{2},{0},{1}", "Unnamed: 0,u,v\n"), "U, v", "column 2 ('u') and targets column 3 ('v')"),
+        (lines("10{2},{1},{0}", "# time,v,u\n"), "u,v", "column 3 ('u') and targets column 2 ('v')"),
+        (lines('"{2}" {0} {1}', '"from" "to"\n'), "2,3", "column 2 and targets column 3, from line 2 on"),
+        (lines("{2} {0} {1}", " source target\n"), "2,3", "column 2 and targets column 3"),
+        (lines("{},{},1"), "1,2", "column 1 and targets column 2, from line 1 on"),
+        (lines("likes,{},{}"), "2,3", "on: 'likes,0,1' is an edge, not a header"),
+        (lines("{1},{0}", "cited,source\n"), "source,cited", "column 2 ('source')"),
+    ],
+)
+def test_columns_in_doubt_are_refused_until_they_are_given(tmp_path, text, columns, read):
+    (tmp_path / "edges.csv").write_text(text)
+    message = refusal(tmp_path / "edges.csv")
+    assert ("--columns SOURCE,TARGET" in message, repr(text.splitlines()[1]) in message) == (True, True)
+    dataset = load_graph(tmp_path / "edges.csv", columns)
+    assert (edges_of(dataset), read in dataset.columns) == (list(map(tuple, EDGES.T.tolist())), True)
+
+
+@pytest.mark.parametrize("columns", ["u", "u,u", "u,1", "u,w", "0,1", "1,3", "1,2,2", "u,.", "("])
+def test_wrong_columns_are_named(tmp_path, saved, columns):
+    (tmp_path / "edges.csv").write_text(lines("{},{}", "u,v\n"))
+    assert f"must be two of ['u', 'v', '1', '2'], not {columns!r}" in refusal(tmp_path / "edges.csv", columns)
+    assert "--columns is for an edge list" in refusal(saved(edge_index=EDGES), columns)
 
 
 @pytest.mark.parametrize(
@@ -145,10 +176,21 @@ def test_two_long_lines_are_the_sources_and_the_targets(tmp_path):
         (b"# nothing\n", "no edges"),
         (b"source,target\n", "no edges"),
         (b"1\n2\n", "needs two columns"),
-        (b"0,1\n1\n2,3\n", "two numeric ids"),
-        (b"ann,bob\nbob,eve\n", "could not convert string 'bob'"),
-        (b"0,1,2\n1,2,0\n", "two edges, or the sources and the targets"),
-        (b"0,5,6\n1,6,7\n2,7,5\n", "sources or row numbers"),
+        (b"ann,bob\nbob,eve\n", "between numeric ids"),
+        (b"# a comment\n0,1\n1\n2,3\n3,4\n", "line 3, '1', is not a row of 2 columns"),
+        (b"5 7\n7 9\n9 5\n6 5 7\n", "line 4, '6 5 7'"),
+        (b"10 3\n5 7 0.5\n7 9 0.5\n9 5 0.5\n", "['10 3', "),
+        (b"10 3\n5 7\n7 9\n9 5\n", "'10 3' may be a header, or count the nodes"),
+        (b"source,target\n5,7\n7,9\n9,5\n(3 rows)\n", "line 5, '(3 rows)'"),
+        (b"Citations,\nsource,target\n5,7\n7,9\n9,5\n", "put # before the title"),
+        (b"sep=;\nsource;target\n5;7\n7;9\n9;5\n", "'source;target' is no edge"),
+        (b'src,dst,note\n5,7,a\n7,9,b\n9,5,"c\n5,9,d\n', "line 4"),
+        (b"0,1\n5,7\n7,9\n", "'0,1' may be a header"),
+        (b"u,v\n5,7\n#REF!,9\n9,5\n7,5\n", "line 3, '#REF!,9'"),
+        (b"x,7\n7,9\n9,5\n", "no header says"),
+        (b",0\n0,5\n1,7\n", "no header says"),
+        (b"0,1,0\n0,0,1\n1,0,0\n", "which of its 3 columns"),
+        (b"0 1 2 3 4\n1 2 0 0 3\n", "which of its 5 columns"),
         (gzip.compress(b"0,1\n" * 9, mtime=0)[:-9], "cut short"),
         (b"\x89HDF\r\n\0\0\1", "not text"),
     ],

@@ -10,6 +10,7 @@ import torch
 from typer.testing import CliRunner
 
 from tkernels.cli import build_app
+from tkernels.perf.demo.graphs import load_graph
 from tkernels.perf.pyg_lib import contests, measuring, peer, turns
 from tkernels.perf.reading import read_results
 
@@ -46,7 +47,7 @@ def graph_file(tmp_path):
     ],
 )
 def test_a_row_is_timed_only_if_both_sides_did_the_same_work(change, is_fair, graph_file):
-    contest = next(contests.on_a_file(graph_file))
+    contest = next(contests.on_a_file(load_graph(graph_file)))
     row = measuring.measure(contest, Echo(contest, change))
     if is_fair:
         assert (row.failure, row.timings["pyg-lib"].device_us, row.timings["auto"].rounds) == (None, 7, contest.rounds)

@@ -7,10 +7,11 @@ from typing import Annotated
 
 import typer
 
-from tkernels.cli.common import Modules, OpNames, console
+from tkernels.cli.common import Columns, Modules, OpNames, console
 from tkernels.core.modules import select_ops
 from tkernels.perf import bench as benchmark
 from tkernels.perf import bounds
+from tkernels.perf.demo.graphs import Dataset, load_graph
 from tkernels.perf.results import Results, Row
 from tkernels.perf.units import counted
 from tkernels.testing.standin import check_target
@@ -23,10 +24,11 @@ def _measure(results: Results, rows: Iterable[Row], out: Path) -> None:
         console.print(benchmark.line_for(row), soft_wrap=True)
 
 
-def _against_pyg_lib(python: Path, graph: Path | None, quick: bool, only: str, out: Path) -> Results:
+def _against_pyg_lib(python: Path, graph: Dataset | None, quick: bool, only: str, out: Path) -> Results:
     from tkernels.perf.pyg_lib import measuring
 
     results = Results.for_this_machine(on_cpu=True)
+    results.notes += [graph.columns] if graph and graph.columns else []
     console.print(results.device, soft_wrap=True)
     _measure(results, measuring.rows(results, python, graph, quick, only), out)
     console.print(*results.notes, f"Saved {out}", sep="\n", soft_wrap=True)
@@ -45,12 +47,15 @@ def bench(
         Path | None, typer.Option(metavar="PYTHON", help="Time only CPU sampling, against the pyg-lib in this Python.")
     ] = None,
     graph: Annotated[Path | None, typer.Option(help="With --pyg-lib, a graph file in place of generated ones.")] = None,
+    columns: Columns = None,
 ) -> None:
     """Time every workload against torch. Exits 1 if a result is wrong or a kernel fails."""
+    if graph is None and columns is not None:
+        raise ValueError("--columns needs --graph")
     if pyg_lib is not None:
         if op or module or with_compile:
             raise ValueError("--pyg-lib times sampling alone, and takes no --op, --module or --compile")
-        rows = _against_pyg_lib(pyg_lib, graph, quick, only, out).rows
+        rows = _against_pyg_lib(pyg_lib, graph and load_graph(graph, columns), quick, only, out).rows
         raise typer.Exit(1 if any(row.failure for row in rows) else 0)
     if graph is not None:
         raise ValueError("--graph needs --pyg-lib")

@@ -15,6 +15,10 @@ Modules = Annotated[
     list[str] | None,
     typer.Option("--module", help="A Python file or module that declares ops with @tkernels.op; may be repeated."),
 ]
+Columns = Annotated[
+    str | None,
+    typer.Option(metavar="SOURCE,TARGET", help="With --graph, the edge list's columns: names, or numbers from 1."),
+]
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from tkernels.autotune.tuner import DEFAULT_TARGET, tune
-from tkernels.cli.common import console, print_table
+from tkernels.cli.common import Columns, console, print_table
 from tkernels.core import keys
 from tkernels.core.lookup import TableWarning
 from tkernels.core.optional_triton import HAS_TRITON
@@ -118,9 +118,12 @@ def demo(
         Path | None, typer.Option(help="An edge list as text, or an .npz, .npy or .pt file. Default: Les Miserables.")
     ] = None,
     out: Annotated[Path, typer.Option(help="The folder for the results, dashboard and tables.")] = Path("out/demo"),
+    columns: Columns = None,
 ) -> None:
     """Build a graph's mini-batches on tuned kernels, check them, train on them and time them. Exits 1 on a failure."""
-    dataset = default_graph() if graph is None else load_graph(graph)
+    if graph is None and columns is not None:
+        raise ValueError("--columns needs --graph")
+    dataset = default_graph() if graph is None else load_graph(graph, columns)
     if out.exists() and not out.is_dir():
         raise ValueError(f"--out must name a folder, but {out} is a file")
     out.mkdir(parents=True, exist_ok=True)
@@ -132,6 +135,8 @@ def demo(
         results.notes.append(line)
         _say(line)
 
+    if dataset.columns is not None:
+        note(dataset.columns)
     batches = stages.checked_calls(dataset, sizes)
     note(f"{dataset}. Sampled {len(batches)} batches of {_seeds(batches[0])}, with fanouts {FANOUTS}.")
     if not on_gpu:
