@@ -1,20 +1,24 @@
 """Tuning on a live program's own arguments: they end as after one launch, and no wrong config wins."""
 
+import gc
 import multiprocessing
 import os
+import weakref
 from contextlib import contextmanager
 
 import pytest
 import torch
 import triton
+import triton.language as tl
 from foreign import library
 from foreign.library import Clock, over
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tkernels as tk
 from tkernels.core.space import listed_space
 from tkernels.core.timers import Samples
 from tkernels.testing import simulate, standin
-from tkernels.triton import snapshot, tuning, voting
+from tkernels.triton import calls, snapshot, tuning, voting
 
 pytestmark = [
     pytest.mark.usefixtures("tuning_dir"),
@@ -177,10 +181,10 @@ def test_a_device_fault_names_its_config_and_blames_no_other(monkeypatch):
 def test_without_a_do_bench_the_devices_timer_times_and_then_races_the_best():
     clock, raced = Clock(), []
 
-    def timer(calls, rounds, reset):
-        raced.append(len(calls))
+    def timer(rivals, rounds, reset):
+        raced.append(len(rivals))
         samples = {}
-        for name, call in calls.items():
+        for name, call in rivals.items():
             reset()
             call()
             samples[name] = Samples([640 / clock.launched[-1]] * rounds)
@@ -191,6 +195,37 @@ def test_without_a_do_bench_the_devices_timer_times_and_then_races_the_best():
         kernel[over(64)](randn(64), randn(64), 64)
     (study,) = summary.studies
     assert (study.best_config["BLOCK"], study.best_cost, study.default_cost, raced[-1]) == (64, 10, 40, 3)
+
+
+def test_the_tensors_and_their_copies_are_freed_with_no_help_from_the_collector(monkeypatch):
+    def made_up_ms(block):
+        if block == 32:
+            raise RuntimeError("a config that fails")
+        return block
+
+    def clone(tensor):
+        references.append(weakref.ref(copy := torch.clone(tensor)))
+        return copy
+
+    kernel, out = Clock(made_up_ms).autotune(library.add_into), randn(64)
+    references = [weakref.ref(out)]
+    monkeypatch.setattr(torch.Tensor, "clone", clone)
+    gc.disable()
+    try:
+        with standin(records=False), tk.triton.enabled("tune"):
+            kernel[over(64)](out, randn(64), 64)
+            del out
+            assert len(references) > 2
+            assert [each for each in references if each() is not None] == []
+    finally:
+        gc.enable()
+
+
+def test_tensors_inside_tuples_and_descriptors_are_found():
+    first, second, third = torch.zeros(3, 16, 16)
+    given = (first, (7, TensorDescriptor.from_tensor(second, [16, 16])), triton.reinterpret(third, tl.int32))
+    found = {name: tensor.data_ptr() for name, tensor in calls.pointers("x", given)}
+    assert found == {"x[0]": first.data_ptr(), "x[1][1]": second.data_ptr(), "x[2]": third.data_ptr()}
 
 
 def test_the_search_leaves_no_trace_in_a_checkpointed_backward_pass():

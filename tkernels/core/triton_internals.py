@@ -153,10 +153,14 @@ def own_benchmarker(tuner: Any) -> Callable[..., Any] | None:
     return chosen
 
 
-def own_hooks(tuner: Any) -> tuple[Callable[..., Any] | None, Callable[..., Any] | None]:
+def own_hooks(tuner: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The `pre_hook` and `post_hook` that a kernel's author gave to `triton.autotune`, to go around each trial."""
+
+    def nothing(arguments: object, **_: object) -> None:
+        pass
+
     before, after = tuner.user_defined_pre_hook, tuner.user_defined_post_hook
-    return tuner.pre_hook if before else None, tuner.post_hook if after else None
+    return tuner.pre_hook if before else nothing, tuner.post_hook if after else nothing
 
 
 def is_compile_error(error: BaseException) -> bool:

@@ -155,7 +155,7 @@ def install(server: Server | None) -> Server | None:
     global _server
     previous, _server = _server, server
     if server or previous:
-        triton_internals.put_autotuner_run(triton_internals.TABLES, server and _run)
+        triton_internals.put_autotuner_run(triton_internals.TABLES, _run if server else None)
         reload_tables()
     return previous
 

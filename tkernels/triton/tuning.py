@@ -21,7 +21,7 @@ from tkernels.autotune.storing.summary import StudySummary, TrialSummary
 from tkernels.core import keys, lookup, tables, torch_internals, triton_internals
 from tkernels.core.devices import Device
 from tkernels.core.files import FileError
-from tkernels.core.space import Config
+from tkernels.core.space import Config, listed_space
 from tkernels.triton import voting
 from tkernels.triton.calls import Call, pointers
 from tkernels.triton.snapshot import Piece, Snapshot
@@ -52,7 +52,7 @@ def tune(call: Call, device: Device | None, settings: "Settings", summary: Summa
             trial = _Trials(call, device, note)
             with studying.open_storage(settings.storage) as storage:
                 study = studying.run_study(
-                    trial.task, storage, budget=settings.budget, seed=settings.seed, deadline=settings.deadline
+                    trial.task(), storage, budget=settings.budget, seed=settings.seed, deadline=settings.deadline
                 )
         except studying.Fatal as error:
             raise RuntimeError(f"tuning {call}: {error}; run again, and tuning goes on without that config") from error
@@ -96,12 +96,16 @@ class _Trials:
                 raise _CannotTune("there is no memory for the timer to clear the GPU's cache with") from None
             except RuntimeError as error:
                 raise _CannotTune(f"there is no GPU, and the kernel has no do_bench: {error}") from error
-        self.task = studying.Task(
-            kernel=call.kernel,
-            key=call.key,
-            device=device.model,
-            space=call.kernel.space.restricted(lambda config: call.live(config) is not None),
-            default=call.legal[0],
+        self._space = call.kernel.space.restricted(listed_space(call.legal).__contains__)
+
+    def task(self) -> studying.Task:
+        """Not an attribute, since a reference cycle would keep the tensors and their copies alive after the call."""
+        return studying.Task(
+            kernel=self._call.kernel,
+            key=self._call.key,
+            device=self._device.model,
+            space=self._space,
+            default=self._call.legal[0],
             begin=self._copy_arguments,
             measure=self._measure,
             decide=self._decide,
@@ -121,25 +125,23 @@ class _Trials:
 
     def _launch(self, config: Config) -> Any:
         call, live = self._call, self._call.live(config)
-        named, failure = {**call.arguments, **live.all_kwargs()}, None
-        if self._before:
-            self._before(named)
+        named = {**call.arguments, **live.all_kwargs()}
+        self._before(named)
         try:
-            return triton_internals.run_config(call.tuner, live, call.args, call.kwargs)
+            launched = triton_internals.run_config(call.tuner, live, call.args, call.kwargs)
         except Exception as error:
-            failure = error
+            self._after(named, exception=error)
             raise
-        finally:
-            if self._after:
-                self._after(named, exception=failure)
+        self._after(named, exception=None)
+        return launched
 
     @contextmanager
     def _undone(self, doing: str) -> Iterator[None]:
         """Put the arguments back after the block, whatever ends it."""
         try:
             yield
-            if self._before:  # As Triton does before the real launch.
-                self._before({**self._call.arguments, **self._call.tuner.best_config.all_kwargs()}, reset_only=True)
+            last = self._call.tuner.best_config.all_kwargs()
+            self._before({**self._call.arguments, **last}, reset_only=True)  # As Triton does before the real launch.
         except (torch.OutOfMemoryError, MemoryError) as error:
             raise _CannotTune(f"there is no memory for {doing} ({one_line(error)})") from None
         except Exception as error:
@@ -199,7 +201,7 @@ class _Trials:
         vote = voting.Vote(
             self._snapshot, lambda config: triton_internals.typed_ir(launch(config)), self._call.tuner.reset_to_zero
         )
-        outcome = vote.hold(voters, voting.weights(voters, self.task.space))
+        outcome = vote.hold(voters, voting.weights(voters, self._space))
         if outcome.unsteady:
             self._note(f"not compared, as one config gives differing results: {', '.join(sorted(outcome.unsteady))}")
         others = "most other configs"
