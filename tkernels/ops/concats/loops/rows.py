@@ -19,6 +19,8 @@ def _copy(
         coming = index[min(at + _AHEAD, stop - 1)] * width
         prefetch(table, coming)
         prefetch(table, coming + width - 1)
+        prefetch(out, (at + _AHEAD) * pitch + column)
+        prefetch(out, (at + _AHEAD) * pitch + column + width - 1)
         row = index[at]
         if row < 0 or row >= rows:
             return False
