@@ -126,3 +126,22 @@ def test_the_cache_is_used_until_any_source_of_the_loops_changes(install):
     with (install / "tkernels/ops/numbering/loops/hashing.py").open("a") as source:
         source.write("# An upgrade.\n")
     assert hits() == "{0}"
+
+
+@pytest.mark.ecosystem
+def test_a_first_use_at_exit_while_a_daemon_thread_searches():
+    script = """
+import atexit, threading
+
+def search_for_ever():
+    while True:
+        tk.bucketize(torch.zeros(2**18), edges)
+        has_searched.set()
+
+torch.set_num_threads(5)
+has_searched = threading.Event()
+threading.Thread(target=search_for_ever, daemon=True).start()
+has_searched.wait()
+atexit.register(lambda: print(factorizes()))
+"""
+    assert run(script) == "True"

@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 
 from tkernels.autotune.tuner import DEFAULT_TARGET, tune
@@ -158,7 +159,8 @@ def demo(
             results.rows = [_measure(case, checks, sizes.rounds) for case in timed]
             results.copy_gb_per_s = runner.copy_bandwidth()
 
-    clock = "device time, or wall time for a step that waits" if on_gpu else "the CPU path, not the kernels"
+    on_cpu = f"the CPU path on {counted(torch.get_num_threads(), 'thread')}, not the kernels"
+    clock = "device time, or wall time for a step that waits" if on_gpu else on_cpu
     _say(f"\n{large.name}, {results.device}: {clock}")
     _print_timings(results.rows)
     if not on_gpu:

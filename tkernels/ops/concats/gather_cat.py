@@ -35,7 +35,7 @@ from tkernels.shapes.sizes import INDEX_DTYPES
 
 Tensors = Sequence[Tensor]
 
-_BYTES_IN_A_PART = 2**15
+_BYTES_IN_A_PART = 2**16
 _REAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, *INDEX_DTYPES)
 
 
