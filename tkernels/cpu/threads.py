@@ -19,7 +19,7 @@ _PARTS_A_THREAD = 4
 def _find_openmp() -> int:
     """GNU's entry point, which LLVM's and Intel's runtimes have too, or 0. torch has loaded its runtime globally."""
     entry = getattr(ctypes.CDLL(None), "GOMP_parallel", None) if os.name == "posix" else None
-    return ctypes.cast(entry, ctypes.c_void_p).value or 0
+    return ctypes.cast(entry or 0, ctypes.c_void_p).value or 0
 
 
 def _forget_openmp() -> None:

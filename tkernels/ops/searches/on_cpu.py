@@ -29,7 +29,7 @@ _COMPILED = {
 
 @cache
 def _loop_for(dtype: torch.dtype) -> Callable[..., None]:
-    search_for = loops("searches", "search").search_for
+    search_for: Callable[[str], Callable[..., None]] = loops("searches", "search").search_for
     return load(lambda: search_for(dtype_name(dtype)))
 
 
