@@ -14,6 +14,7 @@ from tkernels.core.op import Op, SweepPoint, registry
 from tkernels.ops.random_inputs import Draw
 from tkernels.perf.baselines import sparse_embeddings
 from tkernels.perf.cases import Sizer, Workload
+from tkernels.perf.sampling_typed import typed_sweep
 from tkernels.perf.sampling_workloads import sampling_sweep
 from tkernels.perf.workloads import RIVALS
 
@@ -52,6 +53,7 @@ def sweeps(largest_result_bytes: int) -> Iterator[Workload]:
         yield from (_at(op, point) for point in op.sweep if point.result_bytes <= largest_result_bytes)
     yield from (_sparse_training(batch) for batch in (512, 4096) if batch * 26 * 128 <= largest_result_bytes)
     yield from sampling_sweep(largest_result_bytes)
+    yield from typed_sweep(largest_result_bytes)
 
 
 def _example_workload(op: Op, example: Example) -> Workload:

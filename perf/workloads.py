@@ -13,6 +13,7 @@ from tkernels.ops.pooling.random_bags import bags, multi_hot, whole_numbers
 from tkernels.ops.random_inputs import Draw
 from tkernels.perf import baselines
 from tkernels.perf.cases import Sizer, Workload
+from tkernels.perf.sampling_typed import TYPED_WORKLOAD
 from tkernels.perf.sampling_workloads import SAMPLING_WORKLOADS
 
 Build = Callable[[Draw, Sizer], Sequence[Any]]
@@ -233,5 +234,6 @@ WORKLOADS = (
     workload("Reindex, three edge types", "10k seeds x 15 each, int32, one hub node", tk.reindex, _three_edge_types,
         target=4),
     *SAMPLING_WORKLOADS,
+    TYPED_WORKLOAD,
 )
 # fmt: on

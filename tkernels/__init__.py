@@ -29,6 +29,7 @@ from tkernels.ops.numbering.reindex import reindex as reindex
 from tkernels.ops.numbering.reindex import reindex_padded as reindex_padded
 from tkernels.ops.pooling.embedding_bag import embedding_bag as embedding_bag
 from tkernels.ops.pooling.gather_reduce import gather_reduce as gather_reduce
+from tkernels.ops.sampling import sample_typed as _sample_typed  # noqa: F401 (It declares the op of tk.pyg's loaders.)
 from tkernels.ops.sampling.graph import Graph as Graph
 from tkernels.ops.sampling.sample_neighbors import sample_neighbors as sample_neighbors
 from tkernels.ops.sampling.samples import Sample as Sample

@@ -10,16 +10,28 @@ from torch import Tensor
 
 import tkernels as tk
 from tkernels.ops.random_inputs import Draw
+from tkernels.perf import sampling_typed
 from tkernels.perf.demo.graphs import Dataset
-from tkernels.perf.pyg_lib.turns import Job, Task, epoch_task
+from tkernels.perf.pyg_lib.turns import Job, Task, TypedTasks, epoch_task
 from tkernels.perf.sampling_baseline import TIME_SPAN
 from tkernels.perf.sampling_workloads import BATCHES, EDGES, NODES, power_law_edges, seed_times
 
 # The first words of the rows' names.
-KINDS = ("Sampling", "Building", "Loader")
+KINDS = ("Sampling", "Building", "Loader", "Typed")
 _FEATURES = 100
 _FILE_SEEDS, _FILE_FANOUTS = 512, [10, 10]
 _GENERATED_EPOCH_BATCHES = 4
+_TYPED_FEATURES = 16
+# The seeds, the fanouts and the temporal strategy.
+_TYPED_BATCHES = (
+    (512, [128, 64], "uniform"),
+    (512, [128, 64], "last"),
+    (512, [16, 8], "uniform"),
+    (128, [16, 8, 4], "uniform"),
+    (32, [16, 8], "uniform"),
+    (1, [128, 64], "last"),
+    (512, [128, 64], None),
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,7 @@ class Contest:
     rounds: int
     # A long call makes its own caches.
     warms_up: bool = False
+    op: str = "sample_neighbors"
 
 
 def _size_of(graph: tk.Graph) -> str:
@@ -71,8 +84,32 @@ def _epoch(name: str, edge_index: Tensor, nodes: int, seeds: Tensor, **options: 
         yield Contest(f"Loader epoch, {name}", shapes, job, epoch_task(NeighborLoader, job), rounds=5)
 
 
+def _typed(scale: float) -> Iterator[Contest]:
+    """Each contest must be over before the next is asked for, since they share their samplers."""
+    if not find_spec("torch_geometric"):
+        return
+    from tkernels.pyg import NeighborLoader
+
+    tasks, draw = TypedTasks(), Draw(torch.device("cpu"), seed=0)
+    database: Any = tuple(sampling_typed.database(draw, lambda size: max(round(size * scale), 1)))
+    for seeds, fanouts, strategy in _TYPED_BATCHES:
+        for part in ("sampler", "batch"):
+            job = {"kind": "typed", "database": database, "features": _TYPED_FEATURES, "whole_batch": part == "batch"}
+            job |= {"batch_size": seeds, "fanouts": fanouts, "strategy": strategy}
+            name, database = f"Typed {part}, {seeds} x {fanouts}, {strategy or 'no times'}", None
+            ours, rounds = tasks.task(NeighborLoader, job), 15 if seeds > 32 else 51
+            yield Contest(name, sampling_typed.SHAPES, job, ours, rounds, warms_up=True, op="sample_typed")
+
+
 def on_generated_graphs(scale: float, kinds: Collection[str] = KINDS) -> Iterator[Contest]:
-    """The workloads, on one list of edges; the build at a tenth of its size and in full; and a loader."""
+    """The workloads, on one list of edges; the build at a tenth of its size and in full; a loader; a database."""
+    if set(kinds) - {"Typed"}:
+        yield from _plain(scale, kinds)
+    if "Typed" in kinds:
+        yield from _typed(scale)
+
+
+def _plain(scale: float, kinds: Collection[str]) -> Iterator[Contest]:
     draw, nodes, edges = Draw(torch.device("cpu"), seed=0), round(NODES * scale), round(EDGES * scale)
     edge_index = power_law_edges(draw, nodes, edges).long()
     if "Sampling" in kinds:

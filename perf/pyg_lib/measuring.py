@@ -19,7 +19,7 @@ _SIZE_TOLERANCE = 0.1
 
 
 def measure(contest: contests.Contest, peer: PygLib) -> Row:
-    row = Row(name=contest.name, op="sample_neighbors", shapes=contest.shapes, route="cpu")
+    row = Row(name=contest.name, op=contest.op, shapes=contest.shapes, route="cpu")
     peer.prepare(contest.job)
     turns = [
         (take_turn(contest.ours, turn, contest.warms_up), peer.take_turn(turn, contest.warms_up))

@@ -138,3 +138,12 @@ def test_the_current_gpu_and_stream():
         internals.keep_gpu_busy(10**8)
         assert not stream.query()
     stream.synchronize()
+
+
+def test_a_version_counts_writes_through_any_view():
+    tensor = torch.zeros(2)
+    before = internals.version_of(tensor)
+    tensor.detach()[0] = 1
+    assert internals.version_of(tensor) > before
+    with torch.inference_mode():
+        assert internals.version_of(torch.zeros(2)) == 0

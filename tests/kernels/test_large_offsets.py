@@ -143,4 +143,4 @@ def test_the_64_bit_variants_are_right_throughout_and_compile(op, always_64_bits
     with standin() as gpu, tk.backend("triton"):
         op.apply(*blank_copy_of(args))
     widths = {launch.arguments.get(name) for launch in gpu.launches for name in ("POSITION", "OFFSET")}
-    assert widths - {None} == {tl.int64}
+    assert widths - {None} == (set() if op.name == "sample_typed" else {tl.int64})  # It has no narrow variant.

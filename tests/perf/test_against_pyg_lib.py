@@ -86,5 +86,5 @@ def test_every_row_against_the_real_library(tmp_path):
     finished = bench("--quick", "--pyg-lib", Path(os.environ["TKERNELS_PYG_LIB"]), "--out", tmp_path / "results.json")
     assert finished.exit_code == 0, finished.output
     rows = read_results(tmp_path / "results.json").rows
-    assert [row.name.split()[0] for row in rows] == ["Sampling,"] * 3 + ["Building"] * 2 + ["Loader"]
+    assert [row.name.split()[0] for row in rows] == ["Sampling,"] * 3 + ["Building"] * 2 + ["Loader"] + ["Typed"] * 14
     assert all(row.timings.keys() == {"auto", "pyg-lib"} for row in rows)

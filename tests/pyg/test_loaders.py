@@ -75,7 +75,9 @@ def test_the_arguments_are_pygs(pyg, name):
         return [(each.name, each.default) for each in inspect.signature(cls.__init__).parameters.values()]
 
     theirs = getattr(pyg.sampler if name == "NeighborSampler" else pyg.loader, name)
-    assert defaults(getattr(tk.pyg, name)) == defaults(theirs)
+    added = [("exclude_labels", False), ("reverse_edge_type", None)] if name == "LinkNeighborLoader" else []
+    *named, last = defaults(theirs)
+    assert defaults(getattr(tk.pyg, name)) == [*named, *added, last]
 
 
 @pytest.mark.parametrize("replace", [False, True])
@@ -260,10 +262,12 @@ def test_a_bad_or_unserved_option_is_named(data, options, error, cause):
 
 
 def test_bad_or_unserved_data_is_named(pyg, plain, typed):
-    with pytest.raises(NotImplementedError, match="FeatureStore, GraphStore"):
-        tk.pyg.NeighborLoader((plain, plain), [2])
-    with pytest.raises(NotImplementedError, match="adj_t is not served"):
-        node_loader(pyg.data.Data(adj_t=torch.eye(3).to_sparse(), num_nodes=3))
+    with pytest.raises(TypeError, match=r"GraphStore\) pair, not tuple"):
+        tk.pyg.NeighborLoader((plain, None), [2])
+    with pytest.raises(NotImplementedError, match="adj is not served"):
+        node_loader(pyg.data.Data(adj=torch.eye(3).to_sparse(), num_nodes=3))
+    with pytest.raises(TypeError, match="adj_t must be a sparse"):
+        node_loader(pyg.data.Data(adj_t=torch.eye(3), num_nodes=3))
     with pytest.raises(ValueError, match="seeds of the type 'topic' no time"):
         next(iter(tk.pyg.NeighborLoader(typed, [2], "topic", time_attr="time")))
     for seeds in ("papers", ("papers", [0]), None):

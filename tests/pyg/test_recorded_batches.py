@@ -7,7 +7,8 @@ import torch
 from pyg_cases import describe, make_data, make_loader, read, store_key
 
 import tkernels as tk
-from tkernels.ops.sampling.heterogeneous import Relation, sample_heterogeneous
+from tkernels.ops.sampling.sample_typed import sample_typed
+from tkernels.ops.sampling.typed_graph import Relation, TypedGraph
 
 GRAPHS, CASES = read("graphs.jsonl"), read("batches.jsonl")
 # Our weighted samples hold a node's edges in no set order.
@@ -79,13 +80,14 @@ def test_the_heterogeneous_sampler_equals_pyg_lib(name):
         options["seed_time"] = {
             "paper": torch.tensor(stores["paper"]["time"])[seeds] if seed_time is None else seed_time
         }
-    sample = sample_heterogeneous(num_nodes, relations, {"paper": seeds}, fanouts, **options)
+    graph = TypedGraph(num_nodes, relations)
+    sample = sample_typed(graph, graph.rules(fanouts, max(map(len, fanouts.values()))), {"paper": seeds}, **options)
     for kind in num_nodes:
         assert sample.nodes[kind].tolist() == values(batch[kind], "n_id")
         assert listed(sample.tree and sample.tree[kind]) == values(batch[kind], "batch")
         assert sample.nodes_per_hop[kind] == batch[kind]["num_sampled_nodes"]
-    for kind, (src, dst, ids) in sample.edges.items():
-        assert [src.tolist(), dst.tolist()] == values(batch[kind], "edge_index")
+    for kind, ids in sample.edges.items():
+        assert [sample.src[kind].tolist(), sample.dst[kind].tolist()] == values(batch[kind], "edge_index")
         assert ids.tolist() == values(batch[kind], "e_id")
         assert sample.edges_per_hop[kind] == batch[kind]["num_sampled_edges"]
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tkernels.perf.bounds import bound_of
+from tkernels.perf.sampling_typed import TYPED_WORKLOAD
 from tkernels.perf.sampling_workloads import SAMPLING_WORKLOADS
 from tkernels.testing import assert_same, execute
 
@@ -21,3 +22,14 @@ def test_the_kernels_give_the_baselines_sample_with_little_work(workload):
     ((op, args),) = case.op_calls()
     assert 32 * len(edges) + 8 * len(nodes) < op.bytes_moved(*args) < 32 * len(edges) + 40 * len(nodes)
     assert 1 < bound_of(case).ratio < 3.5
+
+
+@pytest.mark.ecosystem
+def test_the_typed_kernels_give_the_baselines_sample():
+    case = TYPED_WORKLOAD.at_scale(torch.device("cpu"), 1 / 64)
+    with execute(races=False) as run:
+        outputs = case.function(*case.args)
+    assert (len(run.launches), len(outputs)) == (22, 12 + 3 * 32)
+    assert sum(map(len, outputs[-32:])) > 500
+    assert_same(outputs, case.baseline(*case.args))
+    assert bound_of(case).ratio > 1

@@ -29,6 +29,11 @@ shares_memory: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias
 index_select: Callable[..., torch.Tensor] = torch._C._VariableFunctions.index_select
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises whenever torch writes the tensor in place, unless that was made in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def is_under_func_or_forward_ad() -> bool:
     return bool(_functorch_is_active() or forward_ad._current_level >= 0)
 

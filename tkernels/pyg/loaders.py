@@ -1,44 +1,89 @@
 """PyG's two neighbour loaders, with our sampler in place of theirs. PyG still builds each batch from the sample."""
 
 import copy
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch_geometric import loader
 from torch_geometric.data import HeteroData
 
-from tkernels.cpu.loading import loops
+from tkernels.ops.sampling.graph import unwrapped
+from tkernels.pyg.adjacency import with_edge_lists
+from tkernels.pyg.outputs import drop_links
 from tkernels.pyg.sampler import NeighborSampler
 
 _SAMPLER_ARGUMENTS = inspect.signature(NeighborSampler).parameters.keys()
+_INPUTS = ("input_nodes", "input_time", "edge_label_index", "edge_label", "edge_label_time")
+
+
+def _with_pygs_parameters(init: Callable[..., None]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Show PyG's parameters in the place of `*args` and `**kwargs`."""
+
+    def decorate(ours: Any) -> Any:
+        *theirs, others = inspect.signature(init).parameters.values()
+        own = [each for each in inspect.signature(ours).parameters.values() if each.kind is each.KEYWORD_ONLY]
+        ours.__signature__ = inspect.Signature([*theirs, *own, others])
+        return ours
+
+    return decorate
 
 
 class NeighborLoader(loader.NeighborLoader):  # type: ignore[misc]
     """`torch_geometric.loader.NeighborLoader`, with its arguments and batches. It samples where the edges are."""
 
-    @functools.wraps(loader.NeighborLoader.__init__, assigned=())  # type: ignore[misc]
+    @_with_pygs_parameters(loader.NeighborLoader.__init__)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         arguments = _with_our_sampler(super().__init__, args, kwargs)
-        if isinstance(arguments["data"], HeteroData):
-            _check_node_type(arguments.get("input_nodes"), arguments["data"].node_types)
+        if node_types := _types(arguments, "node_types"):
+            _check_node_type(arguments.get("input_nodes"), node_types)
         super().__init__(**arguments)
 
 
 class LinkNeighborLoader(loader.LinkNeighborLoader):  # type: ignore[misc]
-    """`torch_geometric.loader.LinkNeighborLoader`, with its arguments and batches. It samples where the edges are."""
+    """`torch_geometric.loader.LinkNeighborLoader`, with its arguments and batches. It samples where the edges are.
+
+    Args:
+        exclude_labels: Keep the links that a batch is given, and their reverses, out of its edges.
+        reverse_edge_type: The edge type that holds the reverses. By default the one that `ToUndirected` makes, and the
+            links' own if it joins a node type to itself.
+    """
 
     neg_sampling: Any
 
-    @functools.wraps(loader.LinkNeighborLoader.__init__, assigned=())  # type: ignore[misc]
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(**_with_our_sampler(super().__init__, args, kwargs))
+    @_with_pygs_parameters(loader.LinkNeighborLoader.__init__)
+    def __init__(self, *args: Any, exclude_labels: bool = False, reverse_edge_type: Any = None, **kwargs: Any) -> None:
+        arguments = _with_our_sampler(super().__init__, args, kwargs)
+        if edge_types := _types(arguments, "edge_types"):
+            _check_link_type(arguments.get("edge_label_index"), edge_types)
+        super().__init__(**arguments)
+        if reverse_edge_type is not None and not exclude_labels:
+            raise ValueError("reverse_edge_type needs exclude_labels=True")
+        self.exclude_labels, self.reverse_edge_type = exclude_labels, reverse_edge_type
+        self._reverse_types = _reverse_types(self.input_data.input_type, reverse_edge_type, edge_types)
         if self.neg_sampling is not None:  # Negatives are drawn on the host, so their weights move there once.
             self.neg_sampling = copy.copy(self.neg_sampling)
             for name in ("src_weight", "dst_weight"):
                 if (weight := getattr(self.neg_sampling, name)) is not None:
                     setattr(self.neg_sampling, name, weight.cpu())
+
+    def collate_fn(self, index: Any) -> Any:
+        links = self.input_data[index]
+        out = self.link_sampler.sample_from_edges(links, neg_sampling=self.neg_sampling)
+        if self.exclude_labels:
+            drop_links(out, links.input_type, links.row, links.col)
+            for name in self._reverse_types:
+                drop_links(out, name, links.col, links.row)
+        return self.filter_fn(out) if self.filter_per_worker else out
+
+
+def _types(arguments: dict[str, Any], which: str) -> list[Any]:
+    """The node types or the edge types. A plain graph has none."""
+    data, sampler = arguments["data"], arguments["neighbor_sampler"]
+    if isinstance(data, HeteroData):
+        return list(getattr(data, which))
+    return [kind for kind in getattr(sampler, which, []) if kind is not None]
 
 
 def _check_node_type(input_nodes: Any, node_types: list[str]) -> None:
@@ -48,10 +93,49 @@ def _check_node_type(input_nodes: Any, node_types: list[str]) -> None:
         raise ValueError(f"input_nodes must be one of {node_types}, or a pair of one and its nodes, not {kind!r}")
 
 
+def _edge_type(option: str, given: Any, edge_types: list[Any]) -> Any:
+    """As in PyG, its relation or its two ends will do where no other type has them."""
+    wanted = tuple(given) if isinstance(given, list) else given
+    matches = [name for name in edge_types if isinstance(wanted, (str, tuple)) and wanted in (name, name[1], name[::2])]
+    if len(matches) != 1:
+        raise ValueError(f"{option} must name one of the edge types {edge_types}, not {given!r}")
+    return matches[0]
+
+
+def _check_link_type(given: Any, edge_types: list[Any]) -> None:
+    """Links that are given with their type need no edges of that type."""
+    name, links = given, None
+    if isinstance(given, (tuple, list)) and len(given) == 2 and not isinstance(given[1], str):
+        name, links = given
+    if links is None or isinstance(name, str):
+        _edge_type("edge_label_index", "a tensor with no type" if isinstance(name, Tensor) else name, edge_types)
+
+
+def _reverse_types(name: Any, given: Any, edge_types: list[Any]) -> list[Any]:
+    if name is None:
+        if given is not None:
+            raise ValueError("reverse_edge_type needs a graph with edge types; in a plain one, reverses are left out")
+        return [None]
+    source, relation, target = name
+    if given is None:
+        other = relation.removeprefix("rev_") if relation.startswith("rev_") else f"rev_{relation}"
+        return [each for each in ((target, other, source), (target, relation, source)) if each in edge_types]
+    reverse = _edge_type("reverse_edge_type", given, edge_types)
+    if reverse[::2] != (target, source):
+        raise ValueError(f"reverse_edge_type must run from {target!r} to {source!r}, but is {reverse}")
+    return [reverse]
+
+
+def _plain(value: Any) -> Any:
+    """Inputs may be a row of an `EdgeIndex`, alone or beside their type."""
+    return type(value)(map(_plain, value)) if type(value) in (tuple, list) and len(value) == 2 else unwrapped(value)
+
+
 def _with_our_sampler(init: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of PyG's `init` by name, with `neighbor_sampler` filled in."""
     arguments = inspect.signature(init).bind(*args, **kwargs).arguments
     of_data_loader = arguments.pop("kwargs", {})
+    arguments |= {name: _plain(arguments[name]) for name in _INPUTS if name in arguments}
     if arguments.get("neighbor_sampler") is None:
         of_sampler = {name: value for name, value in arguments.items() if name in _SAMPLER_ARGUMENTS}
         arguments["neighbor_sampler"] = NeighborSampler(**of_sampler)
@@ -61,6 +145,4 @@ def _with_our_sampler(init: Callable[..., None], args: tuple[Any, ...], kwargs: 
             f"num_workers={workers} is not served for edges on {sampler.device}, which the main process samples there. "
             "Pass num_workers=0, or keep edge_index on the CPU."
         )
-    if workers:
-        loops("sampling", "sampling")  # Once, before the fork, and not in each worker of each epoch.
-    return {**arguments, **of_data_loader}
+    return {**with_edge_lists(arguments), **of_data_loader}

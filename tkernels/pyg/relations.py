@@ -1,5 +1,6 @@
-"""From PyG's `Data` and `HeteroData` to graphs that can be sampled."""
+"""From the data that PyG's loaders take to a graph that can be sampled."""
 
+import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -7,8 +8,10 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
-from tkernels.ops.sampling.graph import Graph
-from tkernels.ops.sampling.heterogeneous import Relation
+from tkernels.ops.sampling.graph import Graph, unwrapped
+from tkernels.ops.sampling.typed_graph import Relation, TypedGraph
+from tkernels.pyg.adjacency import entries_of
+from tkernels.pyg.stores import is_pair, skeleton
 
 # The one node type and the one edge type of a `Data`.
 NODE = "node"
@@ -16,72 +19,87 @@ EDGE = (NODE, "to", NODE)
 
 
 class Relations:
-    """The edges of `data`, indexed by type on the device where they lie. With `backward`, each edge is turned round."""
+    """The edges of `data`, indexed on the device where they lie. With `backward`, each edge is turned round.
+
+    Sizes, times and weights are dicts by type, and the edges' are in the data's order.
+    """
 
     def __init__(self, data: Any, time_attr: str | None, weight_attr: str | None, backward: bool) -> None:
-        node_stores, edge_stores = _stores(data)
-        self.device = _device(edge_stores)
-        self.num_nodes: dict[str, int] = {kind: _num_nodes(kind, store) for kind, store in node_stores.items()}
-        self.node_time = self._attribute(node_stores, time_attr, "is_node_attr")
-        edge_time = self._attribute(edge_stores, time_attr, "is_edge_attr")
-        weight = self._attribute(edge_stores, weight_attr, "is_edge_attr")
-        if time_attr is not None and bool(self.node_time) == bool(edge_time):
-            holders = "both nodes and edges have" if edge_time else "no nodes or edges have"
+        if is_pair(data):
+            data = skeleton(data[0], data[1], [time_attr, weight_attr])
+        if not isinstance(data, (Data, HeteroData)):
+            given = type(data).__name__
+            raise TypeError(f"data must be a Data, a HeteroData or a (FeatureStore, GraphStore) pair, not {given}")
+        self.is_hetero = isinstance(data, HeteroData)
+        node_stores = dict(data.node_items()) if self.is_hetero else {NODE: data}
+        edge_stores = dict(data.edge_items()) if self.is_hetero else {EDGE: data}
+        edges = {name: edge_index for name, store in edge_stores.items() if (edge_index := _edges(store)) is not None}
+        self.device = _device(edges)
+        self.num_nodes = {kind: _num_nodes(kind, store, edges) for kind, store in node_stores.items()}
+
+        # A `Data` has one store for both levels, which PyG tells apart by length, and a time of either is a node's.
+        is_of_nodes = not self.is_hetero and time_attr in data and data.is_node_attr(time_attr)
+        node_time = self._attribute(node_stores if self.is_hetero or is_of_nodes else {}, time_attr)
+        self.node_time = {kind: time.clone() for kind, time in node_time.items()}  # The index is sorted by these.
+        self.edge_time = self._attribute({} if is_of_nodes else edge_stores, time_attr)
+        self.edge_weight = self._attribute(edge_stores, weight_attr)
+        if time_attr is not None and bool(self.node_time) == bool(self.edge_time):
+            holders = "both nodes and edges have" if self.edge_time else "no nodes or edges have"
             raise ValueError(f"time_attr={time_attr!r} must name a time for each node or each edge, but {holders} one")
-        if weight_attr is not None and not weight:
+        if weight_attr is not None and not self.edge_weight:
             raise ValueError(f"weight_attr={weight_attr!r} must name a weight for each edge, but no edges have one")
 
         no_edges = torch.empty(2, 0, dtype=torch.int64, device=self.device)
-        self.by_type: dict[Hashable, Relation] = {}
-        for name, store in edge_stores.items():
+        relations: dict[Hashable, Relation] = {}
+        for name in edge_stores:
             source, _, target = name[::-1] if backward else name
             if missing := {source, target} - self.num_nodes.keys():
                 raise ValueError(f"the edge type {name} needs the node type {missing.pop()!r}; set its x or num_nodes")
-            edges = store.get("edge_index", no_edges)
+            edge_index = edges.get(name, no_edges)
             try:
                 graph = Graph(
-                    edges.flip(0) if backward else edges,
+                    edge_index.flip(0) if backward else edge_index,
                     (self.num_nodes[source], self.num_nodes[target]),
-                    edge_weight=weight.get(name),
-                    edge_time=edge_time.get(name),
+                    edge_weight=self.edge_weight.get(name),
+                    edge_time=self.edge_time.get(name),
                     node_time=self.node_time.get(source),
                 )
             except (TypeError, ValueError) as error:
-                if isinstance(data, HeteroData):
-                    raise type(error)(f"in the edge type {name}, {error}") from None
-                raise
-            self.by_type[name] = Relation(source, target, graph)
+                where = f"in the edge type {name}, " if self.is_hetero else ""
+                given = "".join(f", from {option}={attr!r}" for option, attr in _named(error, time_attr, weight_attr))
+                raise type(error)(f"{where}{error}{given}") from None
+            relations[name] = Relation(source, target, graph)
+        self.graph = TypedGraph(self.num_nodes, relations)
 
-    def _attribute(self, stores: dict[Any, Any], name: str | None, has_level: str) -> dict[Any, Tensor]:
-        """A `Data` has one store for both levels, and PyG tells them apart by length. A typed store has one level."""
-        return {
-            kind: torch.as_tensor(store[name], device=self.device)
-            for kind, store in stores.items()
-            if name in store and (not isinstance(store, Data) or getattr(store, has_level)(name))
-        }
+    def _attribute(self, stores: dict[Any, Any], name: str | None) -> dict[Any, Tensor]:
+        values = {kind: store[name] for kind, store in stores.items() if name in store}
+        return {kind: unwrapped(torch.as_tensor(value, device=self.device)) for kind, value in values.items()}
 
 
-def _stores(data: Any) -> tuple[dict[str, Any], dict[tuple[str, str, str], Any]]:
-    if isinstance(data, (tuple, list)):
-        raise NotImplementedError("a (FeatureStore, GraphStore) pair is not served; pass a Data or a HeteroData")
-    if not isinstance(data, (Data, HeteroData)):
-        raise TypeError(f"data must be a Data or a HeteroData, not {type(data).__name__}")
-    for name in ("adj", "adj_t"):
-        if any(name in store for store in data.edge_stores):
-            raise NotImplementedError(f"a graph stored as {name} is not served; store its edges as edge_index")
-    if isinstance(data, Data):
-        return {NODE: data}, {EDGE: data}
-    return dict(data.node_items()), dict(data.edge_items())
+def _named(error: Exception, time_attr: str | None, weight_attr: str | None) -> list[tuple[str, str | None]]:
+    """A `Graph` knows the attributes by its own names."""
+    options = (("_time", "time_attr", time_attr), ("edge_weight", "weight_attr", weight_attr))
+    return [(option, attr) for word, option, attr in options if word in str(error)]
 
 
-def _device(edge_stores: dict[Any, Any]) -> torch.device:
-    devices = {torch.as_tensor(store["edge_index"]).device for store in edge_stores.values() if "edge_index" in store}
+def _edges(store: Any) -> Tensor | None:
+    if "adj_t" in store:
+        return entries_of(store["adj_t"])[0]
+    if "adj" in store and "edge_index" not in store:
+        raise NotImplementedError("a graph stored as adj is not served; store its edges as edge_index or adj_t")
+    return unwrapped(torch.as_tensor(store["edge_index"])) if "edge_index" in store else None
+
+
+def _device(edges: dict[Any, Tensor]) -> torch.device:
+    devices = {edge_index.device for edge_index in edges.values()}
     if len(devices) > 1:
         raise ValueError(f"every edge_index must be on one device, but they are on {sorted(map(str, devices))}")
     return devices.pop() if devices else torch.device("cpu")
 
 
-def _num_nodes(kind: str, store: Any) -> int:
-    if store.num_nodes is None:
-        raise ValueError(f"the number of nodes of the type {kind!r} is unknown; set its x or num_nodes")
-    return int(store.num_nodes)
+def _num_nodes(kind: str, store: Any, edges: dict[Any, Tensor]) -> int:
+    """A type of no known size has the nodes that its edges name, which may be none."""
+    ends = [edges[name][end] for name in edges for end in (0, 1) if name[2 * end] == kind and edges[name].numel()]
+    with warnings.catch_warnings(action=None if ends else "ignore"):  # PyG warns where it does not know.
+        known = store.num_nodes
+    return max([int(ids.max()) + 1 for ids in ends], default=0) if known is None else int(known)

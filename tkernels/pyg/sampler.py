@@ -1,21 +1,19 @@
 """The sampler that PyG's loaders call for each batch."""
 
-from collections.abc import Hashable
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.data import HeteroData
 from torch_geometric.sampler import BaseSampler, HeteroSamplerOutput, SamplerOutput
 from torch_geometric.sampler.base import NumNeighbors, SubgraphType
 from torch_geometric.sampler.neighbor_sampler import edge_sample, node_sample
 
-from tkernels.ops.sampling.graph import require_inside
-from tkernels.ops.sampling.heterogeneous import Edges, induced_edges, sample_heterogeneous
-from tkernels.ops.sampling.sample_neighbors import sample_neighbors
+from tkernels.core.backends import current_backend
+from tkernels.ops.sampling.graph import unwrapped
+from tkernels.ops.sampling.sample_typed import check_typed_seeds, load_loops, sample_typed
 from tkernels.pyg.relations import EDGE, NODE, Relations
-from tkernels.shapes.sampling import TEMPORAL_STRATEGIES, check_seeds, checked_fanouts
+from tkernels.shapes.sampling import TEMPORAL_STRATEGIES, checked_fanouts
 
 
 class NeighborSampler(BaseSampler):  # type: ignore[misc]
@@ -45,15 +43,30 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
         if sample_direction not in ("forward", "backward"):
             raise ValueError(f"sample_direction must be 'forward' or 'backward', not {sample_direction!r}")
         self.subgraph_type = SubgraphType(subgraph_type if directed else "induced")
-        self.is_hetero, self.is_temporal = isinstance(data, HeteroData), time_attr is not None
+        self.is_temporal = time_attr is not None
         self.replace, self.disjoint = replace, disjoint or self.is_temporal
         self.temporal_strategy = temporal_strategy if self.is_temporal else "uniform"
         self.sample_direction = sample_direction
         self.keep_orig_edges = False
         if self.subgraph_type is SubgraphType.induced and self.disjoint:
             raise NotImplementedError("subgraph_type='induced' is not served with disjoint or time_attr")
-        self._relations = Relations(data, time_attr, weight_attr, backward=sample_direction == "backward")
-        self.num_neighbors = num_neighbors
+        self._relations = relations = Relations(data, time_attr, weight_attr, sample_direction == "backward")
+        self.is_hetero, self.num_neighbors = relations.is_hetero, num_neighbors
+        if self.device.type == "cpu" and current_backend() == "auto":
+            load_loops(relations.graph)  # Any loader may fork workers, which would each load them in every epoch.
+
+        def as_in_pyg(by_type: dict[Any, Any]) -> Any:
+            return (by_type or None) if self.is_hetero else next(iter(by_type.values()), None)
+
+        names: list[Any] = list(relations.graph.edge_types)
+        self.node_types = list(relations.num_nodes) if self.is_hetero else [None]
+        self.edge_types = [name[::-1] if sample_direction == "backward" else name for name in names]
+        self.edge_types = self.edge_types if self.is_hetero else [None]
+        self.num_nodes, self.node_time = as_in_pyg(relations.num_nodes), as_in_pyg(relations.node_time)
+        self.edge_time, self.edge_weight = (
+            as_in_pyg({"__".join(name): values for name, values in by_type.items()})
+            for by_type in (relations.edge_time, relations.edge_weight)
+        )
 
     @property
     def device(self) -> torch.device:
@@ -70,8 +83,9 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
         if isinstance(value.values, dict) and not self.is_hetero:
             raise ValueError("num_neighbors by edge type needs a HeteroData; for a Data, pass one list")
         # A copy, as `get_values` keeps its first answer whatever the edge types.
-        by_type = NumNeighbors(value.values, value.default).get_values(list(self._relations.by_type))
-        self._fanouts = {name: checked_fanouts(fanouts) for name, fanouts in by_type.items()}
+        by_type = NumNeighbors(value.values, value.default).get_values(list(self._relations.graph.edge_types))
+        fanouts = {name: checked_fanouts(of_type) for name, of_type in by_type.items()}
+        self._rules = self._relations.graph.rules(fanouts, max(map(len, fanouts.values()), default=0))
         self._num_neighbors = value
 
     def sample_from_nodes(self, inputs: Any) -> Any:
@@ -79,9 +93,11 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
 
     def sample_from_edges(self, inputs: Any, neg_sampling: Any = None) -> Any:
         """PyG keeps the links on the host and draws the negatives there, so they are the same on every device."""
-        num_nodes: Any = self._relations.num_nodes if self.is_hetero else self._relations.num_nodes[NODE]
+        if unknown := [kind for kind in (inputs.input_type or ())[::2] if kind not in self._relations.num_nodes]:
+            raise ValueError(f"the links' type {inputs.input_type} needs the node type {unknown[0]!r}")
         node_time = self._node_time_on_host if self.is_hetero else self._node_time_on_host.get(NODE)
-        return self._finished(edge_sample(inputs, self._sample, num_nodes, self.disjoint, node_time, neg_sampling))
+        disjoint = self.disjoint or self.is_temporal
+        return self._finished(edge_sample(inputs, self._sample, self.num_nodes, disjoint, node_time, neg_sampling))
 
     @cached_property
     def _node_time_on_host(self) -> dict[str, Tensor]:
@@ -97,70 +113,38 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
         """`seeds` and `seed_time` are on the host: tensors for a `Data`, and dicts by node type for a `HeteroData`."""
         if isinstance(seeds, dict) != self.is_hetero:
             raise ValueError("the seeds need a type just if the sampler was built for a HeteroData")
-        if self.is_temporal and seed_time is None:
-            seed_time = self._own_times(seeds)
-        return self._sample_typed(seeds, seed_time) if self.is_hetero else self._sample_plain(seeds, seed_time)
+        seeds = self._by_type(seeds)
+        seed_time = self._own_times(seeds) if seed_time is None else self._by_type(seed_time)
+        if seed_time is not None and not (self.is_temporal or self.is_hetero):
+            raise ValueError("the seeds have times, but the sampler was built with no time_attr")
+        is_induced = self.subgraph_type is SubgraphType.induced
+        nodes, row, col, edges, nodes_per_hop, edges_per_hop, tree = sample_typed(
+            self._relations.graph,
+            self._rules,
+            seeds,
+            replace=self.replace,
+            disjoint=self.disjoint,
+            seed_time=seed_time,
+            temporal_strategy=self.temporal_strategy,
+            induced=is_induced,
+        )
+        if self.sample_direction == "backward":  # The edges get the direction that they have in the data.
+            row, col = col, row
+        fields: dict[str, Any] = {"node": nodes, "row": row, "col": col, "edge": edges, "batch": tree}
+        if not is_induced:  # Induced edges belong to no hop.
+            fields |= {"num_sampled_nodes": nodes_per_hop, "num_sampled_edges": edges_per_hop}
+        if self.is_hetero:
+            return HeteroSamplerOutput(**fields)
+        return SamplerOutput(**{name: field and field.get(NODE, field.get(EDGE)) for name, field in fields.items()})
 
-    def _own_times(self, seeds: Any) -> dict[str, Tensor] | None:
-        """None for a `Data`, where `sample_neighbors` looks them up."""
-        node_time = self._relations.node_time
-        if untimed := [kind for kind in (seeds if self.is_hetero else [NODE]) if kind not in node_time]:
+    def _by_type(self, given: Any) -> dict[str, Tensor]:
+        return {kind: unwrapped(tensor) for kind, tensor in (given if self.is_hetero else {NODE: given}).items()}
+
+    def _own_times(self, seeds: dict[str, Tensor]) -> dict[str, Tensor] | None:
+        if not self.is_temporal:
+            return None
+        check_typed_seeds(self._relations.graph, seeds, None)
+        if untimed := [kind for kind in seeds if kind not in self._relations.node_time]:
             which = f" of the type {untimed[0]!r}" if self.is_hetero else ""
             raise ValueError(f"time_attr gives the seeds{which} no time of their own, so input_time is needed")
-        if not self.is_hetero:
-            return None
-        for kind, ids in seeds.items():
-            require_inside(f"the seeds of type {kind!r}", ids, len(node_time[kind]), IndexError)
-        return {kind: node_time[kind][ids] for kind, ids in seeds.items()}
-
-    def _sample_plain(self, seeds: Tensor, seed_time: Tensor | None) -> Any:
-        sample = sample_neighbors(
-            self._relations.by_type[EDGE].graph,
-            seeds.to(self.device),
-            self._fanouts[EDGE],
-            replace=self.replace,
-            disjoint=self.disjoint,
-            seed_time=None if seed_time is None else seed_time.to(self.device),
-            temporal_strategy=self.temporal_strategy,
-        )
-        row, col, edge = self._edges(EDGE, {NODE: sample.nodes}, Edges(sample.src, sample.dst, sample.edges))
-        counts = self._counts(sample.nodes_per_hop, sample.edges_per_hop)
-        return SamplerOutput(node=sample.nodes, row=row, col=col, edge=edge, batch=sample.tree, **counts)
-
-    def _sample_typed(self, seeds: dict[str, Tensor], seed_time: dict[str, Tensor] | None) -> Any:
-        for kind, ids in seeds.items():
-            if kind not in self._relations.num_nodes:
-                raise ValueError(
-                    f"the seeds' type {kind!r} is none of the node types {list(self._relations.num_nodes)}"
-                )
-            check_seeds(ids, None if seed_time is None else seed_time[kind])
-        sample = sample_heterogeneous(
-            self._relations.num_nodes,
-            self._relations.by_type,
-            self._on_device(seeds),
-            self._fanouts,
-            replace=self.replace,
-            disjoint=self.disjoint,
-            seed_time=None if seed_time is None else self._on_device(seed_time),
-            temporal_strategy=self.temporal_strategy,
-        )
-        edges = {name: self._edges(name, sample.nodes, sampled) for name, sampled in sample.edges.items()}
-        row, col, edge = ({name: columns[at] for name, columns in edges.items()} for at in range(3))
-        counts = self._counts(sample.nodes_per_hop, sample.edges_per_hop)
-        return HeteroSamplerOutput(node=sample.nodes, row=row, col=col, edge=edge, batch=sample.tree, **counts)
-
-    def _on_device(self, by_type: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {kind: tensor.to(self.device, torch.int64) for kind, tensor in by_type.items()}
-
-    def _edges(self, name: Hashable, nodes: dict[str, Tensor], sampled: Edges) -> Edges:
-        """The batch's edges of one type, in the direction that they have in the data."""
-        source, target, graph = self._relations.by_type[name]
-        is_induced = self.subgraph_type is SubgraphType.induced
-        src, dst, ids = induced_edges(graph, nodes[source], nodes[target]) if is_induced else sampled
-        return Edges(dst, src, ids) if self.sample_direction == "backward" else Edges(src, dst, ids)
-
-    def _counts(self, nodes_per_hop: Any, edges_per_hop: Any) -> dict[str, Any]:
-        """Induced edges belong to no hop."""
-        if self.subgraph_type is SubgraphType.induced:
-            return {}
-        return {"num_sampled_nodes": nodes_per_hop, "num_sampled_edges": edges_per_hop}
+        return {kind: self._relations.node_time[kind][ids] for kind, ids in seeds.items()}

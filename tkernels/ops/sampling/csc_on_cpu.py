@@ -29,14 +29,14 @@ class _Digit(NamedTuple):
     bound: int
 
 
-def _zeros(length: int, dtype: torch.dtype) -> Tensor:
+def zeros(length: int, dtype: torch.dtype) -> Tensor:
     """NumPy asks for huge pages, which speed up a graph's random accesses."""
-    return torch.from_numpy(np.zeros(length, f"i{dtype.itemsize}"))
+    return torch.from_numpy(np.zeros(length, f"i{dtype.itemsize}")).view(dtype)
 
 
 def _sort(keys: Tensor, digit: _Digit, values: Sequence[Tensor], results: Sequence[Tensor]) -> Tensor:
     """Sort each of `values` into its result, and return where each digit starts. An empty one stands for 0, 1, ..."""
-    bounds, by = _zeros(digit.bound + 1, torch.int64), (vector(keys), digit.least, digit.shift, digit.mask)
+    bounds, by = zeros(digit.bound + 1, torch.int64), (vector(keys), digit.least, digit.shift, digit.mask)
     loops("sampling", "sorting").find_bounds(*by, vector(bounds))
     for unsorted, result in zip(values, results, strict=True):
         loops("sampling", "sorting").distribute(*by, vector(bounds.clone()), vector(unsorted), vector(result))
@@ -57,14 +57,14 @@ def sort_into_columns(
     source: Tensor, target: Tensor, num_targets: int, time: Tensor | None, row_dtype: torch.dtype, id_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
     edges = len(source)
-    colptr, row, edge_ids = _zeros(num_targets + 1, torch.int64), _zeros(edges, row_dtype), _zeros(edges, id_dtype)
+    colptr, row, edge_ids = zeros(num_targets + 1, torch.int64), zeros(edges, row_dtype), zeros(edges, id_dtype)
     if edges == 0:
         return colptr, row, edge_ids
     shift = ((num_targets - 1) // min(edges // _EDGES_PER_BLOCK + 1, 2**_DIGIT_BITS)).bit_length()
     given = [target, source, source.new_empty(0)]
-    dealt = [_zeros(edges, torch.int32 if num_targets <= 2**31 else torch.int64), row, edge_ids]
+    dealt = [zeros(edges, torch.int32 if num_targets <= 2**31 else torch.int64), row, edge_ids]
     if time is not None:
-        given, dealt = [time, *given], [_zeros(edges, time.dtype), *dealt]
+        given, dealt = [time, *given], [zeros(edges, time.dtype), *dealt]
     blocks = _sort(target, _Digit(0, shift, -1, ((num_targets - 1) >> shift) + 1), given, dealt)
     for block, (start, end) in enumerate(pairwise(blocks.tolist())):
         first, last = block << shift, min((block + 1) << shift, num_targets)

@@ -8,8 +8,8 @@ SplitMix64 (Steele, Lea and Flood, 2014) started from `state`:
                          z = (z ^ (z >> 27)) * SECOND_MULTIPLIER
                          return z ^ (z >> 31)
 
-    stream_state = step(step(random_seed, 0), stream)     stream: the hop, from 0
-    node_state   = step(stream_state, position)           position: that of the expanded node in `nodes`
+    stream_state = step(step(random_seed, 0), stream)     stream: the hop, from 0; with E edge types, hop * E + type
+    node_state   = step(stream_state, position)           position: that of the expanded node in its type's `nodes`
     word(j)      = step(node_state, j)                    j: the number of the draw, from 0
     below(j, n)  = (word(j) * n) >> 64                    in 128 bits; no chance is off by more than 2^-64
 
@@ -25,7 +25,7 @@ Floyd's method makes every subset equally likely with k draws, whatever the degr
 taken. Parallel code needs no order: draw j finds its t taken just if an earlier draw had the same t, or if t is
 d - k + i for an earlier draw i that found its own t taken. Such a chain has about log k links at most.
 
-Weighted samples use the same words, but need only agree in distribution.
+Weighted samples (see `weight_sums`) use the same words, but need only agree in distribution.
 """
 
 import torch
@@ -55,7 +55,7 @@ def step(state: Tensor, index: Tensor | int) -> Tensor:
     return z ^ _shifted(z, 31)
 
 
-def node_states(random_seed: int, stream: int, positions: Tensor) -> Tensor:
+def node_states(random_seed: int, stream: Tensor | int, positions: Tensor) -> Tensor:
     seed = torch.tensor(signed(random_seed), device="cpu")
     return step(step(step(seed, 0), stream), positions)
 

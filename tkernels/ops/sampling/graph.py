@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tkernels.core.arguments import check_one_device
-from tkernels.ops.sampling import csc
+from tkernels.core.torch_internals import version_of
+from tkernels.ops.sampling import csc, weight_sums
 from tkernels.shapes.sizes import as_int, require_index, require_rank, require_tensor
 
 Array = Tensor | np.ndarray[Any, Any]
@@ -42,7 +43,8 @@ class Graph:
         num_sources: The bound on `row`. It is `num_nodes` unless the graph is bipartite.
         max_degree: The most in-edges that a node has.
 
-    The tensors are contiguous vectors on one device. The first three are each int32 or int64.
+    The tensors are contiguous vectors on one device. The first three are each int32 or int64. If one is replaced, or
+    weights or times are written in place, the next sample checks the graph again.
     """
 
     colptr: Tensor
@@ -53,6 +55,10 @@ class Graph:
     node_time: Tensor | None
     num_sources: int
     max_degree: int
+    # See `weight_sums`. None without weights or without hubs.
+    log_weight_sums: Tensor | None = None
+    # Of the tensors, when they were last checked.
+    _versions: list[int] | None = None
 
     def __init__(
         self,
@@ -68,6 +74,7 @@ class Graph:
         if edges.ndim != 2 or edges.shape[0] != 2:
             raise ValueError(f"edge_index must have shape [2, edges], but has {list(edges.shape)}")
         source, target = edges
+        self.edge_ids = None
         self._take_attributes(source, edge_weight, edge_time, node_time)
         if num_nodes is None:
             largest = int(edges.max()) if edges.numel() else -1
@@ -78,6 +85,7 @@ class Graph:
         require_inside("edge_index", target, num_targets)
         self._sort(source, target, num_targets)
         self.max_degree = _longest_column(self.colptr)
+        self._seal()
 
     @classmethod
     def from_csc(
@@ -92,36 +100,82 @@ class Graph:
     ) -> Self:
         """A graph in which node v has in-edges from `row[colptr[v]:colptr[v + 1]]`. Edges are numbered as in `row`.
 
-        Contiguous tensors and NumPy arrays are not copied, so they may be memory-mapped. `row` is read, and checked,
-        only where it is sampled. Times are read once, and if a column is not oldest first, a sorted copy is made.
+        Contiguous tensors and NumPy arrays, `node_time` aside, are not copied, so they may be memory-mapped. `row` is
+        read, and checked, only where it is sampled. Times are read once, and if a column is not oldest first, a sorted
+        copy is made.
         """
         graph = cls.__new__(cls)
-        graph.colptr, graph.row, graph.edge_ids = _indices("colptr", colptr), _indices("row", row), None
-        check_one_device("Graph", [graph.colptr, graph.row])
-        columns = len(graph.colptr) - 1
-        if columns < 0:
-            raise ValueError("colptr must have one entry more than there are nodes, but is empty")
-        graph.num_sources, num_targets = _node_counts(columns if num_nodes is None else num_nodes)
-        if num_targets != columns:
-            raise ValueError(f"colptr must have {num_targets + 1} entries for {num_targets} nodes, not {columns + 1}")
-        require_columns(graph.colptr[:-1], graph.colptr[1:], len(graph.row))
-        graph.max_degree = _longest_column(graph.colptr)
+        graph.edge_ids = None
+        graph._take_columns(colptr, row)
+        graph.num_sources, num_targets = _node_counts(graph.num_nodes if num_nodes is None else num_nodes)
+        if num_targets != graph.num_nodes:
+            entries = len(graph.colptr)
+            raise ValueError(f"colptr must have {num_targets + 1} entries for {num_targets} nodes, not {entries}")
         graph._take_attributes(graph.row, edge_weight, edge_time, node_time)
         graph._check_node_time()
-        if graph.has_times:
+        if not graph._is_oldest_first():
             graph._sort_columns_by_time()
+        graph._seal()
         return graph
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in _TENSORS or name == "num_sources":
+            self._versions = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._check_if_changed()
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._versions is not None:  # A copy of a tensor counts its versions anew.
+            self._versions = self._current_versions()
+
+    def _current_versions(self) -> list[int]:
+        """A hop checks the entries of `colptr` and `row` that it reads, but takes the order of their times on trust."""
+        watched = _TENSORS if self.has_times else _TENSORS[2:4]
+        return [version_of(tensor) for name in watched if (tensor := getattr(self, name)) is not None]
+
+    def _check_if_changed(self) -> None:
+        """Compiled code trusts the attributes' dtypes and lengths, the order of the times, and the sums of weights."""
+        if self._versions is not None and self._versions == self._current_versions():
+            return
+        self._take_columns(self.colptr, self.row)
+        self.num_sources, _ = _node_counts((self.num_sources, self.num_nodes))
+        self.edge_ids = None if self.edge_ids is None else _indices("edge_ids", self.edge_ids)
+        self._take_attributes(self.row, self.edge_weight, self.edge_time, self.node_time)
+        self._check_node_time()
+        if not self._is_oldest_first():
+            name = "edge_time" if self.node_time is None else "node_time"
+            raise ValueError(
+                f"the graph was changed, and its columns are no longer in order of {name}; build a new one"
+            )
+        self._seal()
+
+    def _seal(self) -> None:
+        weights = self.edge_weight if self.max_degree > weight_sums.HUB_EDGES_A_DRAW else None
+        self.log_weight_sums = None if weights is None else weight_sums.log_sums(weights)
+        self._versions = self._current_versions()
+
+    def _take_columns(self, colptr: Array, row: Array) -> None:
+        self.colptr, self.row = _indices("colptr", colptr), _indices("row", row)
+        check_one_device("Graph", [self.colptr, self.row])
+        _require_entries(self.colptr)
+        require_columns(self.colptr[:-1], self.colptr[1:], len(self.row))
+        self.max_degree = _longest_column(self.colptr)
 
     def _take_attributes(self, source: Tensor, weight: Array | None, edge: Array | None, node: Array | None) -> None:
         if edge is not None and node is not None:
             raise ValueError("a graph takes edge_time or node_time, not both")
         self.edge_weight = None if weight is None else _weights(weight)
         self.edge_time = None if edge is None else _indices("edge_time", edge).long()
-        self.node_time = None if node is None else _indices("node_time", node).long()
-        for name, values in (("edge_weight", self.edge_weight), ("edge_time", self.edge_time)):
-            if values is not None and len(values) != len(source):
+        # Columns are sorted by it, so it must not follow the caller's later changes.
+        self.node_time = None if node is None else _indices("node_time", node).to(torch.int64, copy=True)
+        for name in ("edge_ids", "edge_weight", "edge_time"):
+            if (values := getattr(self, name)) is not None and len(values) != len(source):
                 raise ValueError(f"{name} has {len(values)} entries, but there are {len(source)} edges")
-        given = (source, self.edge_weight, self.edge_time, self.node_time)
+        given = (source, self.edge_ids, self.edge_weight, self.edge_time, self.node_time)
         check_one_device("Graph", [tensor for tensor in given if tensor is not None])
 
     def _check_node_time(self) -> None:
@@ -137,19 +191,21 @@ class Graph:
         self.edge_weight = None if self.edge_weight is None else self.edge_weight[self.edge_ids]
         self.edge_time = None if self.edge_time is None else self.edge_time[self.edge_ids]
 
-    def _sort_columns_by_time(self) -> None:
+    def _is_oldest_first(self) -> bool:
         if self.node_time is not None:
             require_inside("row", self.row, self.num_sources)
-        time, colptr = self._times_of(self.row), self.colptr
-        assert time is not None
+        if (time := self._times_of(self.row)) is None:
+            return True
         goes_back = torch.zeros(len(time) + 1, dtype=torch.bool, device=self.device)
         torch.lt(time[1:], time[:-1], out=goes_back[1:-1])
-        goes_back[colptr] = False
-        if not goes_back.any():
-            return
+        goes_back[self.colptr] = False
+        return not goes_back.any()
+
+    def _sort_columns_by_time(self) -> None:
+        colptr = self.colptr
         require_inside("row", self.row, self.num_sources)
         # The places before the first column and after the last belong to no node, and get a column each for the sort.
-        lengths = colptr.diff(prepend=colptr.new_zeros(1), append=colptr.new_full((1,), len(time)))
+        lengths = colptr.diff(prepend=colptr.new_zeros(1), append=colptr.new_full((1,), self.num_edges))
         self._sort(self.row, torch.repeat_interleave(lengths), len(lengths))
         self.colptr = colptr
 
@@ -173,9 +229,10 @@ class Graph:
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
         """This graph on `device`. Tensors that are already there are shared."""
         moved, where = copy.copy(self), torch.device(device)
-        for name in _TENSORS:
+        for name in (*_TENSORS, "log_weight_sums"):
             if (tensor := getattr(self, name)) is not None:
                 setattr(moved, name, tensor.to(where, non_blocking=non_blocking))
+        moved._versions = moved._current_versions()
         return moved
 
     def __repr__(self) -> str:
@@ -201,8 +258,18 @@ def require_columns(starts: Tensor, ends: Tensor, num_edges: int) -> None:
         raise ValueError(f"colptr holds {start if start < 0 else end}, which is outside the {num_edges} entries of row")
 
 
+def _require_entries(colptr: Tensor) -> None:
+    if len(colptr) == 0:
+        raise ValueError("colptr must have one entry more than there are nodes, but is empty")
+
+
 def _longest_column(colptr: Tensor) -> int:
     return int(colptr.diff().max()) if len(colptr) > 1 else 0
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """PyG's `EdgeIndex` and `Index` are subclasses with no memory of their own."""
+    return tensor.as_tensor() if hasattr(tensor, "as_tensor") else tensor
 
 
 def _as_tensor(name: str, value: Any) -> Tensor:
@@ -210,8 +277,7 @@ def _as_tensor(name: str, value: Any) -> Tensor:
         with warnings.catch_warnings(action="ignore"):  # torch warns of a read-only array; a graph never writes.
             return torch.from_numpy(value if min(value.strides, default=0) >= 0 else value.copy())
     require_tensor(name, value)
-    # PyG's EdgeIndex and Index are subclasses with no memory of their own.
-    tensor: Tensor = value.as_tensor() if hasattr(value, "as_tensor") else value
+    tensor = unwrapped(value)
     if tensor.layout is not torch.strided:
         raise TypeError(f"{name} must be a dense tensor, not {tensor.layout}")
     return tensor.detach()
@@ -247,13 +313,17 @@ def _node_counts(num_nodes: Any) -> tuple[int, int]:
     return sources, targets
 
 
+def unchecked_graph(colptr: Tensor, row: Tensor, num_sources: int, max_degree: int, **others: Tensor | None) -> Graph:
+    """A graph of attributes that the caller vouches for. `max_degree` only has to be a bound."""
+    graph = Graph.__new__(Graph)
+    vars(graph).update(dict.fromkeys(_TENSORS) | others, colptr=colptr, row=row)
+    graph.num_sources, graph.max_degree = num_sources, max_degree
+    graph._seal()
+    return graph
+
+
 def unread_graph(row: Tensor, colptr: Tensor) -> Graph:
     """`Graph.from_csc` reads all of `colptr`, too slow for each batch. A hop checks the entries that it reads."""
-    if len(colptr) == 0:
-        raise ValueError("colptr must have one entry more than there are nodes, but is empty")
-    graph = Graph.__new__(Graph)
-    graph.colptr, graph.row = colptr.contiguous(), row.contiguous()
-    graph.edge_ids = graph.edge_weight = graph.edge_time = graph.node_time = None
-    graph.num_sources = torch.iinfo(row.dtype).max
-    graph.max_degree = len(row) if graph.num_nodes else 0  # It only has to be a bound.
-    return graph
+    _require_entries(colptr)
+    max_degree = len(row) if len(colptr) > 1 else 0
+    return unchecked_graph(colptr.contiguous(), row.contiguous(), torch.iinfo(row.dtype).max, max_degree)

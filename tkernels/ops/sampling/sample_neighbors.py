@@ -9,7 +9,7 @@ from torch import Tensor
 from tkernels.core.arguments import check_one_device
 from tkernels.core.torch_internals import break_graph, hidden_from_dynamo
 from tkernels.ops.sampling import draws, sampling_op
-from tkernels.ops.sampling.graph import Graph, require_inside
+from tkernels.ops.sampling.graph import Graph, require_inside, unwrapped
 from tkernels.ops.sampling.samples import Hop, Request, Sample
 from tkernels.shapes.sampling import check_seeds, check_times, checked_fanouts
 from tkernels.shapes.sizes import as_int
@@ -21,6 +21,7 @@ def draw_random_seed() -> int:
 
 
 def _as_int64(vector: Tensor) -> Tensor:
+    vector = unwrapped(vector)
     return vector if vector.dtype is torch.int64 and vector.is_contiguous() else vector.long().contiguous()
 
 
@@ -37,6 +38,7 @@ def _request(
     break_graph("the size of a sample depends on the data")
     if not isinstance(graph, Graph):
         raise TypeError(f"graph must be a tkernels.Graph, not {type(graph).__name__}")
+    graph._check_if_changed()
     check_seeds(seeds, seed_time)
     hops, has_times = checked_fanouts(fanouts), check_times(graph, seed_time, temporal_strategy)
     check_one_device("sample_neighbors", [graph.row, seeds] if seed_time is None else [graph.row, seeds, seed_time])

@@ -22,7 +22,7 @@ from tkernels.core.torch_internals import is_traced
 from tkernels.ops.numbering import numbering_kernels
 from tkernels.ops.random_inputs import Draw, size_in
 from tkernels.ops.sampling import on_cpu, sampling_reference
-from tkernels.ops.sampling.graph import Graph
+from tkernels.ops.sampling.graph import Graph, unchecked_graph
 from tkernels.ops.sampling.samples import Hop, Request, Sample
 from tkernels.ops.sampling.sampling_launches import (
     MOST_IDS,
@@ -136,8 +136,7 @@ def _sampled_by(
     route: Callable[..., Any], graph: Any, seeds: Tensor, seed_time: Tensor | None, random_seed: Tensor, plan: Plan
 ) -> tuple[Buffers, list[int]]:
     """The results of one of `routes`, and the running totals of edges and nodes in turn."""
-    whole = Graph.__new__(Graph)
-    vars(whole).update(Columns(*graph)._asdict(), edge_weight=None, max_degree=len(graph[1]))
+    whole = unchecked_graph(**Columns(*graph)._asdict(), max_degree=len(graph[1]))
     request = Request(seeds, tuple(plan.fanouts), int(random_seed), plan.replace, plan.disjoint, seed_time, plan.latest)
     if plan.single_hop is not None:
         hop = route(request, whole, plan.single_hop)

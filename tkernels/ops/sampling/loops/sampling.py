@@ -1,60 +1,78 @@
-"""The loops of one hop of uniform sampling.
+"""A hop over all types in one call, `advance`.
 
-Each makes one kind of random access, and so can prefetch it. A node of the sample is known by its key,
+Each inner loop makes one kind of random access, and so can prefetch it. A node of the sample is known by its key,
 `tree << node_bits | id`. Vectors that are not the graph's are contiguous int64.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 from numba.types import boolean, int64
 
 from tkernels.cpu.compiling import inlined, loop
 from tkernels.cpu.memory import VECTOR, Vector, as_dense, prefetch
 from tkernels.ops.numbering.loops.hashing import TABLE, Table, code_in, home_slot, next_slot, number_by_hash
 from tkernels.ops.sampling.loops.draws import below, step
-
-_AHEAD = 32
-# Past any sample that is allowed. Sums stop here, and so cannot overflow.
-TOO_MANY = 2**31
+from tkernels.ops.sampling.loops.items import AHEAD, COUNT, DEGREE, MATRIX, OWNER, RULE, START, STATE, Array, list_items
+from tkernels.ops.sampling.rules import FANOUT, IS_WEIGHTED
 
 
-@loop(VECTOR, int64, int64, VECTOR)
-def make_keys(seeds: Vector, num_nodes: int, tree_step: int, keys: Vector) -> bool:
+class Columns(NamedTuple):
+    """The parts of a `Graph`. One that it lacks is empty."""
+
+    colptr: Vector
+    row: Vector
+    edge_ids: Vector
+    times: Vector
+    are_times_of_nodes: bool
+    num_sources: int
+
+
+class Call(NamedTuple):
+    """A `Request` and its `Rules`, and the counts of `Found`, which start as zeros."""
+
+    first_nodes: Array
+    rules: Array
+    node_counts: Array
+    edge_counts: Array
+    seed_time: Vector
+    random_seed: int
+    first_position: int
+    node_bits: int
+    replace: bool
+    disjoint: bool
+    latest: bool
+
+
+_COLUMNS = types.NamedTuple([*[VECTOR] * 4, boolean, int64], Columns)
+_CALL = types.NamedTuple([int64[::1], int64[:, :, ::1], MATRIX, MATRIX, VECTOR, *[int64] * 3, *[boolean] * 3], Call)
+
+
+@inlined
+def _count_types(call: Call, hop: int, keys: Vector, begin: int, end: int) -> None:
+    """The keys from `begin` to `end` are in the order of their types."""
+    for kind in range(len(call.first_nodes) - 1):
+        low, high = begin, end
+        while low < high:
+            middle = (low + high) >> 1
+            if keys[middle] & ((1 << call.node_bits) - 1) < call.first_nodes[kind + 1]:
+                low = middle + 1
+            else:
+                high = middle
+        call.node_counts[hop, kind], begin = low - begin, low
+
+
+@loop(_CALL, VECTOR, VECTOR)
+def make_keys(call: Call, seeds: Vector, keys: Vector) -> bool:
     """False if a seed is no node."""
     for at in range(len(seeds)):
         seed = seeds[at]
-        if not 0 <= seed < num_nodes:
+        if not 0 <= seed < call.first_nodes[-1]:
             return False
-        keys[at] = at * tree_step + seed
+        keys[at] = (at << call.node_bits if call.disjoint else 0) | seed
+    _count_types(call, 0, keys, 0, len(keys))
     return True
-
-
-@loop(VECTOR, int64, VECTOR, int64, VECTOR, VECTOR)
-def find_columns(frontier: Vector, node_bits: int, colptr: Vector, edges: int, starts: Vector, degrees: Vector) -> bool:
-    """False if `colptr` falls or overruns."""
-    frontier, starts, degrees, mask = as_dense(frontier), as_dense(starts), as_dense(degrees), (1 << node_bits) - 1
-    for at in range(len(frontier)):
-        if at + _AHEAD < len(frontier):
-            prefetch(colptr, frontier[at + _AHEAD] & mask)
-        start, end = colptr[frontier[at] & mask], colptr[(frontier[at] & mask) + 1]
-        if not 0 <= start <= end <= edges:
-            return False
-        starts[at] = start
-        degrees[at] = end - start
-    return True
-
-
-@loop(VECTOR, int64, boolean, VECTOR)
-def count_edges(degrees: Vector, fanout: int, replace: bool, counts: Vector) -> int:
-    """How many edges each node gets, and their sum."""
-    degrees, counts, total = as_dense(degrees), as_dense(counts), 0
-    for at in range(len(degrees)):
-        degree = degrees[at]
-        count = degree if fanout < 0 else fanout if replace and degree > 0 else min(degree, fanout)
-        counts[at] = count
-        total = min(total + count, TOO_MANY)
-    return total
 
 
 @inlined
@@ -82,48 +100,33 @@ def _floyd(state: Any, start: int, degree: int, places: Vector, first: int, coun
         places[first + draw] = start + offset
 
 
-@loop(VECTOR, VECTOR, VECTOR, boolean, int64, int64, int64, TABLE, VECTOR, VECTOR)
-def choose_edges(
-    starts: Vector,
-    degrees: Vector,
-    counts: Vector,
-    replace: bool,
-    random_seed: int,
-    stream: int,
-    first_position: int,
-    marks: Table,
-    places: Vector,
-    owners: Vector,
-) -> None:
-    """Each edge's place in the graph, and the position of the node that it was taken for.
-
-    `marks` holds zeros, and its length is a power of two and at least twice any count that is drawn.
-    """
-    starts, degrees, counts = as_dense(starts), as_dense(degrees), as_dense(counts)
-    places, owners = as_dense(places), as_dense(owners)
-    stream_state, first = step(step(random_seed, 0), stream), 0
-    for at in range(len(starts)):
-        start, degree, count = starts[at], degrees[at], counts[at]
-        state = step(stream_state, first_position + at)
-        if replace or count == degree:
+@inlined
+def _choose_places(call: Call, hop: int, items: Array, marks: Table, places: Vector, owners: Vector) -> None:
+    rules, first = call.rules[hop], 0
+    for at in range(items.shape[1]):
+        rule, state, start, degree = items[RULE, at], items[STATE, at], items[START, at], items[DEGREE, at]
+        owner, count, repeats = items[OWNER, at], items[COUNT, at], call.replace and rules[rule, FANOUT] >= 0
+        if rules[rule, IS_WEIGHTED]:
+            pass  # `weighted.choose_places` has done so.
+        elif repeats or count == degree:
             for draw in range(count):
-                places[first + draw] = start + (below(step(state, draw), degree) if replace else draw)
+                places[first + draw] = start + (below(step(state, draw), degree) if repeats else draw)
         else:
             _floyd(state, start, degree, places, first, count, marks)
         for edge in range(first, first + count):
-            owners[edge] = first_position + at
+            owners[edge] = owner
+        call.edge_counts[hop, rule] += count
         first += count
 
 
-@loop(VECTOR, VECTOR, int64, VECTOR, VECTOR)
-def read_edges(row: Vector, edge_ids: Vector, num_sources: int, places: Vector, sources: Vector) -> bool:
+@inlined
+def _read_edges(row: Vector, edge_ids: Vector, num_sources: int, places: Vector, sources: Vector) -> bool:
     """Look up each place's source, and turn it into an edge id unless `edge_ids` is empty. False for a bad source."""
-    places, sources = as_dense(places), as_dense(sources)
     for edge in range(len(places)):
-        if edge + _AHEAD < len(places):
-            prefetch(row, places[edge + _AHEAD])
+        if edge + AHEAD < len(places):
+            prefetch(row, places[edge + AHEAD])
             if len(edge_ids):
-                prefetch(edge_ids, places[edge + _AHEAD])
+                prefetch(edge_ids, places[edge + AHEAD])
         place = places[edge]
         source = row[place]
         if not 0 <= source < num_sources:
@@ -132,14 +135,6 @@ def read_edges(row: Vector, edge_ids: Vector, num_sources: int, places: Vector, 
         if len(edge_ids):
             places[edge] = edge_ids[place]
     return True
-
-
-@loop(VECTOR, VECTOR, VECTOR, int64)
-def add_trees(sources: Vector, owners: Vector, keys: Vector, node_bits: int) -> None:
-    """Turn ids into keys, in the tree of each edge's owner."""
-    sources, owners, keys = as_dense(sources), as_dense(owners), as_dense(keys)
-    for edge in range(len(sources)):
-        sources[edge] |= keys[owners[edge]] >> node_bits << node_bits
 
 
 @loop(VECTOR, int64, TABLE, boolean, int64)
@@ -154,15 +149,11 @@ def enter_nodes(keys: Vector, found: int, table: Table, is_direct: bool, salt: i
         table[slot] = code_in(table, slot, position) + 1
 
 
-@loop(VECTOR, VECTOR, int64, TABLE, boolean, int64)
-def number_nodes(sources: Vector, keys: Vector, found: int, table: Table, is_direct: bool, salt: int) -> int:
-    """Turn `sources` from keys into positions, as `number_by_hash` does. A direct table has a slot for every key."""
-    sources, keys = as_dense(sources), as_dense(keys)
-    if not is_direct:
-        return number_by_hash(sources, sources, keys, found, table, salt)
+@inlined
+def _number_directly(sources: Vector, keys: Vector, found: int, table: Table) -> int:
     for edge in range(len(sources)):
-        if edge + _AHEAD < len(sources):
-            prefetch(table, sources[edge + _AHEAD])
+        if edge + AHEAD < len(sources):
+            prefetch(table, sources[edge + AHEAD])
         key = sources[edge]
         position = code_in(table, np.uint64(key), found)
         keys[found] = key
@@ -170,3 +161,50 @@ def number_nodes(sources: Vector, keys: Vector, found: int, table: Table, is_dir
         sources[edge] = position
         found += position == found
     return found
+
+
+@loop(_COLUMNS, _CALL, int64, MATRIX, TABLE, VECTOR, VECTOR, VECTOR, VECTOR, int64, TABLE, boolean, int64)
+def advance(
+    graph: Columns,
+    call: Call,
+    hop: int,
+    items: Array,
+    marks: Table,
+    sources: Vector,
+    owners: Vector,
+    edges: Vector,
+    keys: Vector,
+    found: int,
+    table: Table,
+    is_direct: bool,
+    salt: int,
+) -> tuple[int, Array, int]:
+    """Take the edges of a hop's items and number their sources, then size the next hop, so that it can be given room.
+
+    Args:
+        hop: -1, with no edges, only sizes the first.
+        marks: Zeros. Their number is a power of two, and at least twice any count that is drawn.
+        table: As for `number_by_hash`, unless it `is_direct` and has a slot for every key. If it is empty, the sources
+            stay ids.
+
+    Returns:
+        How many `keys` have been found, and `list_items` of the next hop. Its -1 stands for any bad value.
+    """
+    sources, owners, edges, keys = as_dense(sources), as_dense(owners), as_dense(edges), as_dense(keys)
+    if len(edges):
+        _choose_places(call, hop, items, marks, edges, owners)
+        if not _read_edges(graph.row, graph.edge_ids, graph.num_sources, edges, sources):
+            return found, items, -1
+    if len(edges) and len(table):
+        known = found
+        for edge in range(len(sources) if call.disjoint else 0):
+            sources[edge] |= keys[owners[edge]] >> call.node_bits << call.node_bits
+        if is_direct:
+            found = _number_directly(sources, keys, known, table)
+        else:
+            found = number_by_hash(sources, sources, keys, known, table, salt)
+        _count_types(call, hop + 1, keys, known, found)
+    if hop + 1 == len(call.rules):
+        return found, items, 0
+    items, total = list_items(graph, call, hop + 1, keys)
+    return found, items, total

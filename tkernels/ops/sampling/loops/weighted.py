@@ -1,20 +1,24 @@
-"""Sampling by weight. A node costs time in proportion to its degree, and memory in proportion to its count."""
+"""Sampling by weight, as `sampling.weight_sums` describes it. A node costs memory in proportion to its count."""
 
-from math import exp, inf, log
+from math import exp, expm1, inf, log, log1p
 from typing import Any
 
-from numba.types import boolean, float64, int64
+import numpy as np
+from numba.types import boolean
 
 from tkernels.cpu.compiling import inlined, loop
 from tkernels.cpu.memory import VECTOR, Vector, as_dense, real_at
 from tkernels.ops.sampling.loops.draws import step, uniform
+from tkernels.ops.sampling.loops.items import COUNT, DEGREE, MATRIX, RULE, START, STATE, TOO_MANY, Array, edges_taken
+from tkernels.ops.sampling.rules import FANOUT, IS_WEIGHTED
+from tkernels.ops.sampling.weight_sums import BRANCH_BITS, BRANCHES, HUB_EDGES_A_DRAW, LEVEL_SHIFT
 
 # `keys` and `items` together are a heap with the largest key first.
 Keys = Any
 
 
 @inlined
-def _replace_largest(keys: Keys, items: Vector, size: int, key: float, item: int) -> None:
+def _replace_largest(keys: Keys, items: Array, size: int, key: float, item: int) -> None:
     parent = 0
     while 2 * parent + 1 < size:
         left = 2 * parent + 1
@@ -27,7 +31,7 @@ def _replace_largest(keys: Keys, items: Vector, size: int, key: float, item: int
 
 
 @inlined
-def _sort_heap(keys: Keys, items: Vector, size: int) -> None:
+def _sort_heap(keys: Keys, items: Array, size: int) -> None:
     for last in range(size - 1, 0, -1):
         key, item = keys[last], items[last]
         keys[last], items[last] = keys[0], items[0]
@@ -35,7 +39,7 @@ def _sort_heap(keys: Keys, items: Vector, size: int) -> None:
 
 
 @inlined
-def _race(weights: Vector, state: Any, start: int, end: int, keys: Keys, items: Vector, count: int) -> None:
+def _race(weights: Vector, state: Any, start: int, end: int, keys: Keys, items: Array, count: int) -> None:
     """Each edge waits an exponential time at the rate of its weight, and the heap keeps the first to arrive."""
     longest_wait = inf
     for place in range(start, end):
@@ -50,7 +54,7 @@ def _race(weights: Vector, state: Any, start: int, end: int, keys: Keys, items: 
 
 @inlined
 def _meet_points(
-    weights: Vector, start: int, end: int, keys: Keys, items: Vector, count: int, places: Vector, first: int
+    weights: Vector, start: int, end: int, keys: Keys, items: Array, count: int, places: Vector, first: int
 ) -> None:
     """Draw `items[i]` takes the edge at which the running sum passes the share `keys[i]`, which rise, of the whole."""
     largest = total = running = 0.0
@@ -67,57 +71,115 @@ def _meet_points(
         places[first + items[point]] = taken
 
 
-@loop(VECTOR, VECTOR, VECTOR, VECTOR)
-def count_positive(weights: Vector, starts: Vector, degrees: Vector, positive: Vector) -> None:
-    for at in range(len(starts)):
-        count = 0
-        for place in range(starts[at], starts[at] + degrees[at]):
-            count += real_at(weights, place) > 0
-        positive[at] = count
+@inlined
+def _log_weight(weights: Vector, sums: Vector, level: int, block: int) -> float:
+    if level == 0:
+        return log(real_at(weights, block))
+    for lower in range(1, level):
+        block += len(weights) >> lower * BRANCH_BITS
+    return float(real_at(sums, block))
 
 
-@loop(VECTOR, VECTOR, VECTOR, VECTOR, int64, boolean, int64, int64, int64, float64[::1], VECTOR, VECTOR, VECTOR)
-def choose_edges(
-    weights: Vector,
-    starts: Vector,
-    degrees: Vector,
-    counts: Vector,
-    fanout: int,
-    replace: bool,
-    random_seed: int,
-    stream: int,
-    first_position: int,
-    keys: Keys,
-    items: Vector,
-    places: Vector,
-    owners: Vector,
+@inlined
+def _race_down(
+    weights: Vector, sums: Vector, state: Any, start: int, end: int, keys: Keys, items: Array, count: int
 ) -> None:
-    """As `sampling.choose_edges`. Unless `fanout` is -1, `keys` and `items` are scratch as long as any count."""
-    items, places, owners = as_dense(items), as_dense(places), as_dense(owners)
-    stream_state, first = step(step(random_seed, 0), stream), 0
-    for at in range(len(starts)):
-        start, end, count = starts[at], starts[at] + degrees[at], counts[at]
-        state = step(stream_state, first_position + at)
-        for edge in range(first, first + count):
-            places[edge], owners[edge] = start, first_position + at
+    """`_race` for a hub. The heap is the first `count` of `keys` and `items`, and the rest is scratch."""
+    top, waits = 0, keys[2 * count :]
+    while (end - start) >> (top + 1) * BRANCH_BITS:
+        top += 1
+    for level in range(top, -1, -1):
+        low, high = -(-start >> level * BRANCH_BITS), end >> level * BRANCH_BITS
+        inner_low, inner_high = -(-low // BRANCHES) * BRANCHES, high // BRANCHES * BRANCHES
+        if level == top or inner_low >= inner_high:
+            inner_low = inner_high = high
+        for entry in range(count):
+            keys[count + entry], items[count + entry] = keys[entry], items[entry]
+            keys[entry], items[entry] = inf, start
+        first_word = (level << LEVEL_SHIFT) - low
+        for parent in range(count, 2 * count):
+            if keys[parent] == inf:
+                continue
+            first, least = items[parent] * BRANCHES, inf
+            for part in range(BRANCHES):
+                wait = log(-log(uniform(step(state, first_word + first + part))))
+                waits[part] = wait - _log_weight(weights, sums, level, first + part)
+                least = min(least, waits[part])
+            for part in range(BRANCHES):
+                delay = waits[part] + log(-expm1(least - waits[part]))
+                if delay < keys[0]:
+                    key = max(keys[parent], delay) + log1p(exp(-abs(keys[parent] - delay)))
+                    if key < keys[0]:
+                        _replace_largest(keys, items, count, key, first + part)
+        for outer in range(low, high - (inner_high - inner_low)):
+            block = outer if outer < inner_low else outer + inner_high - inner_low
+            key = log(-log(uniform(step(state, first_word + block)))) - _log_weight(weights, sums, level, block)
+            if key < keys[0]:
+                _replace_largest(keys, items, count, key, block)
+
+
+@inlined
+def _next_positive(weights: Vector, sums: Vector, place: int, end: int) -> int:
+    """`end` if there is none. It skips whole blocks of zeros."""
+    while place < end and not real_at(weights, place) > 0:
+        level, size = 0, BRANCHES
+        while len(sums) and place % size == 0 and place + size <= end:
+            if _log_weight(weights, sums, level + 1, place // size) > -inf:
+                break
+            level, size = level + 1, size * BRANCHES
+        place += size // BRANCHES
+    return place
+
+
+@loop(VECTOR, VECTOR, MATRIX, MATRIX, boolean)
+def count_edges(weights: Vector, sums: Vector, items: Array, rules: Array, replace: bool) -> int:
+    """Leave the edges of weight 0 out of the items' counts, and return their sum."""
+    total = 0
+    for at in range(items.shape[1]):
+        if rules[items[RULE, at], IS_WEIGHTED]:
+            place, end, positive = items[START, at], items[START, at] + items[DEGREE, at], 0
+            while positive < items[COUNT, at] and place < end:
+                place = _next_positive(weights, sums, place, end) + 1
+                positive += place <= end
+            items[COUNT, at] = edges_taken(positive, rules[items[RULE, at], FANOUT], replace)
+        total = min(total + items[COUNT, at], TOO_MANY)
+    return total
+
+
+@loop(VECTOR, VECTOR, MATRIX, MATRIX, boolean, VECTOR)
+def choose_places(weights: Vector, sums: Vector, items: Array, rules: Array, replace: bool, places: Vector) -> None:
+    """Those of the weighted items. Each is in its item's window even if the weights change meanwhile."""
+    places, most, following = as_dense(places), 0, 0
+    for at in range(items.shape[1]):
+        most = max(most, min(items[COUNT, at], rules[items[RULE, at], FANOUT]))
+    keys, heap = np.empty(2 * most + BRANCHES, np.float64), np.empty(2 * most, np.int64)
+    for at in range(items.shape[1]):
+        state, start, count, first = items[STATE, at], items[START, at], items[COUNT, at], following
+        end, fanout, following = start + items[DEGREE, at], rules[items[RULE, at], FANOUT], first + count
+        if count == 0 or not rules[items[RULE, at], IS_WEIGHTED]:
+            continue
         if fanout < 0:
-            edge = first
-            for place in range(start, end):
-                if real_at(weights, place) > 0 and edge < first + count:
-                    places[edge] = place
-                    edge += 1
-        elif count > 0:
-            for entry in range(count):
-                keys[entry], items[entry] = inf, start
-            if replace:
+            for edge in range(first, following):
+                places[edge] = min(_next_positive(weights, sums, start, end), end - 1)
+                start = places[edge] + 1
+            continue
+        is_hub = len(sums) > 0 and end - start > HUB_EDGES_A_DRAW * fanout
+        # With replacement, a hub runs a race with one winner for each draw.
+        races, winners = (count, 1) if is_hub and replace else (1, count)
+        for race in range(races):
+            for entry in range(winners):
+                keys[entry], heap[entry] = inf, start
+            if is_hub:
+                own_state = np.int64(step(state, race)) if replace else state
+                _race_down(weights, sums, own_state, start, end, keys, heap, winners)
+            elif replace:
                 for draw in range(count):
-                    _replace_largest(keys, items, count, uniform(step(state, draw)), draw)
+                    _replace_largest(keys, heap, count, uniform(step(state, draw)), draw)
             else:
-                _race(weights, state, start, end, keys, items, count)
-            _sort_heap(keys, items, count)
-            if replace:
-                _meet_points(weights, start, end, keys, items, count, places, first)
+                _race(weights, state, start, end, keys, heap, count)
+            _sort_heap(keys, heap, winners)
+            if replace and not is_hub:
+                _meet_points(weights, start, end, keys, heap, count, places, first)
             else:
-                for entry in range(count):
-                    places[first + entry] = items[entry]
-        first += count
+                for entry in range(winners):
+                    places[first + race + entry] = heap[entry]

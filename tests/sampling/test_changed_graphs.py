@@ -1,0 +1,93 @@
+"""A graph whose tensors are replaced, or written in place, gives the right sample or an error."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+import tkernels as tk
+
+T = torch.tensor
+STAR, SEED = T([[1, 2, 3], [0, 0, 0]]), T([0])
+
+
+def edges(graph, **options):
+    return sorted(tk.sample_neighbors(graph, SEED, [-1], **options).edges.tolist())
+
+
+@pytest.mark.parametrize("change", [torch.Tensor.half, torch.Tensor.bool, lambda weights: weights.repeat(2)[::2]])
+def test_weights_of_another_form_are_taken(change):
+    graph = tk.Graph(STAR, edge_weight=T([0.0, 1, 0]))
+    graph.edge_weight = change(graph.edge_weight)
+    assert edges(graph) == graph.edge_weight.nonzero()[:, 0].tolist() != []
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error", "cause"),
+    [
+        ("edge_weight", torch.ones(2), ValueError, "edge_weight has 2 entries"),
+        ("edge_weight", -torch.ones(3), ValueError, "not negative"),
+        ("edge_weight", torch.ones(3, device="meta"), RuntimeError, "meta"),
+        ("edge_ids", T([0]), ValueError, "edge_ids has 1 entries"),
+        ("edge_ids", torch.ones(3), TypeError, "edge_ids must be int32 or int64"),
+        ("row", T([1, 2, 3]).short(), TypeError, "row must be int32 or int64"),
+        ("row", T([1]), ValueError, "outside the 1 entries of row"),
+        ("colptr", SEED[:0], ValueError, "colptr .* is empty"),
+        ("edge_time", T([3, 2, 1]), ValueError, "no longer in order of edge_time"),
+        ("node_time", T([0, 1]), ValueError, "node_time has 2 entries"),
+    ],
+)
+def test_a_bad_replacement_is_named(name, value, error, cause):
+    graph = tk.Graph(STAR)
+    setattr(graph, name, value)
+    for _ in range(2):
+        with pytest.raises(error, match=cause):
+            edges(graph)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda **times: tk.Graph(STAR, **times), lambda **times: tk.Graph.from_csc(T([0, 3, 3, 3, 3]), STAR[0], **times)],
+)
+@pytest.mark.parametrize("array", [T, np.array])
+def test_a_graph_keeps_the_node_times_that_it_was_given(build, array):
+    time = array([0, 10, 20, 30])
+    graph = build(node_time=time)
+    time[1:] = array([30, 20, 10])
+    assert edges(graph, seed_time=T([25])) == [0, 1]
+    graph.node_time[1] = 40
+    with pytest.raises(ValueError, match="no longer in order of node_time"):
+        edges(graph, seed_time=T([25]))
+
+
+@pytest.mark.parametrize("moved", [lambda graph: graph, copy.copy, lambda graph: graph.to("cpu")])
+def test_shared_edge_times_may_change_while_they_keep_their_order(moved):
+    time = T([10, 20, 30])
+    graph = moved(tk.Graph.from_csc(T([0, 3, 3, 3, 3]), STAR[0], edge_time=time))
+    time += 10
+    assert edges(graph, seed_time=T([25])) == [0]
+    time[0] = 35
+    with pytest.raises(ValueError, match="no longer in order of edge_time"):
+        edges(graph, seed_time=T([25]))
+
+
+@pytest.mark.parametrize("moved", [lambda graph: graph, copy.deepcopy, lambda graph: pickle.loads(pickle.dumps(graph))])
+def test_a_hubs_sums_follow_its_weights(moved):
+    graph = tk.Graph(torch.zeros(2, 5000, dtype=torch.int64), edge_weight=(torch.arange(5000) == 7).float())
+    graph.edge_weight[7], graph.edge_weight[4000] = 0, 1
+    assert tk.sample_neighbors(moved(graph), SEED, [2]).edges.tolist() == [4000]
+
+
+def test_a_graph_that_was_pickled_by_the_last_release_is_checked_and_indexed():
+    built, graph = tk.Graph(STAR, edge_weight=T([0.0, 1, 0])), tk.Graph.__new__(tk.Graph)
+    graph.__setstate__({name: value for name, value in vars(built).items() if name[0] != "_" and "sums" not in name})
+    assert edges(graph) == [1]
+
+
+def test_a_graph_that_has_not_changed_is_not_read_again(monkeypatch):
+    with torch.inference_mode():
+        graph = tk.Graph(STAR, edge_weight=T([0.0, 1, 0]))
+    monkeypatch.setattr(tk.Graph, "_take_columns", None)
+    assert edges(pickle.loads(pickle.dumps(graph.to("cpu")))) == [1]
