@@ -98,7 +98,14 @@ def _function(code: Emitter) -> None:
 def _extreme(code: Emitter) -> None:
     type = code.required(_NUMBERS)
     opcode, flags = (f"f{code.name}", code.flags("ftz", "NaN")) if type in FLOATS else (code.name, [])
-    target = code.emit(opcode, type, [code.target()], code.inputs(2, type), flags)
+    target, inputs = code.target(), code.inputs(2, type)
+    if type in (*HALVES, "f32") and code.flags("xorsign", "abs"):  # A `tl.clamp` between -limit and limit.
+        sizes = [code.emit("fabs", type, [code.temporary()], [each]) for each in inputs]
+        size, signs = code.emit(opcode, type, sizes[:1], sizes, flags), code.emit("xor", "b32", sizes[1:], inputs)
+        mask = code.constant(1 << 31 if type == "f32" else 0x80008000 if type.endswith("x2") else 0x8000)
+        code.emit("or", "b32", [target], [size, code.emit("and", "b32", [signs], [signs, mask])])
+        return
+    code.emit(opcode, type, [target], inputs, flags)
     if type in ("s32", "s16x2") and code.flags("relu"):
         code.emit("max", type, [target], [target, code.constant(0)])
 
