@@ -13,8 +13,7 @@ import tkernels as tk
 from tkernels.cli import build_app
 from tkernels.core import lookup, tables
 from tkernels.core.op import registry, reload_tables
-from tkernels.testing import config_coverage, variants
-from tkernels.testing.checking import check
+from tkernels.testing import checking, config_coverage, variants
 from tkernels.testing.config_coverage import MOST_CONFIGS, Coverage, candidate_of
 from tkernels.testing.forking import in_processes
 
@@ -22,7 +21,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU has no 
 
 
 def outcome_of(op, **options):
-    (outcome,) = check(op, **options)
+    (outcome,) = checking.check(op, **options)
     return outcome
 
 
@@ -206,9 +205,19 @@ def test_a_cut_keeps_layouts_and_what_the_arguments_say_of_each_other():
 
 def test_forked_processes_find_what_one_does():
     ops = [row_max(FEW, lambda config, x: config["A"] == 3), row_max(MANY, columns=64)]
-    assert list(check(ops, processes=4)) == list(check(ops))
+    assert list(checking.check(ops, processes=4)) == list(checking.check(ops))
     with in_processes([os.getpid] * 2, 2) as ids:
         assert os.getpid() not in list(ids)
+
+
+def test_beside_a_gpu_other_processes_fill_tritons_cache(tmp_path, monkeypatch):
+    op, steps = row_max([{"A": 0}], kernel=tuned(2, 4)), []
+    job = checking._Check(op, op.examples[0], checking._Settings(None, 0, None, 2, steps.append))
+    size = checking._Size(None, lambda seed: (torch.empty(9, 63),), Coverage())
+    picks = [candidate_of(triton.Config({"BLOCK": block}).all_kwargs(), "_row_max_kernel") for block in (2, 4)]
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    job._compile_ahead([checking._Run(size, None, [pick]) for pick in picks], "sm_80")
+    assert (len(list(tmp_path.glob("*/*.cubin"))), steps[-1]) == (2, "row_max: 2 of 2 compiled")
 
 
 def test_the_command_counts_configs_and_shows_progress(own_ops):

@@ -72,6 +72,32 @@ def ignoring_nan(x, number):
     return tl.maximum(x * number, 1.0) + tl.clamp(x * number, 2.0, 3.0)
 
 
+@triton.jit
+def methods(x, number):
+    return x.sum(1, keep_dims=True) + x.cumsum(0).flip(1).floor() + x.max()
+
+
+@triton.jit
+def index_of_largest(x, number):
+    return tl.broadcast_to(tl.argmax(x, 1, keep_dims=True), x.shape)
+
+
+@triton.jit
+def beside_a_row_of_nan(x, number):
+    is_used = tl.arange(0, 16)[:, None] > 0
+    return tl.where(is_used, index_of_largest(tl.where(is_used, x, float("nan")), number), 0)
+
+
+@triton.jit
+def unpacked(x, number):
+    scale, shift = 4.0, 0.0
+    return x * scale + shift
+
+
+def argmax_of(x):
+    return x.argmax(1, keepdim=True).int().expand_as(x)
+
+
 def made_by_a_factory(OFFSET):
     @triton.jit
     def shifted(x, number):
@@ -110,6 +136,10 @@ EIGHTHS = (X * 8).round().bfloat16() / 8
         (logic, X, 2, lambda x: torch.where((x > 0) & (x < 1), x, 0), 0),
         (loops, X, 5, lambda x: x + 10 - 4 + 5, 1e-5),
         (ignoring_nan, X, torch.nan, lambda x: torch.full_like(x, 3), 0),
+        (methods, X, 0, lambda x: x.sum(1, keepdim=True) + x.cumsum(0).flip(1).floor() + x.max(), 1e-5),
+        (index_of_largest, EIGHTHS, 0, argmax_of, 0),
+        (beside_a_row_of_nan, X, 0, lambda x: argmax_of(x).index_fill(0, torch.tensor(0), 0), 0),
+        (unpacked, (X * 15000).half(), 0, lambda x: x.float() * 4, 0),
         (made_by_a_factory(tl.constexpr(3)), X, 0, lambda x: x + 3, 0),
     ],
     ids=lambda value: getattr(getattr(value, "fn", None), "__name__", ""),
@@ -152,6 +182,36 @@ def test_a_false_assumption_is_a_fault():
     assert_same(applied(assuming, X, 2), X)
     with pytest.raises(SimulationError, match=r"tl\.assume"):
         applied(assuming, X, -2)
+
+
+@triton.jit
+def asserting(x, number):
+    assert x > number, "too small"
+    return x
+
+
+def test_an_assert_statement_holds_for_every_lane():
+    assert_same(applied(asserting, X, -9), X)
+    with pytest.raises(SimulationError, match="device assert: too small"):
+        applied(asserting, X, -1)
+
+
+@triton.jit
+def total_kernel(out_ptr, x_ptr, EARLY: tl.constexpr, BLOCK: tl.constexpr):
+    if EARLY:
+        tl.atomic_add(out_ptr, 1.0)
+    tl.static_assert(BLOCK >= 8)
+    tl.atomic_add(out_ptr, tl.sum(tl.load(x_ptr + tl.arange(0, BLOCK))))
+
+
+def test_an_autotuner_passes_over_a_config_that_does_not_compile():
+    tuned = triton.autotune([triton.Config({"BLOCK": block}) for block in (4, 8)], key=[])(total_kernel)
+    out = torch.zeros(1)
+    with simulate() as simulation:
+        tuned[(1,)](out, torch.ones(8), False)
+        assert (out.item(), len(simulation.launches)) == (8, 1)
+        with pytest.raises(NotImplementedError, match="stores before a false static_assert"):
+            tuned[(1,)](out, torch.ones(8), True)
 
 
 @triton.jit

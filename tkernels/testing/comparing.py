@@ -38,6 +38,8 @@ def _differing(actual: torch.Tensor, expected: torch.Tensor, atol: float, rtol: 
         if actual.itemsize < 4:  # In a narrow float the allowance itself would be rounded, perhaps to 0.
             actual, expected = actual.float(), expected.float()
         return ~torch.isclose(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
+    if "float8" in str(actual.dtype):
+        return (as_signed(actual) != as_signed(expected)) & ~(actual.float().isnan() & expected.float().isnan())
     if not actual.is_floating_point() or has_few_torch_ops(actual.dtype):
         return as_signed(actual) != as_signed(expected)
     return (as_signed(actual) != as_signed(expected)) & ~(actual.isnan() & expected.isnan())

@@ -15,7 +15,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 
 from tkernels.core.triton_internals import replaced
-from tkernels.testing.triton_internals import Handle, builder, numpy_dtype
+from tkernels.testing.triton_internals import Handle, builder, numpy_dtype, raw_load, raw_store
 
 Array = NDArray[Any]
 
@@ -67,14 +67,14 @@ def _torch_dtype(dtype: Any) -> torch.dtype:
     return _HELD_AS_BITS[dtype.scalar.name]
 
 
-def _numbers(value: Any) -> Array:
+def numbers_in(value: Any) -> Array:
     if not _is_bits(value.dtype):
         return np.asarray(value.data)
     bits = torch.from_numpy(np.array(value.data).view(f"i{value.data.itemsize}"))
     return bits.view(_torch_dtype(value.dtype)).float().numpy()
 
 
-def _value(numbers: Array, dtype: Any) -> Any:
+def value_of(numbers: Array, dtype: Any) -> Any:
     if not _is_bits(dtype):
         return Handle(numbers.astype(numpy_dtype(dtype)), dtype.scalar)
     narrow, wide = _torch_dtype(dtype), torch.from_numpy(numbers.astype(np.float32))
@@ -84,19 +84,27 @@ def _value(numbers: Array, dtype: Any) -> Any:
     return Handle(bits.numpy().view(numpy_dtype(dtype)), dtype.scalar)
 
 
+def _saturated(floats: Array, dtype: Any) -> Any:
+    limits, wide = np.iinfo(numpy_dtype(dtype)), np.nan_to_num(floats.astype(np.float64))
+    inside = np.maximum(wide, limits.min).astype(limits.dtype)
+    return value_of(np.where(wide >= limits.max, limits.dtype.type(limits.max), inside), dtype)
+
+
 def _cast(value: Any, dtype: Any, rounding: Any = None) -> Any:
-    numbers = _numbers(value)
-    result = _value(numbers, dtype)
+    numbers = numbers_in(value)
+    if value.dtype.scalar.is_floating() and dtype.scalar.is_int():
+        return _saturated(numbers, dtype)
+    result = value_of(numbers, dtype)
     if rounding is not None and rounding.name == "RTZ":
         bits = result.data.view(f"u{result.data.itemsize}")
-        bits -= np.abs(_numbers(result)) > np.abs(numbers)
+        bits -= np.abs(numbers_in(result)) > np.abs(numbers)
     return result
 
 
 def _binary(stock: Callable[..., Any], left: Any, right: Any, operation: Any) -> Any:
     if _is_bits(left.dtype):
-        numbers = operation(_numbers(left), _numbers(right))
-        return Handle(numbers, tl.int1) if numbers.dtype == np.bool_ else _value(numbers, left.dtype)
+        numbers = operation(numbers_in(left), numbers_in(right))
+        return Handle(numbers, tl.int1) if numbers.dtype == np.bool_ else value_of(numbers, left.dtype)
     if left.data.dtype == np.bool_ and operation in (np.add, np.subtract):
         operation = np.bitwise_xor
     result = stock(left, right, operation)
@@ -107,12 +115,12 @@ def _binary(stock: Callable[..., Any], left: Any, right: Any, operation: Any) ->
 
 def _clamp(value: Any, low: Any, high: Any, nans: Any) -> Any:
     larger, smaller = (np.fmax, np.fmin) if nans.name == "NONE" else (np.maximum, np.minimum)
-    return _value(smaller(larger(_numbers(value), _numbers(low)), _numbers(high)), value.dtype)
+    return value_of(smaller(larger(numbers_in(value), numbers_in(low)), numbers_in(high)), value.dtype)
 
 
 def _dot(left: Any, right: Any, total: Any, *_: object) -> Any:
     wide = np.promote_types(total.data.dtype, np.float32) if total.dtype.scalar.is_floating() else total.data.dtype
-    return _value(_numbers(left).astype(wide) @ _numbers(right).astype(wide) + _numbers(total), total.dtype)
+    return value_of(numbers_in(left).astype(wide) @ numbers_in(right).astype(wide) + numbers_in(total), total.dtype)
 
 
 def _high_product(left: Any, right: Any) -> Any:
@@ -123,20 +131,24 @@ def _high_product(left: Any, right: Any) -> Any:
 
 def _histogram(values: Any, bins: int, mask: Any) -> Any:
     counted = (values.data >= 0) & (values.data < bins) & (True if mask is None else mask.data)
-    return _value(np.bincount(values.data[counted].astype(np.int64), minlength=bins), tl.int32)
+    return value_of(np.bincount(values.data[counted].astype(np.int64), minlength=bins), tl.int32)
 
 
-def _atomic(stock: Callable[..., Any], load: Any, store: Any, *args: Any) -> Any:
-    kind, pointers, value, mask, *_ = args
+def _atomic(stock: Callable[..., Any], *args: Any) -> Any:
+    kind, pointers, value, mask, *orderings = args
+    if kind.name == "XCHG":  # The interpreter exchanges only integers.
+        bits = Handle(value.data.view(f"u{value.data.itemsize}"), value.dtype)
+        return Handle(stock(kind, pointers, bits, mask, *orderings).data.view(value.data.dtype), value.dtype.scalar)
     if not _is_bits(value.dtype) or kind.name != "FADD":
         return stock(*args)
     previous, waiting = np.zeros(pointers.data.shape, value.data.dtype), np.flatnonzero(mask.data)
     while waiting.size:  # Lanes that share an address take turns.
         turn = waiting[np.unique(pointers.data.ravel()[waiting], return_index=True)[1]]
-        now = Handle(np.isin(np.arange(previous.size), turn).reshape(previous.shape), tl.int1)
-        held = load(pointers, now, None, None, None, False)
-        store(pointers, _value(_numbers(held) + _numbers(value), value.dtype), now, None, None)
-        previous, waiting = np.where(now.data, held.data, previous), np.setdiff1d(waiting, turn)
+        now = np.isin(np.arange(previous.size), turn).reshape(previous.shape)
+        previous = raw_load(pointers.data, now, previous, previous.dtype)
+        sums = value_of(numbers_in(Handle(previous, value.dtype)) + numbers_in(value), value.dtype)
+        raw_store(pointers.data, sums.data, now)
+        waiting = np.setdiff1d(waiting, turn)
     return Handle(previous, value.dtype.scalar)
 
 
@@ -145,18 +157,13 @@ def _libdevice(library: str, path: str, symbol: str, arguments: list[Any], dtype
     function = _LIBDEVICE.get(name) or (_LIBDEVICE.get(name[:-1]) if name[-1] in "fd" else None)
     if function is None:
         raise cannot_check(f"libdevice's {name}")
-    return _value(function(*[torch.from_numpy(_numbers(each).astype(np.float64)) for each in arguments]).numpy(), dtype)
+    return value_of(
+        function(*[torch.from_numpy(numbers_in(each).astype(np.float64)) for each in arguments]).numpy(), dtype
+    )
 
 
 def _inline_assembly(*_: object) -> None:
     raise cannot_check("inline assembly")
-
-
-def _over_floats(stock: Callable[..., Any], values: Any, axis: Any, combine_fn: Any, *args: Any, **kwargs: Any) -> Any:
-    """The interpreter hands Triton's own reductions and scans to numpy."""
-    if isinstance(values, tl.tensor) and _is_bits(values.dtype) and combine_fn.fn.__module__.startswith("triton."):
-        return stock(values.to(tl.float32), axis, combine_fn, *args, **kwargs).to(values.dtype)
-    return stock(values, axis, combine_fn, *args, **kwargs)
 
 
 @contextmanager
@@ -164,27 +171,26 @@ def as_on_a_gpu() -> Iterator[None]:
     """For use inside `triton_internals.interpreted`."""
     methods = {
         "binary_op": partial(_binary, builder.binary_op),
-        "unary_op": lambda value, operation: _value(operation(_numbers(value)), value.dtype),
+        "unary_op": lambda value, operation: value_of(operation(numbers_in(value)), value.dtype),
         "cast_impl": _cast,
         "create_fp_to_fp": _cast,
-        "get_bf16": lambda number: _value(np.array([number]), tl.bfloat16),
-        "create_fma": lambda x, y, z: _value(_numbers(x).astype(np.float64) * _numbers(y) + _numbers(z), z.dtype),
+        "get_bf16": lambda number: value_of(np.array([number]), tl.bfloat16),
+        "get_all_ones_value": lambda dtype: value_of(np.array([-1]), dtype),
+        "create_unsplat": lambda value: Handle(value.data.reshape(1), value.dtype.scalar),
+        "create_fma": lambda x, y, z: value_of(
+            numbers_in(x).astype(np.float64) * numbers_in(y) + numbers_in(z), z.dtype
+        ),
         "create_minnumf": lambda left, right: builder.binary_op(left, right, np.fmin),
         "create_maxnumf": lambda left, right: builder.binary_op(left, right, np.fmax),
         "create_clampf": _clamp,
         "create_dot": _dot,
         "create_umulhi": _high_product,
         "create_histogram": _histogram,
-        "create_atomic_rmw": partial(
-            _atomic, builder.create_atomic_rmw, builder.create_masked_load, builder.create_masked_store
-        ),
+        "create_atomic_rmw": partial(_atomic, builder.create_atomic_rmw),
         "create_extern_elementwise": _libdevice,
         "create_inline_asm": _inline_assembly,
     }
     with ExitStack() as stack:
         for name, method in methods.items():
             stack.enter_context(replaced(builder, name, method))
-        for module in (tl, tl.core):
-            for name in ("reduce", "associative_scan"):
-                stack.enter_context(replaced(module, name, partial(_over_floats, getattr(module, name))))
         yield

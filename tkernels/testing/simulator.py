@@ -26,7 +26,7 @@ from tkernels.testing.targets import DescribingDriver, cuda_answered_by
 
 if HAS_TRITON:
     from tkernels.core.triton_internals import bound_arguments, replaced
-    from tkernels.testing import interpreter_arithmetic, interpreter_syntax, triton_internals
+    from tkernels.testing import interpreter_arithmetic, interpreter_reductions, interpreter_syntax, triton_internals
 
 Grid = tuple[int, ...]
 
@@ -158,6 +158,9 @@ class _Race:
             interpreted = triton_internals.interpreted(self.launch.kernel, arguments, interpreter_syntax.as_python)
             run_program = stack.enter_context(interpreted)
             stack.enter_context(interpreter_arithmetic.as_on_a_gpu())
+            stack.enter_context(interpreter_reductions.on_whole_blocks())
+            for module in (tl, tl.core):
+                stack.enter_context(replaced(module, "static_assert", self.static_assert))
             stack.enter_context(replaced(tl, "range", interpreter_syntax.loop))
             stack.enter_context(replaced(builder, "create_assume", self.assume))
             for method in _ACCESSES:
@@ -226,6 +229,15 @@ class _Race:
     def device_assert(self, condition: Any, message: str) -> None:
         if not condition.data.all():
             raise self.fail(f"device assert: {message}", _AssertFailed)
+
+    def static_assert(self, condition: Any, msg: Any = "") -> None:
+        """A compiler refuses the kernel before it runs, and an autotuner then takes its next config."""
+        if condition:
+            return
+        if any(lanes and kind != "load" for kind, lanes in self.launch.accesses.items()):
+            raise NotImplementedError(f"cannot be checked here: {self.launch.name} stores before a false static_assert")
+        self.simulation.launches.pop()
+        raise triton_internals.StaticAssertError(None, None, f"static assert in {self.launch.name}: {msg}")
 
     def assume(self, condition: Any) -> None:
         if not condition.data.all():

@@ -14,6 +14,7 @@ import triton
 import triton.compiler.code_generator  # If first imported while the language is patched, it drops `tl.static_assert`.
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.compiler.code_generator import CodeGenerator
 from triton.compiler.compiler import CompiledKernel
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.language.extra import libdevice
@@ -164,10 +165,28 @@ _core = tl.core
 
 
 numpy_dtype = interpreter._get_np_dtype
+# Accesses that nothing checks, on arrays of addresses.
+raw_load, raw_store = interpreter._interpreter.load, interpreter._interpreter.store
+# Triton 3.6 makes a tensor of every number that a function returns; later ones, only if the number may vary.
+RETURNS_CONSTANTS = hasattr(CodeGenerator, "decide_return_type")
+
+
+class StaticAssertError(CompileTimeAssertionFailure, AssertionError):  # type: ignore[misc]
+    """The compiler's error for a `tl.static_assert`, from the simulator."""
+
+
+def combiner_name(function: Any) -> str:
+    """The name of the function with which one of Triton's own reductions or scans combines values, or else ""."""
+    return str(function.fn.__name__) if function.fn.__module__ == tl.standard.__name__ else ""
 
 
 def as_tensor(value: Any) -> Any:
-    """A number as the tensor that assigning it gives. Anything else is returned as it is."""
+    """A number, or each in a tuple, as the tensor that assigning it gives. Anything else is returned as it is."""
+    if isinstance(value, tl.tensor):
+        return value
+    if isinstance(value, (tuple, list, tl.tuple)):
+        items = [as_tensor(item) for item in value]
+        return type(value)(*items) if hasattr(type(value), "_fields") else tuple(items)
     return interpreter.interpreter_semantic.to_tensor(value, False)
 
 
@@ -212,6 +231,9 @@ def interpreted(
     def call(device_function: Any, *args: Any, **kwargs: Any) -> Any:
         return rewritten(device_function.fn)(*args, **kwargs)
 
+    def as_method(device_function: Any, owner: Any, owner_type: type | None = None) -> Any:
+        return partial(device_function, owner) if isinstance(owner, tl.core.base_value) else device_function
+
     constexprs = interpreter.GridExecutor(kernel.fn, kernel.arg_names, None).constexprs
     annotations = inspect.get_annotations(kernel.fn)
     with ExitStack() as stack:
@@ -223,9 +245,13 @@ def interpreted(
             if tl.core.is_builtin(function):
                 for module in (libdevice, cuda_libdevice):
                     patches.set_attr(module, name, partial(function, _semantic=interpreter.interpreter_semantic))
+        for name, function in vars(tl.math).items():  # `x.exp()` and its like are not marked as built in.
+            if inspect.isfunction(function) and inspect.isfunction(getattr(tl.tensor, name, None)):
+                patches.set_attr(tl.tensor, name, function)
         stack.enter_context(interpreter_asserts())
         for kernel_type in _KERNEL_TYPES:
             stack.enter_context(replaced(kernel_type, "__call__", call))
+            stack.enter_context(replaced(kernel_type, "__get__", as_method))
         values = {
             name: value if name in constexprs else _as_value(value, annotations.get(name))
             for name, value in arguments.items()
