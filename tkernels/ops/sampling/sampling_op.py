@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tkernels.bridge import LeftToTorch, op
-from tkernels.core.arguments import are_plain_on_cpu
+from tkernels.core.arguments import are_plain_on_cpu, tensors_in
 from tkernels.core.dispatch import Routes
 from tkernels.core.keys import Key, bucket
 from tkernels.core.space import Config
@@ -105,6 +105,10 @@ def result_of(args: Sequence[Any], totals: Tensor, hops: int) -> Sample | Hop | 
 def _meta(graph: Any, seeds: Tensor, seed_time: Any, random_seed: Tensor, plan: Any, *_: object) -> TensorMeta:
     """`arguments_for` is the only caller, and has made every check."""
     return TensorMeta((4 + 2 * len(plan.fanouts) - (plan.single_hop is not None),), torch.int64)
+
+
+def _unsupported(*args: Any) -> str | None:
+    return None if all(tensor.is_contiguous() for tensor in tensors_in(args)) else "a tensor is not contiguous"
 
 
 def _by(module: ModuleType, request: Request, graph: Graph, single_hop: SingleHop) -> Any:
@@ -211,6 +215,7 @@ def _bytes_moved(graph: Any, seeds: Tensor, seed_time: Any, random_seed: Tensor,
     name="sample_neighbors",
     fusable=True,
     meta=_meta,
+    unsupported=_unsupported,
     reference=partial(written_by, routes.reference),
     mutates=["buffers"],
     space=numbering_kernels.SPACE,
