@@ -120,7 +120,28 @@ def test_the_autotuned_kernels_of_a_backward_are_run_too():
         return grad[:, None] * (x == largest[:, None])
 
     op = row_max([{"A": 0}], backward=backward, setup_context=lambda ctx, inputs, _: ctx.save_for_backward(*inputs))
-    assert "in training and BLOCK=16 " in outcome_of(op).failure
+    outcome = outcome_of(op)
+    assert "in training and BLOCK=16 " in outcome.failure
+    assert list(outcome.refused) == ["training on a CPU"]
+
+
+@triton.jit
+def _descriptor_kernel(out_ptr, x_ptr, BLOCK: tl.constexpr):
+    rows = tl.make_tensor_descriptor(x_ptr, [9, 63], [64, 1], [1, BLOCK]).load([tl.program_id(0), 0])
+    tl.store(out_ptr + tl.program_id(0), tl.max(rows))
+
+
+def test_the_simulator_runs_each_config_of_what_the_executor_lacks():
+    def checked(*blocks):
+        kernel = triton.autotune([triton.Config({"BLOCK": block}) for block in blocks], key=[])(_descriptor_kernel)
+
+        def row_max(config, out, x):
+            kernel[(len(x),)](out, torch.nn.functional.pad(x, (0, 1)))
+
+        return outcome_of(declared(row_max, reference=lambda x: x.amax(1), space=[{"A": 0}], examples=normal(9, 63)))
+
+    assert list(checked(64).unchecked) == ["the compiled code"]
+    assert "BLOCK=32 " in checked(64, 32).failure
 
 
 @triton.jit

@@ -158,7 +158,7 @@ def restarted(total, any_start, value, is_start):
 
 @triton.jit
 def unpacked(x):
-    scale, (shift, _) = 4.0, (0.1, 1)
+    scale, shift = 4.0, 0.1
     return x * scale + shift
 
 

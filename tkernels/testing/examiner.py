@@ -175,10 +175,19 @@ class Examiner:
             compare = partial(way.compare, oracle, gradient if has_gradient else None)
             if not way.is_override:
                 with self.judging(f"at {_shapes(oracle.args)}, {way} on auto"), as_failure(), backend("auto"):
-                    compare()
+                    self._unless_backward_needs_triton(compare)
             if way.callee is not self.op:
                 with self.judging(f"at {_shapes(oracle.args)}, {way} on the kernels"), as_failure():
                     self._on_kernels(compare)
+
+    def _unless_backward_needs_triton(self, compare: Callable[[], None]) -> None:
+        """A backward that launches its kernels itself is right on a GPU, and cannot run on a CPU."""
+        try:
+            compare()
+        except RuntimeError as error:
+            if self.op.is_built_in or not blame.passed_through(error, "/triton/runtime/driver.py"):
+                raise
+            self.outcome.refused["training on a CPU"] = "its backward launches a kernel; make that an op too"
 
     def _on_cpu(self, oracle: Oracle, is_main: bool) -> None:
         """At every size, since `cpu=` may take only the large ones."""
