@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,11 +12,12 @@ from tkernels.autotune.measuring.estimating import ESTIMATE_VERSION
 from tkernels.autotune.measuring.judges import Verdict
 from tkernels.autotune.measuring.workers import Failure, WorkerLost
 from tkernels.autotune.searching.proposals import Proposer
+from tkernels.autotune.storing.earlier import nearest_earlier
 from tkernels.autotune.storing.summary import StudySummary, TrialSummary
 from tkernels.core import keys, lookup, tables
 from tkernels.core.keys import Key
 from tkernels.core.op import reload_tables
-from tkernels.core.space import ABSENT, Config, Point, Space, Tunable, config_at, space_hash
+from tkernels.core.space import ABSENT, Config, Space, Tunable, config_at, space_hash
 
 if TYPE_CHECKING:
     from optuna.storages import BaseStorage
@@ -116,8 +116,7 @@ def run_study(
     study = SharedStudy(storage, task.space, about)
     added = study.added()[:budget]
     budget = max(budget, len(study.inherited) + len(added)) if added else budget
-    nearest = [choice.config for choice in lookup.candidates(task.kernel, task.key, task.device)][:1]
-    proposer = Proposer(task.space, budget, seed, [task.default, *added, *nearest])
+    proposer = Proposer(task.space, budget, seed, [task.default, *added])
     budget = min(budget, proposer.size)
     summary = partial(
         StudySummary, op=task.kernel.name, key=task.key, device=task.device, kind=task.kind, default_config=task.default
@@ -127,6 +126,7 @@ def run_study(
         verdict = study.verdict(len(progress.finished))
         if verdict is None or len(progress.finished) < budget:
             task.begin()
+            proposer.learn_from(nearest_earlier(study, about))
             progress = _search(task, study, proposer, budget, deadline, timeout)
             if not progress.finished:
                 return summary(trials=[])
@@ -139,12 +139,6 @@ def run_study(
     return summary(trials=trials, **found)
 
 
-def _on_a_new_thread(function: Callable[..., Point | None], *args: object) -> Point | None:
-    """The sampler uses autograd, and the caller may be in inference mode or inside activation checkpointing."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function, *args).result()
-
-
 def _search(
     task: Task, study: "SharedStudy", proposer: Proposer, budget: int, deadline: float, timeout: float
 ) -> "Progress":
@@ -154,20 +148,19 @@ def _search(
     while len((progress := study.progress()).finished) < budget and time.monotonic() < deadline:
         if lost_workers >= _MOST_LOST_WORKERS and not progress.ranked:
             break
-        costs, taken = progress.costs, {*progress.finished, *progress.busy}
-        point = _on_a_new_thread(proposer.propose, costs, progress.busy) if len(taken) < budget else None
-        if point is None:
-            time.sleep(_POLL_SECONDS)  # Other workers have the last trials.
-            continue
+        seconds, costs = _TIMEOUTS_IN_A_CLAIM * timeout, progress.costs
         try:
-            if study.claim(point, budget, _TIMEOUTS_IN_A_CLAIM * timeout, task.in_process):
-                upcoming = [point, *proposer.certain(taken), *proposer.likely(costs, task.guesses)]
-                task.expect([config_at(task.space, each) for each in upcoming])
-                best = min((cost for cost in costs.values() if cost is not None), default=math.inf)
-                cost = task.measure(config_at(task.space, point), best)
-                if not 0 <= cost < math.inf:
-                    raise Failure(f"a cost of {cost}")
-                study.finish(round(cost, 3))
+            point = study.claim(proposer, budget, seconds, task.in_process) if len(progress.taken) < budget else None
+            if point is None:
+                time.sleep(_POLL_SECONDS)  # Other workers have the last trials.
+                continue
+            upcoming = [point, *proposer.certain(progress.taken), *proposer.likely(costs, task.guesses)]
+            task.expect([config_at(task.space, each) for each in upcoming])
+            best = min((cost for cost in costs.values() if cost is not None), default=math.inf)
+            cost = task.measure(config_at(task.space, point), best)
+            if not 0 <= cost < math.inf:
+                raise Failure(f"a cost of {cost}")
+            study.finish(round(cost, 3))
         except Failure as failure:
             lost_workers += isinstance(failure, WorkerLost)
             study.finish(None, str(failure))

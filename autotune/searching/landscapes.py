@@ -1,7 +1,7 @@
 """Benchmark the search on spaces that were measured in full: `python -m tkernels.autotune.replay FILE.csv ...`.
 
 A file has a column for each parameter and then `time_ms`, empty where the config failed. A combination with no row is
-illegal.
+illegal. Files with the same columns are a family: one kernel on several GPUs, or at several sizes.
 """
 
 import argparse
@@ -10,12 +10,22 @@ import math
 import random
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
-from tkernels.autotune.searching.search import search
-from tkernels.core.space import Config, Space
+from tkernels.autotune.searching.search import SearchResult, search
+from tkernels.core.space import Config, listed_space
 
 BUDGETS = (20, 40, 80)
+# For each way to search, the numbers of configs after which it is scored.
+FROM_NOTHING = {"search": BUDGETS, "random": BUDGETS}
+TRANSFER = {"earlier": (5, 10, 20, 80), "search": (10, 20, 40, 80), "shuffled": (20, 40), "reversed": (20, 40)}
+
+
+class _AtOptimum(BaseException):
+    """Ends a search whose score no further trial can change."""
 
 
 class Landscape:
@@ -24,44 +34,84 @@ class Landscape:
             header, *rows = filter(None, csv.reader(file))
         if header[-1] != "time_ms":
             raise ValueError(f"{path}: the last column must be time_ms, not {header[-1]}")
+        self.name = path.stem
         self.times = {tuple(map(float, row[:-1])): float(row[-1] or math.inf) for row in rows}
-        choices = {name: sorted({values[at] for values in self.times}) for at, name in enumerate(header[:-1])}
-        self.space = Space(lambda config: tuple(config.values()) in self.times, **choices)
+        self.space = listed_space(dict(zip(header, values, strict=False)) for values in self.times)
+        self.optimum = min(self.times.values())
+        self.study = cache(lambda seed: search(self.space, self.measure, budget=max(BUDGETS), seed=seed))
 
     def measure(self, config: Config) -> float:
         return self.times[tuple(config.values())]
 
-    def searched(self, seed: int) -> list[float]:
+    def searched(self, seed: int, budget: int = max(BUDGETS), earlier: Sequence[SearchResult] = ()) -> list[float]:
         # The proposals do not depend on the budget, so a short search is the start of a long one.
-        trials = search(self.space, self.measure, budget=max(BUDGETS), seed=seed).trials
-        return [self.measure(trial.config) for trial in trials]
+        times: list[float] = []
+
+        def measure(config: Config) -> float:
+            times.append(self.measure(config))
+            if times[-1] == self.optimum:
+                raise _AtOptimum
+            return times[-1]
+
+        with suppress(_AtOptimum):
+            search(self.space, measure, budget=budget, seed=seed, earlier=earlier)
+        return times
 
     def drawn(self, seed: int) -> list[float]:
         return random.Random(seed).sample(list(self.times.values()), min(max(BUDGETS), len(self.times)))
 
-    def ratios(self, runs: Sequence[list[float]]) -> list[float]:
+    def shuffled(self, seed: int) -> SearchResult:
+        """Its study with the times given to random configs, so that not even the choice of configs is a hint."""
+        study = self.study(seed)
+        configs = random.Random(f"{self.name} {seed}").sample(self.space.listed or [], len(study.trials))
+        return replace(study, trials=[replace(t, config=c) for t, c in zip(study.trials, configs, strict=True)])
+
+    def reversed(self, seed: int) -> SearchResult:
+        """Its study with the slowest config's time given to the fastest, and so on."""
+        study = self.study(seed)
+        ranked = sorted(study.trials, key=lambda trial: trial.cost or math.inf)
+        return replace(study, trials=[replace(t, config=o.config) for t, o in zip(ranked, ranked[::-1], strict=True)])
+
+    def ratios(self, runs: Sequence[list[float]], budgets: Sequence[int] = BUDGETS) -> list[float]:
         """For each budget, the median over the runs of the best time found over the best there is."""
-        optimum = min(self.times.values())
-        return [statistics.median(min(times[:budget]) for times in runs) / optimum for budget in BUDGETS]
+        return [statistics.median(min(times[:budget]) for times in runs) / self.optimum for budget in budgets]
+
+
+def _run(way: str, budget: int, landscape: Landscape, family: Sequence[Landscape], seed: int) -> list[float]:
+    if way == "random":
+        return landscape.drawn(seed)
+    if way == "search" and family:  # The others need this study in full anyway.
+        return [landscape.measure(trial.config) for trial in landscape.study(seed).trials]
+    if way == "search":
+        return landscape.searched(seed)
+    earlier = [getattr(other, "study" if way == "earlier" else way)(seed) for other in family]
+    # With the same seed it would draw the very configs that they drew.
+    return landscape.searched(seed + 2**16, budget, earlier)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--seeds", type=int, default=30)
+    parser.add_argument("--transfer", action="store_true", help="start each search from its family's studies")
     options = parser.parse_args(argv)
 
     def show(name: str, cells: Sequence[object]) -> None:
-        print(f"{name:24}", *(f"{cell:>10}" for cell in cells), flush=True)
+        print(f"{name:24}", *(f"{cell:>11}" for cell in cells), flush=True)
 
-    show("best found / optimum", [f"{method} {budget}" for method in ("search", "random") for budget in BUDGETS])
-    rows = []
-    for path in options.files:
-        landscape, seeds = Landscape(path), range(options.seeds)
-        rows.append(
-            [*landscape.ratios([*map(landscape.searched, seeds)]), *landscape.ratios([*map(landscape.drawn, seeds)])]
-        )
-        show(path.stem, [f"{ratio:.3f}" for ratio in rows[-1]])
+    ways = TRANSFER if options.transfer else FROM_NOTHING
+    show("best found / optimum", [f"{way} {budget}" for way, budgets in ways.items() for budget in budgets])
+    landscapes, rows = [*map(Landscape, options.files)], list[list[float]]()
+    for landscape in landscapes:
+        names = landscape.space.choices.keys()
+        family = [other for other in landscapes if other is not landscape and other.space.choices.keys() == names]
+        if options.transfer and not family:
+            parser.error(f"no other file has the columns of {landscape.name}")
+        rows.append([])
+        for way, budgets in ways.items():
+            runs = [_run(way, max(budgets), landscape, family * options.transfer, s) for s in range(options.seeds)]
+            rows[-1] += landscape.ratios(runs, budgets)
+        show(landscape.name, [f"{ratio:.3f}" for ratio in rows[-1]])
     show("geometric mean", [f"{statistics.geometric_mean(column):.3f}" for column in zip(*rows, strict=True)])
 
 

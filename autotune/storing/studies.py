@@ -8,18 +8,18 @@ import socket
 import uuid
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from datetime import datetime
-from time import time
+from time import sleep, time
 from typing import Any
 
-from optuna.distributions import BaseDistribution, CategoricalDistribution
+import optuna
 from optuna.exceptions import DuplicatedStudyError, UpdateFinishedTrialError
 from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
-from optuna.trial import FrozenTrial, TrialState, create_trial
+from optuna.trial import FrozenTrial, TrialState
 
 from tkernels.autotune.measuring.judges import Verdict
-from tkernels.autotune.searching.sampler import quiet_optuna
+from tkernels.autotune.searching.proposals import Proposer
+from tkernels.autotune.searching.sampler import ConfigSampler, quiet_optuna
 from tkernels.autotune.storing.summary import TrialSummary
 from tkernels.core import keys
 from tkernels.core.space import ABSENT, Config, Point, Space, config_at, point_of
@@ -32,6 +32,8 @@ _SHORTAGE = re.compile(
     re.IGNORECASE,
 )
 KILLED = "its process died or hung while it ran"
+# A worker samples in milliseconds. One that is waited for this long has died at it.
+_POLL_SECONDS, _MOST_POLLS = 0.01, 1000
 
 # The tokens of the claims that this process holds, on any thread. An earlier process may have had the same pid.
 _held: set[str] = set()
@@ -40,8 +42,11 @@ _held: set[str] = set()
 @dataclass
 class Progress:
     finished: dict[Point, TrialSummary] = field(default_factory=dict)
-    # The number of the earliest running trial for each point that is being tried.
-    busy: dict[Point, int] = field(default_factory=dict)
+    busy: set[Point] = field(default_factory=set)
+
+    @property
+    def taken(self) -> set[Point]:
+        return self.finished.keys() | self.busy
 
     @property
     def costs(self) -> dict[Point, float | None]:
@@ -61,8 +66,8 @@ def _is_running(pid: int) -> bool:
     return True
 
 
-def _is_abandoned(claim: dict[str, Any] | None) -> bool:
-    if claim is None or time() > claim["until"]:
+def _is_abandoned(claim: dict[str, Any]) -> bool:
+    if time() > claim["until"]:
         return True
     if claim["host"] != socket.gethostname():
         return False
@@ -90,7 +95,7 @@ def _name(about: dict[str, Any]) -> str:
 
 
 class SharedStudy:
-    """A worker claims a config by adding a running trial for it. Of two claims on one config, the earlier holds.
+    """A worker claims a config by asking for a trial. Trials are sampled in order, so each sees the claims before it.
 
     A trial that fails with no `failure` attribute is a claim that was given up, and says nothing about its config.
     Optuna lets no study change its choices, so an edited space gets a new one, which inherits the others' trials.
@@ -99,10 +104,7 @@ class SharedStudy:
     def __init__(self, storage: BaseStorage, space: Space, about: dict[str, Any]) -> None:
         self._storage, self._space = storage, space
         outline = _outline(space)
-        self._distributions: dict[str, BaseDistribution] = {
-            name: CategoricalDistribution(values) for name, values in outline["choices"]
-        }
-        name = _name(about | outline)
+        name = self._name = _name(about | outline)
         try:
             self._id = storage.get_study_id_from_name(name)
         except KeyError:
@@ -112,12 +114,13 @@ class SharedStudy:
             self._id = storage.get_study_id_from_name(name)
         self._claim: int | None = None
         self._token = uuid.uuid4().hex
-        self._relatives = {
+        # What each of the kernel's other studies is about, and of those, the ones that differ only in their space.
+        self.relatives = {
             storage.get_study_id_from_name(study.study_name): study.user_attrs["about"]
             for study in storage.get_all_studies()
             if study.study_name != name and study.user_attrs.get("about", {}).get("op") == about["op"]
         }
-        self._editions = {at: other for at, other in self._relatives.items() if about.items() <= other.items()}
+        self._editions = {at: other for at, other in self.relatives.items() if about.items() <= other.items()}
         self.inherited: dict[Point, TrialSummary] = {}
         for at in self._editions:
             self.inherited |= self._read(at, self._inconclusive(at)).finished
@@ -146,48 +149,71 @@ class SharedStudy:
     def progress(self) -> Progress:
         progress = self._read(self._id, self._forgotten)
         progress.finished = self.inherited | progress.finished
-        progress.busy = {point: number for point, number in progress.busy.items() if point not in progress.finished}
+        progress.busy -= progress.finished.keys()
         return progress
 
     def _read(self, study: int, forgotten: set[int]) -> Progress:
         progress = Progress()
         for trial in self._trials(study):
-            if trial.number in forgotten or trial.params not in self._space:
+            claim, failure = trial.user_attrs.get("claim"), trial.user_attrs.get("failure")
+            if claim is None or trial.number in forgotten or trial.params not in self._space:
                 continue
-            point, failure = point_of(self._space, trial.params), trial.user_attrs.get("failure")
+            point = point_of(self._space, trial.params)
             if trial.state == TrialState.RUNNING:
-                claim = trial.user_attrs.get("claim")
                 if not _is_abandoned(claim):
-                    progress.busy.setdefault(point, trial.number)
+                    progress.busy.add(point)
                     continue
-                failure = KILLED if claim and claim.get("in_process") else None
+                failure = KILLED if claim.get("in_process") else None
                 self._end(study, trial.number, None, failure)
             if trial.state == TrialState.COMPLETE or failure is not None:
                 config = config_at(self._space, point)
                 progress.finished.setdefault(point, TrialSummary(config=config, cost=trial.value, failure=failure))
         return progress
 
-    def claim(self, point: Point, budget: int, seconds: float, in_process: bool = False) -> bool:
-        """Whether this worker is the one to try `point`. If so it must `finish` within `seconds`, or `give_up`.
+    def trials_of(self, relative: int) -> list[TrialSummary]:
+        """Another study's results, in its own space."""
+        verdict = self._storage.get_study_user_attrs(relative).get("verdict", {})
+        wrong, inconclusive = [each["config"] for each in verdict.get("rejected", ())], self._inconclusive(relative)
+        return [
+            TrialSummary(config=trial.params, cost=None if trial.params in wrong else trial.value)
+            for trial in self._trials(relative)
+            if trial.state == TrialState.COMPLETE
+            or ("failure" in trial.user_attrs and trial.number not in inconclusive)
+        ]
 
-        If it does neither, and the config ran `in_process`, the config is blamed and never tried again.
+    def claim(self, proposer: Proposer, budget: int, seconds: float, in_process: bool = False) -> Point | None:
+        """The point that this worker is to try, or None if others have the last of the budget.
+
+        It must then `finish` within `seconds`, or `give_up`. If it does neither, and the config ran `in_process`, the
+        config is blamed and never tried again.
         """
-        config = config_at(self._space, point)
-        claim = {"host": socket.gethostname(), "pid": os.getpid(), "token": self._token, "until": time() + seconds}
-        trial = create_trial(
-            state=TrialState.RUNNING,
-            params=config,
-            distributions={name: self._distributions[name] for name in config},
-            user_attrs={"claim": claim | {"in_process": in_process}},
-        )
-        trial.datetime_start = datetime.now()
-        _held.add(self._token)
-        number = self._claim = self._storage.get_trial_number_from_id(self._storage.create_new_trial(self._id, trial))
-        progress = self.progress()
-        ahead = len(progress.finished) + sum(other < number for other in progress.busy.values())
-        if progress.busy.get(point) != number or ahead >= budget:
-            self.give_up()
-        return self._claim is not None
+
+        progress = Progress()
+        sampler = ConfigSampler(proposer, lambda: (progress.costs, progress.busy))
+        trial = optuna.Study(self._name, self._storage, sampler).ask()
+        self._claim = trial.number
+        self._wait_for_turn(trial.number)
+        if len((progress := self.progress()).taken) < budget:
+            with suppress(UpdateFinishedTrialError):  # Another worker tired of waiting for this one.
+                point = sampler.suggest(trial)
+                _held.add(self._token)
+                owner = {"host": socket.gethostname(), "pid": os.getpid(), "token": self._token}
+                trial.set_user_attr("claim", owner | {"until": time() + seconds, "in_process": in_process})
+                return point
+        self.give_up()
+        return None
+
+    def _wait_for_turn(self, number: int) -> None:
+        def is_sampling(earlier: int) -> bool:
+            trial = self._trials(self._id)[earlier]
+            return trial.state == TrialState.RUNNING and "claim" not in trial.user_attrs
+
+        for trial in self._trials(self._id)[:number]:
+            polls = 0
+            while trial.state == TrialState.RUNNING and is_sampling(trial.number):
+                if (polls := polls + 1) > _MOST_POLLS:
+                    self._end(self._id, trial.number, None, None)
+                sleep(_POLL_SECONDS)
 
     def finish(self, cost: float | None, failure: str | None = None) -> None:
         if self._forgotten:  # The stored verdict may have been reached on as many trials, but on others.

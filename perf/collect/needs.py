@@ -4,7 +4,7 @@ from importlib import import_module
 
 _FOR_TESTS = ("pytest", "hypothesis")
 # Optuna imports the others only when a study first uses them.
-_FOR_TUNING = ("optuna", "sqlalchemy", "alembic", "scipy.optimize", "greenlet", "tkernels.autotune.storing.storages")
+_FOR_TUNING = ("optuna", "sqlalchemy", "alembic", "tkernels.autotune.storing.storages")
 
 
 def _obstacle(modules: tuple[str, ...]) -> str | None:

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import tkernels as tk
-from tkernels.autotune.searching import landscapes
-from tkernels.autotune.searching.sampler import CandidateSampler
+from tkernels.autotune.searching import landscapes, proposals
 
 SPACE = tk.Space(lambda config: config["x"] + config["y"] <= 40, x=range(32), y=range(32), method=("a", "b"))
 
@@ -27,26 +26,47 @@ def test_finds_one_optimum_in_1500_with_distinct_legal_configs():
     assert [trial.config for trial in result.trials] == calls
 
 
+def shifted(by, scale=1):
+    return lambda config: scale * bowl({**config, "x": config["x"] + by})
+
+
+@pytest.fixture(scope="module")
+def earlier():
+    return [tk.autotune.search(SPACE, shifted(by, scale), budget=30, seed=9) for by, scale in ((-1, 1e-3), (2, 1e4))]
+
+
+def test_earlier_studies_on_other_scales_guide_the_search_but_count_for_nothing(earlier):
+    calls = []
+    result = tk.autotune.search(SPACE, noting(calls, bowl), budget=8, earlier=earlier)
+    assert result.cost <= 2 < tk.autotune.search(SPACE, bowl, budget=8).cost
+    assert [(trial.config, trial.cost) for trial in result.trials] == [(config, bowl(config)) for config in calls]
+    assert len({tuple(config.values()) for config in calls if config in SPACE}) == 8
+
+
 @pytest.mark.parametrize(
-    ("method", "changed"),
+    "space",
     [
-        ("_optimize_acqf", lambda self, acquisition: None),
-        ("sample_relative", lambda self, study, trial, axes: dict.fromkeys(axes, 0.5)),
+        tk.Space(x=range(0, 64, 2), y=range(0, 64, 2), method=("b", "c")),
+        tk.Space(y=range(32), x=range(32)),
+        tk.Space(x=range(32), y=range(32), method=("a", "b"), stages=(1, 2, 3)),
     ],
+    ids=["other choices", "fewer parameters", "more parameters"],
 )
-def test_a_change_in_optuna_costs_one_warning(monkeypatch, method, changed):
-    monkeypatch.setattr(CandidateSampler, method, changed)
-    with pytest.warns(UserWarning, match="finds worse configs with Optuna") as caught:
-        result = tk.autotune.search(SPACE, bowl, budget=14)
-    assert sum("finds worse" in str(warning.message) for warning in caught) == 1
-    assert len({tuple(trial.config.values()) for trial in result.trials if trial.config in SPACE}) == 14
+def test_earlier_studies_may_come_from_another_space(earlier, space):
+    (trial,) = tk.autotune.search(space, lambda config: 1, budget=1, earlier=earlier).trials
+    assert trial.config in space
+    assert any(all(abs(trial.config[name] - each.best[name]) <= 1 for name in "xy") for each in earlier)
 
 
-def test_optuna_still_calls_the_hook_that_keeps_it_to_legal_configs(monkeypatch):
-    calls, hook = [], CandidateSampler._optimize_acqf
-    monkeypatch.setattr(CandidateSampler, "_optimize_acqf", lambda *args: calls.append(args) or hook(*args))
-    tk.autotune.search(SPACE, bowl, budget=12)
-    assert len(calls) == 2
+def test_studies_that_mislead_are_set_aside():
+    wrong = tk.autotune.search(SPACE, lambda config: 1 / bowl(config), budget=30)
+    assert tk.autotune.search(SPACE, bowl, budget=30, earlier=[wrong]).cost <= 2
+
+
+def test_earlier_must_list_results(earlier):
+    for given in (earlier[0], [earlier[0].best]):
+        with pytest.raises(TypeError, match="earlier must list results of `search`"):
+            tk.autotune.search(SPACE, bowl, budget=1, earlier=given)
 
 
 @pytest.mark.parametrize("number", [int, float, np.int64])
@@ -63,8 +83,8 @@ def test_the_seed_alone_decides_the_order():
     assert order(1, 13)[:12] == order(1, 12) != order(2, 12)
 
 
-def test_a_space_within_the_budget_is_enumerated_without_the_sampler(monkeypatch):
-    monkeypatch.delattr("optuna.samplers.GPSampler")
+def test_a_space_within_the_budget_is_enumerated_without_a_model(monkeypatch):
+    monkeypatch.delattr(proposals.FreshModel, "promise")
     calls = []
     result = tk.autotune.search(tk.Space(n=range(30)), noting(calls, lambda config: abs(config["n"] - 9)), budget=99)
     assert sorted(config["n"] for config in calls) == list(range(30))
@@ -95,7 +115,7 @@ def test_a_grid_too_large_to_list_is_searched():
     space = tk.Space(lambda config: config["p0"] != 3, **{f"p{at}": range(10) for at in range(12)})
     trials = tk.autotune.search(space, lambda config: 1 + sum(config.values()), budget=14).trials
     assert all(trial.config in space for trial in trials)
-    assert min(trial.cost for trial in trials[10:]) < min(trial.cost for trial in trials[:10])
+    assert min(trial.cost for trial in trials[5:]) < min(trial.cost for trial in trials[:5])
 
 
 def test_a_search_with_nothing_to_return_says_why():
@@ -110,7 +130,11 @@ def test_a_search_with_nothing_to_return_says_why():
 def test_replay_reports_the_best_found_over_the_optimum(tmp_path, capsys):
     (tmp_path / "tiny.csv").write_text("a,b,time_ms\n1,1,4\n1,2,\n2,1,2\n")
     landscape = landscapes.Landscape(tmp_path / "tiny.csv")
-    assert sorted(landscape.searched(seed=0)) == [2, 4, math.inf]
+    assert sorted(landscape.drawn(seed=0)) == [2, 4, math.inf]
+    assert landscape.searched(seed=0)[-1] == landscape.study(0).cost == 2
+    assert [(trial.config["a"], trial.cost) for trial in landscape.reversed(0).trials] == [(1, 2), (1, 4), (2, None)]
     assert landscape.ratios([[4] * 20 + [3] * 20 + [2]]) == [2, 1.5, 1]
     landscapes.main([str(tmp_path / "tiny.csv"), "--seeds", "2"])
     assert capsys.readouterr().out.splitlines()[-1].split() == ["geometric", "mean", *["1.000"] * 6]
+    landscapes.main([str(tmp_path / "tiny.csv")] * 2 + ["--seeds", "1", "--transfer"])
+    assert capsys.readouterr().out.splitlines()[-1].split() == ["geometric", "mean", *["1.000"] * 12]

@@ -20,6 +20,7 @@ import tkernels as tk
 from tkernels.autotune import studying, tuner
 from tkernels.autotune.measuring.judges import Verdict
 from tkernels.autotune.measuring.workers import Failure, WorkerLost
+from tkernels.autotune.searching.proposals import Proposer
 from tkernels.autotune.storing import storages, studies
 from tkernels.core import tables
 
@@ -135,13 +136,25 @@ def test_a_claim_from_another_machine_holds_until_it_expires(judge, tuning_dir, 
     about = {"op": "add_one", "key": {}, "kind": "measured", "device": "GPU"}
     with storages.opened(str(tuning_dir / "journal")) as storage:
         theirs, ours = (studies.SharedStudy(storage, add_one.space, about) for _ in range(2))
+        proposer = Proposer(add_one.space, 2, 0)
         with monkeypatch.context() as patch:
             patch.setattr("socket.gethostname", lambda: "another machine")
-            assert theirs.claim((0, 0), budget=2, seconds=60)
-        assert not ours.claim((0, 0), budget=2, seconds=60)
-        assert not ours.claim((1, 0), budget=1, seconds=60)
+            claimed = theirs.claim(proposer, budget=2, seconds=60)
+        assert ours.claim(proposer, budget=1, seconds=60) is None
+        assert ours.claim(proposer, budget=2, seconds=60) not in (None, claimed)
+        ours.give_up()
         monkeypatch.setattr(studies, "time", lambda: time.time() + 61)
-        assert ours.claim((0, 0), budget=2, seconds=60)
+        assert ours.claim(proposer, budget=2, seconds=60) == claimed
+
+
+def test_a_worker_that_dies_while_it_samples_holds_up_no_other_for_good(judge, monkeypatch):
+    def die(at):
+        Proposer.propose = lambda *_: os._exit(1)
+        tune()
+
+    assert in_processes(1, die) == [1]
+    monkeypatch.setattr(studies, "_MOST_POLLS", 2)
+    assert [trial.failure for trial in tune(JOBS[:1], budget=3)[0].trials] == [None] * 3
 
 
 def test_a_rerun_measures_only_what_a_larger_budget_adds(judge, tuning_dir):

@@ -107,3 +107,35 @@ def test_a_config_that_fails_or_is_found_wrong_later_is_never_served():
     assert served(kernel) == [(32, "measured"), (64, "measured")]
     assert {trial.failure for trial in summary.trials} == {None, "a wrong result", "it does not compile"}
     assert tune()[1] == summary
+
+
+GRID = [{"B": 2**b, "K": k} for b in range(10) for k in range(20)]
+
+
+def valley(config):
+    return 1 + abs(config["B"].bit_length() - 7) + abs(config["K"] - 13)
+
+
+@pytest.mark.parametrize("kept", ["*.journal", "*.table.json"])
+@pytest.mark.parametrize("elsewhere", [{"device": "Another GPU"}, {"key": {**KEY, "n": 64}}])
+def test_a_study_starts_from_the_kernels_studies_or_entries_elsewhere(tuning_dir, kept, elsewhere):
+    _, earlier, _ = tune(GRID, lambda config: 1000 * valley(config), budget=12, **elsewhere)
+    for path in set(tuning_dir.iterdir()) - set(tuning_dir.glob(kept)):
+        path.unlink()
+    lookup.forget()
+    _, summary, measured = tune(GRID, valley, budget=2)
+    assert measured == [GRID[0], earlier.best_config]
+    assert summary.best_cost == earlier.best_cost / 1000
+
+
+def test_the_nearest_earlier_study_has_the_most_say():
+    for n, best in ((2**20, 16), (512, 32), (2**19, 16)):
+        tune(measure=lambda config, best=best: 1 + (config["B"] != best), key={**KEY, "n": n})
+    assert tune(budget=2)[2] == CONFIGS[:2]
+
+
+def test_an_untuned_size_gets_the_config_that_is_fast_at_all_its_neighbours():
+    for n, times in ((512, {16: 10, 32: 30, 64: 11}), (4096, {16: 300, 32: 100, 64: 105})):
+        kernel, *_ = tune(CONFIGS[:3], lambda config, times=times: times[config["B"]], key={**KEY, "n": n})
+    assert served(kernel)[0] == (64, "nearest")
+    assert served(kernel, {**KEY, "n": 512})[0] == (16, "measured")

@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
@@ -11,8 +12,11 @@ from tkernels.core import keys, tables
 from tkernels.core.declaration import Declaration
 from tkernels.core.files import FileError
 from tkernels.core.keys import Key
-from tkernels.core.space import Config, Tunable, config_at, point_of, space_hash
+from tkernels.core.space import Config, Point, Tunable, config_at, point_of, space_hash
 from tkernels.core.tables import Entry, Timing
+
+# A config that an entry does not list is taken to reach this share of the speed of the slowest that it does.
+_UNLISTED_SPEED = 0.9
 
 
 class TableWarning(UserWarning):
@@ -106,21 +110,45 @@ def is_tuned(kernel: Tunable, key: Key, model: str, trials: int) -> bool:
     )
 
 
-def candidates(kernel: Tunable, key: Key, model: str) -> Iterator[Choice]:
+def candidates(kernel: Tunable, key: Key, model: str) -> Sequence[Choice]:
     """The configs measured on this GPU model, best first: the key's own, then its neighbours'. Some may be illegal."""
-    measured = [(entry, path) for entry, path in fresh_entries(kernel, model) if entry.kind == "measured"]
-    own = []
-    for entry, path in measured:
-        for config in _best_first(entry) if entry.key == key else ():
-            if config not in own:
-                own.append(config)
-                yield Choice(config, "measured", entry, path)
-    distances = [keys.distance(key, entry.key) for entry, _ in measured]
-    for at in sorted(range(len(measured)), key=distances.__getitem__):
-        for config in _best_first(measured[at][0]) if distances[at] < math.inf else ():
-            if config not in own:
-                own.append(config)
-                yield Choice(config, "nearest", *measured[at])
+    return _candidates(kernel, tuple(key.items()), model)
+
+
+@lru_cache(maxsize=4096)
+def _candidates(kernel: Tunable, items: tuple[tuple[str, int | str], ...], model: str) -> Sequence[Choice]:
+    """Neighbours' configs go by their summed speeds at the nearest keys, each key's halved for each doubling away."""
+    key = dict(items)
+    own: dict[Point, Choice] = {}
+    near = []
+    for entry, path, speeds in _speeds(kernel, model):
+        if entry.key == key:
+            for point in speeds:
+                own.setdefault(point, Choice(config_at(kernel.space, point), "measured", entry, path))
+        elif (distance := keys.distance(key, entry.key)) < math.inf:
+            near.append((distance, entry, path, speeds))
+    scores: dict[Point, float] = defaultdict(float)
+    nearest = {}
+    for distance, entry, path, speeds in sorted(near, key=lambda each: each[0]):
+        unlisted = _UNLISTED_SPEED * min(speeds.values())
+        for point, speed in speeds.items():
+            scores[point] += 2**-distance * (speed - unlisted)
+            nearest.setdefault(point, (entry, path))
+    ranked = sorted((point for point in scores if point not in own), key=scores.__getitem__, reverse=True)
+    return (*own.values(), *(Choice(config_at(kernel.space, point), "nearest", *nearest[point]) for point in ranked))
+
+
+@cache
+def _speeds(kernel: Tunable, model: str) -> list[tuple[Entry, Path, dict[Point, float]]]:
+    """The measured entries, each with its configs, best first, and their speeds over its winner's."""
+    found = []
+    for entry, path in fresh_entries(kernel, model):
+        if entry.kind == "measured":
+            speeds = {point_of(kernel.space, entry.config): 1.0}
+            for timing in entry.timings:
+                speeds.setdefault(point_of(kernel.space, timing.config), entry.timings[0].us / (timing.us or 1))
+            found.append((entry, path, speeds))
+    return found
 
 
 def choose(op: Declaration, key: Key, model: str, arch: str) -> Choice:
@@ -141,5 +169,5 @@ def _choose(op: Declaration, items: tuple[tuple[str, int | str], ...], model: st
 
 
 def forget() -> None:
-    for memo in (all_entries, fresh_entries, _choose):
+    for memo in (all_entries, fresh_entries, _speeds, _candidates, _choose):
         memo.cache_clear()

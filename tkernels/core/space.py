@@ -70,7 +70,7 @@ class Tunable(Protocol):
 
 
 def point_of(space: Space, config: Config) -> Point:
-    return tuple(values.index(config.get(name, ABSENT)) for name, values in space.choices.items())
+    return tuple([values.index(config.get(name, ABSENT)) for name, values in space.choices.items()])
 
 
 def config_at(space: Space, point: Point) -> Config:
