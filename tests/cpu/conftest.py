@@ -5,8 +5,9 @@ import torch
 
 
 @pytest.fixture
-def threads():
-    """`with threads(5):` gives torch that many for the block."""
+def threads(monkeypatch):
+    """`with threads(5):` gives torch that many for the block. However busy the machine is, loops use them."""
+    monkeypatch.setattr("tkernels.cpu.threads._GRAINS_WORTH_A_STALL", 0)
 
     @contextmanager
     def using(count):

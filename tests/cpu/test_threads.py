@@ -15,7 +15,7 @@ import torch
 import tkernels as tk
 from tkernels.cpu.compiling import inlined
 from tkernels.cpu.parts import in_parts
-from tkernels.cpu.threads import plan
+from tkernels.cpu.threads import share
 from tkernels.ops.random_inputs import Draw
 
 PATIENCE = 60_000
@@ -43,15 +43,30 @@ def meeting():
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch may not use OpenMP")
 @pytest.mark.parametrize(("count", "units"), [(1, 103), (2, 103), (5, 103), (5, 0)])
 def test_as_many_parts_run_at_once_as_torch_has_threads(count, units, threads):
-    visits, begun = np.zeros((2, units), np.int64)
+    (visits, begun), outcomes = np.zeros((2, units), np.int64), []
     with threads(count):
-        assert meeting()(plan(units, 4), visits, begun, count)
+        assert share(lambda plan: outcomes.append(meeting()(plan, visits, begun, count)) or outcomes[0], units, 4)
+    assert outcomes == [(True, min(count, units))]
     assert (visits == 1).all()
 
 
-def test_small_work_stays_on_the_caller(threads):
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch may not use OpenMP")
+def test_work_stays_on_the_caller_if_it_is_small_or_the_cores_are_busy(threads, monkeypatch):
+    clock = [0.0]
+    for name, value in [("monotonic", lambda: clock[0]), ("_busy_until", 0.0), ("_GRAINS_WORTH_A_STALL", 100)]:
+        monkeypatch.setattr(f"tkernels.cpu.threads.{name}", value)
+
+    def threads_for(units, seconds=0.0, workers=1):
+        def loop(plan):
+            clock[0] += seconds
+            return plan[1], workers
+
+        return share(loop, units, 4)
+
     with threads(5):
-        assert plan(7, 4)[1] == 1
+        assert [threads_for(7), threads_for(8), threads_for(8, seconds=9, workers=2)] == [1, 5, 5]
+        assert threads_for(8, seconds=0.008) == 5
+        assert [threads_for(8), threads_for(400), threads_for(399, seconds=2), threads_for(8)] == [1, 5, 1, 5]
 
 
 @cache

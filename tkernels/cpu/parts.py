@@ -20,12 +20,15 @@ def _emit_worker(context: Any, module: Any, job_type: Any, compiled: Any) -> Any
     worker.linkage = "internal"
     builder, again = ir.IRBuilder(worker.append_basic_block()), worker.append_basic_block()
     job = builder.load(builder.bitcast(worker.args[0], job_type))
-    taken, failures, count, step, args = cgutils.unpack_tuple(builder, job, 5)
+    taken, failures, workers, count, step, args = cgutils.unpack_tuple(builder, job, 6)
+    has_worked = cgutils.alloca_once_value(builder, _INT64(0))
     builder.branch(again)
     builder.position_at_end(again)
     start = builder.atomic_rmw("add", taken, step, "monotonic")
     with builder.if_then(builder.icmp_signed(">=", start, count)):
+        builder.atomic_rmw("add", workers, builder.load(has_worked), "monotonic")
         builder.ret_void()
+    builder.store(_INT64(1), has_worked)
     end = builder.add(start, step)
     part = [start, builder.select(builder.icmp_signed("<", end, count), end, count)]
     part += cgutils.unpack_tuple(builder, args, len(args.type))
@@ -38,9 +41,9 @@ def _emit_worker(context: Any, module: Any, job_type: Any, compiled: Any) -> Any
 
 @intrinsic
 def in_parts(typing: Any, plan: Any, function: Any, args: Any) -> Any:
-    """Call an `inlined` `function(start, stop, *args)` on ranges that cover the work. True if every call returned True.
+    """Call an `inlined` `function(start, stop, *args)` on ranges that cover the work. Returns a `cpu.threads.Outcome`.
 
-    The calls run at once and in any order, so each must write only what belongs to its range.
+    The calls run at once and in any order, so each must write only what belongs to its range. False means it failed.
     """
     part_signature = function.get_call_type(typing, (types.int64, types.int64, *args), {})
 
@@ -48,8 +51,8 @@ def in_parts(typing: Any, plan: Any, function: Any, args: Any) -> Any:
         compiled = function.dispatcher.get_compile_result(part_signature)
         context.add_linking_libs([compiled.library])
         run_team, threads, count, step = cgutils.unpack_tuple(builder, given[0])
-        taken, failures = (cgutils.alloca_once_value(builder, _INT64(0)) for _ in range(2))
-        fields = cgutils.make_anonymous_struct(builder, [taken, failures, count, step, given[2]])
+        taken, failures, workers = (cgutils.alloca_once_value(builder, _INT64(0)) for _ in range(3))
+        fields = cgutils.make_anonymous_struct(builder, [taken, failures, workers, count, step, given[2]])
         job = cgutils.alloca_once_value(builder, fields)
         worker, shared = _emit_worker(context, builder.module, job.type, compiled), builder.bitcast(job, _BYTES)
         with builder.if_else(builder.icmp_signed(">", threads, _INT64(1))) as (together, alone):
@@ -58,6 +61,7 @@ def in_parts(typing: Any, plan: Any, function: Any, args: Any) -> Any:
                 builder.call(builder.inttoptr(run_team, _RUN_TEAM.as_pointer()), team)
             with alone:
                 builder.call(worker, [shared])
-        return builder.icmp_signed("==", builder.load(failures), _INT64(0))
+        is_done = builder.icmp_signed("==", builder.load(failures), _INT64(0))
+        return context.make_tuple(builder, signature.return_type, [is_done, builder.load(workers)])
 
-    return types.boolean(PLAN, function, args), emit
+    return types.Tuple([types.boolean, types.int64])(PLAN, function, args), emit

@@ -6,14 +6,24 @@ borrows them instead, inside one native call: no thread runs Python, and none wo
 
 import ctypes
 import os
+from collections.abc import Callable
+from time import monotonic
 
 import torch
 
 # The address of the function that runs a team, the threads, the units of work, and the units in a part.
 Plan = tuple[int, int, int, int]
+# Whether every part succeeded, and how many threads took one.
+Outcome = tuple[bool, int]
 
 # More than one, so that a thread which is held up leaves its share to the others.
 _PARTS_A_THREAD = 4
+# OpenMP waits for every thread, even one that gets no core until the work is done. When no thread has come to help
+# for this long, the cores are busy, and for a while only work that would outlast such a stall is shared.
+_STALL_SECONDS = 1e-3
+_BUSY_SECONDS = 1.0
+_GRAINS_WORTH_A_STALL = 2**10
+_busy_until = 0.0
 
 
 def _find_openmp() -> int:
@@ -32,8 +42,18 @@ if _run_team:  # OpenMP would wait for ever on the threads that a fork leaves be
     os.register_at_fork(after_in_child=_forget_openmp)
 
 
-def plan(count: int, grain: int) -> Plan:
-    """How `in_parts` is to cut up `count` units of work, of which `grain` are worth handing to another thread."""
+def share(loop: Callable[..., Outcome], count: int, grain: int, *args: object) -> bool:
+    """Run `loop(plan, *args)` over `count` units of work, of which `grain` are worth handing to another thread.
+
+    The loop returns the outcome of `in_parts`. The result is whether every part succeeded.
+    """
+    global _busy_until
     # Always the whole team: OpenMP ends and starts threads whenever its size changes.
     threads = torch.get_num_threads() if _run_team and count >= 2 * grain else 1
-    return _run_team, threads, count, count if threads == 1 else max(grain, count // (threads * _PARTS_A_THREAD))
+    if threads == 1 or (count < _GRAINS_WORTH_A_STALL * grain and monotonic() < _busy_until):
+        return loop((0, 1, count, count), *args)[0]
+    start = monotonic()
+    is_done, workers = loop((_run_team, threads, count, max(grain, count // (threads * _PARTS_A_THREAD))), *args)
+    if workers == 1 and monotonic() - start > _STALL_SECONDS:
+        _busy_until = monotonic() + _BUSY_SECONDS
+    return is_done

@@ -16,7 +16,7 @@ from tkernels.core.keys import Key, bucket
 from tkernels.core.space import Config
 from tkernels.core.torch_internals import is_traced
 from tkernels.cpu.loading import loops
-from tkernels.cpu.threads import plan
+from tkernels.cpu.threads import share
 from tkernels.cpu.vectors import is_plain_matrix, new_output, vector, words_of
 from tkernels.language.launching import temporary
 from tkernels.ops import sweeps
@@ -62,9 +62,10 @@ def _on_cpu(tables: Tensors, indices: Tensors) -> Tensor | None:
         return None
     out = new_output(tables[0], (picks, pitch // dtype.itemsize), dtype)
     copy_rows, target, column = loops("concats", "rows").copy_rows, words_of(out, word), 0
-    shares = plan(picks, _BYTES_IN_A_PART // max(widths) + 1)
+    grain = _BYTES_IN_A_PART // max(widths) + 1
     for table, index, width in zip(tables, indices, widths, strict=True):
-        if not copy_rows(shares, target, column, pitch // word, words_of(table, word), width // word, vector(index)):
+        rows = words_of(table, word), width // word, vector(index)
+        if not share(copy_rows, picks, grain, target, column, pitch // word, *rows):
             return None
         column += width // word
     return out

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tkernels.core.keys import dtype_name
 from tkernels.cpu.loading import load, loops
-from tkernels.cpu.threads import plan
+from tkernels.cpu.threads import Outcome, share
 from tkernels.cpu.vectors import new_output, new_vector
 from tkernels.ops.searches.search_kernel import UNKNOWN_TO_TORCH
 
@@ -28,8 +28,8 @@ _COMPILED = {
 
 
 @cache
-def _loop_for(dtype: torch.dtype) -> Callable[..., None]:
-    search_for: Callable[[str], Callable[..., None]] = loops("searches", "search").search_for
+def _loop_for(dtype: torch.dtype) -> Callable[..., Outcome]:
+    search_for: Callable[[str], Callable[..., Outcome]] = loops("searches", "search").search_for
     return load(lambda: search_for(dtype_name(dtype)))
 
 
@@ -56,8 +56,8 @@ def _search(
         return None
     out = new_output(input, input.shape, torch.int32 if out_int32 else torch.int64)
     tables = new_vector(_readable(keys, common)), new_vector(bounds), run, longest.bit_length()
-    values, shares = new_vector(_readable(input, common)), plan(input.numel(), _VALUES_IN_A_PART)
-    _loop_for(_COMPILED[common])(shares, new_vector(out), values, tables, bool(right), 0)
+    values, loop = new_vector(_readable(input, common)), _loop_for(_COMPILED[common])
+    share(loop, input.numel(), _VALUES_IN_A_PART, new_vector(out), values, tables, bool(right), 0)
     return out
 
 

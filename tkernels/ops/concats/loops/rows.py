@@ -5,7 +5,7 @@ from numba import types
 from tkernels.cpu.compiling import inlined, loop, vectorised
 from tkernels.cpu.memory import VECTOR, Vector, as_dense, is_dense, prefetch
 from tkernels.cpu.parts import PLAN, in_parts
-from tkernels.cpu.threads import Plan
+from tkernels.cpu.threads import Outcome, Plan
 
 _AHEAD = 16
 
@@ -39,6 +39,6 @@ def _copy_part(
 
 
 @loop(PLAN, VECTOR, types.int64, types.int64, VECTOR, types.int64, VECTOR)
-def copy_rows(picks: Plan, out: Vector, column: int, pitch: int, table: Vector, width: int, index: Vector) -> bool:
-    """Both matrices are flat, and `column`, `pitch` and `width` count their words. False for an index out of range."""
+def copy_rows(picks: Plan, out: Vector, column: int, pitch: int, table: Vector, width: int, index: Vector) -> Outcome:
+    """Both matrices are flat, and `column`, `pitch` and `width` count their words. A bad index fails it."""
     return in_parts(picks, _copy_part, (out, column, pitch, table, width, index))

@@ -12,7 +12,7 @@ from numpy import int32, int64
 from tkernels.cpu.compiling import inlined, loop, vectorised
 from tkernels.cpu.memory import VECTOR, Vector, elements, is_dense, on_stack, prefer_wide_vectors, prefetch
 from tkernels.cpu.parts import PLAN, in_parts
-from tkernels.cpu.threads import Plan
+from tkernels.cpu.threads import Outcome, Plan
 
 _GROUP = 128
 _TWO_GROUPS = 2 * _GROUP
@@ -102,15 +102,15 @@ def _search_part(start: int, stop: int, out: Vector, input: Vector, tables: Any,
     return True
 
 
-def search(values: Plan, out: Vector, input: Vector, tables: Any, right: bool, like: Any) -> None:
+def search(values: Plan, out: Vector, input: Vector, tables: Any, right: bool, like: Any) -> Outcome:
     """Write each value's position in its table. All vectors are contiguous, and `like` is any number of their dtype.
 
     `tables` is `(keys, bounds, run, levels)`. Table t is `keys[bounds[t] : bounds[t + 1]]`, and has fewer than
     `2**levels` keys. The tables take turns, each for `run` values.
     """
-    in_parts(values, _search_part, (out, input, tables, right, like))
+    return in_parts(values, _search_part, (out, input, tables, right, like))
 
 
-def search_for(dtype: str) -> Callable[..., None]:
+def search_for(dtype: str) -> Callable[..., Outcome]:
     tables = types.Tuple([VECTOR, VECTOR, types.int64, types.int64])
     return loop(PLAN, VECTOR, VECTOR, tables, types.boolean, getattr(types, dtype))(search)
