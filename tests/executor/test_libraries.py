@@ -17,7 +17,7 @@ def draw(*shapes, dtype=torch.float32):
     return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
 
 
-def joined_to_graphs(function, inputs):
+def result_and_gradients(function, inputs):
     leaves = [each.clone().requires_grad_() for each in inputs]
     out = function(*(leaf.clone() for leaf in leaves))  # Liger writes gradients over its inputs.
     (dout,) = draw(out.shape, dtype=torch.bfloat16)
@@ -28,8 +28,10 @@ def assert_agrees(module, name, call, reference, inputs, tolerance, target="sm_9
     """Compare by the norm of each result's error, and return the launches."""
     with execute(target) as run:
         function = getattr(importlib.import_module(module), name)  # Libraries ask about the GPU as they are imported.
-        actual = joined_to_graphs(partial(call, function), inputs)
-    for result, expected in zip(actual, joined_to_graphs(reference, [each.double() for each in inputs]), strict=True):
+        actual = result_and_gradients(partial(call, function), inputs)
+    for result, expected in zip(
+        actual, result_and_gradients(reference, [each.double() for each in inputs]), strict=True
+    ):
         assert (result - expected).norm() < tolerance * expected.norm()
     assert run.launches
     return run.launches

@@ -27,6 +27,7 @@ def test_the_answers_are_the_targets(block, name, major, processors, shared_byte
         assert torch.cuda.get_device_capability() == (properties.major, properties.minor) == (major, 0)
         assert properties.multi_processor_count == processors
         assert properties.shared_memory_per_block_optin == shared_bytes
+        assert torch.cuda.mem_get_info()[1] == properties.total_memory
         assert torch.cuda.device_count() == 1
     assert torch.cuda.device_count() == 0
     assert "device" not in vars(torch.Tensor)

@@ -34,6 +34,8 @@ TARGETS = {
     "gfx1100": Target("hip", "gfx1100", 32, 64 * 1024, 48, "AMD Radeon RX 7900 XTX"),
 }
 _REGISTERS = 2**16
+# Less than any target has, so that tests which fill a GPU skip, and do not fill the host.
+_MEMORY_BYTES = 4 * 2**30
 
 
 class DescribingDriver:
@@ -77,12 +79,13 @@ def _answers(target: Target) -> dict[str, object]:
         shared_memory_per_block=48 * 1024,
         shared_memory_per_block_optin=target.shared_bytes,
         shared_memory_per_multiprocessor=target.shared_bytes + 1024,
-        total_memory=80 * 2**30,
+        total_memory=_MEMORY_BYTES,
     )
     return {
         "get_device_name": name,
         "get_device_capability": capability,
         "get_device_properties": properties,
+        "mem_get_info": (_MEMORY_BYTES, _MEMORY_BYTES),
         "device_count": 1,
         "current_device": 0,
         "is_bf16_supported": True,
