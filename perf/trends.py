@@ -70,7 +70,8 @@ class Trend:
         return Figure(self.variant, self.clock, Time(*map(median_low, zip(*first, strict=True))), time)
 
     def _follow_levels(self, points: Sequence[Point]) -> Slowdown | None:
-        level, left_behind = list(points[:1]), []
+        level = list(points[:1])
+        left_behind: list[Point] = []
         # The last point at the level and all since, once one of them is slower.
         slow: list[Point] = []
         for point in points[1:]:

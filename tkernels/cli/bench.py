@@ -55,7 +55,8 @@ def bench(
     if pyg_lib is not None:
         if op or module or with_compile:
             raise ValueError("--pyg-lib times sampling alone, and takes no --op, --module or --compile")
-        rows = _against_pyg_lib(pyg_lib, graph and load_graph(graph, columns), quick, only, out).rows
+        dataset = None if graph is None else load_graph(graph, columns)
+        rows = _against_pyg_lib(pyg_lib, dataset, quick, only, out).rows
         raise typer.Exit(1 if any(row.failure for row in rows) else 0)
     if graph is not None:
         raise ValueError("--graph needs --pyg-lib")
