@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
+from tkernels.core import torch_internals
 from tkernels.language import ceil_div
 from tkernels.ops.gathers.embedding import embedding
 from tkernels.ops.gathers.index_select import index_select_op
@@ -192,6 +193,8 @@ class ShardedEmbedding(torch.nn.Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, ids: Tensor) -> Tensor:
+        if torch_internals.is_replicated_by_ddp(self.weight):
+            raise RuntimeError("DDP has copied rank 0's shard over the others; keep a ShardedEmbedding outside it")
         shard, legal_ids = self.weight, range(self.num_embeddings)
         return _look_up(shard, self.mesh, ids, legal_ids, lambda asked: embedding(asked, shard, sparse=True))
 

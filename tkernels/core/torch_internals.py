@@ -189,3 +189,9 @@ def only_views(overload: Any) -> bool:
 
 def mutates_data(overload: Any) -> bool:
     return bool(overload._schema.is_mutable)
+
+
+def is_replicated_by_ddp(parameter: torch.Tensor) -> bool:
+    """Whether the DDP module whose forward pass is running keeps it equal on all ranks."""
+    ddp: Any = torch.nn.parallel.DistributedDataParallel._active_ddp_module
+    return ddp is not None and any(each is parameter for each in ddp._module_parameters)
