@@ -5,7 +5,7 @@ saves to the node of the first. So an op has this node on every route, or saves 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -15,6 +15,7 @@ from tkernels.core.context import context_with, current_context
 from tkernels.core.devices import device_of
 from tkernels.core.inference import listed
 
+Result = TypeVar("Result")
 _Tensor = torch.Tensor
 _SCALARS = frozenset((int, float, bool, str, type(None)))
 
@@ -103,11 +104,12 @@ class TkernelsGradient(torch.autograd.Function):
         return None, *flat, *[None] * (count - len(flat))
 
 
-def joined_to_graph(result: Any, gradient: Gradient, args: Sequence[Any], written: Sequence[torch.Tensor] = ()) -> Any:
+def joined_to_graph(result: Result, gradient: Gradient, args: Sequence[Any], written: Sequence[_Tensor] = ()) -> Result:
     """`result`, joined to the graph if any of `args` needs a gradient. So are the arguments that were `written`."""
     if not needs_gradient(args):
         return result
     tensors = [tensor for tensor in tensors_in(args) if tensor.requires_grad]
     tensors += [tensor for tensor in written if not tensor.requires_grad]
     outputs = TkernelsGradient.apply((gradient, args, result, written), *tensors)
-    return outputs[0] if isinstance(result, _Tensor) else outputs[: len(listed(result))] or None
+    joined: Result = outputs[0] if isinstance(result, _Tensor) else outputs[: len(listed(result))] or None
+    return joined

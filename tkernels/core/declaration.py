@@ -39,7 +39,8 @@ class Declaration:
         self.name: str = fields.name or launcher.__name__
         self.parameters = Parameters(launcher)
         self.is_built_in = launcher.__module__.startswith("tkernels.ops.")
-        self.backward, self.setup_context = fields.backward, fields.setup_context
+        self.backward: Function | None = fields.backward
+        self.setup_context: Function | None = fields.setup_context
         if self.setup_context is not None and self.backward is None:
             raise ValueError(f"{self.name} has setup_context=, but no backward=")
         if not self.is_built_in:  # Ours compile only in `language.launch`. Others may launch a kernel in any way.

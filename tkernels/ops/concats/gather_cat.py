@@ -206,7 +206,7 @@ def gather_cat(
     if torch.compiler.is_compiling() or torch_internals.is_under_func_or_forward_ad():
         return _through_sparse_embeddings(tables, indices, offsets, reduce)
     with torch.no_grad():
-        result = call(*args)
+        result: Tensor = call(*args)
     return joined_to_graph(result, _SPARSE_GRADIENT if offsets is None else pooled.SPARSE_GRADIENT, (*args, sparse))
 
 

@@ -262,8 +262,9 @@ class _Call(NamedTuple):
             rows = lookup.index.contiguous()
             call_nested(torch.embedding_renorm_, self.weight.detach(), rows, self.max_norm, self.norm_type)
         with torch.no_grad():
-            result, winners, *_ = (*listed(route(*lookup)), None)
-        return joined_to_graph(result, _GRADIENT, (*lookup, winners, self.scale_grad_by_freq, self.sparse))
+            outputs: list[Tensor] = [*listed(route(*lookup))]
+        winners = outputs[1] if self.mode == "max" else None
+        return joined_to_graph(outputs[0], _GRADIENT, (*lookup, winners, self.scale_grad_by_freq, self.sparse))
 
     def is_torchs_alone(self) -> bool:
         """Whether the call gets torch's autograd node on every route."""

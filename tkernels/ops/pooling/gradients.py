@@ -45,7 +45,7 @@ def on_kernels(
     """`gather_backward`, or `Declined`."""
     args = (grad, index, rows, sources, weights)
     with torch.no_grad():
-        result = gather_backward.launch_kernels(args)
+        result: Tensor = gather_backward.launch_kernels(args)
     return joined_to_graph(result, GRADIENT, args)
 
 
