@@ -6,6 +6,7 @@ and rounds the results back.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -118,6 +119,15 @@ def _clamp(value: Any, low: Any, high: Any, nans: Any) -> Any:
     return value_of(smaller(larger(numbers_in(value), numbers_in(low)), numbers_in(high)), value.dtype)
 
 
+def _fma(*operands: Any) -> Any:
+    x, y, z = (numbers_in(each).astype(np.float64) for each in operands)
+    result = x * y + z
+    if operands[0].data.itemsize == 8:  # No float holds the product, which must not be rounded.
+        for at in zip(*np.isfinite(result).nonzero(), strict=True):
+            result[at] = Fraction(x[at]) * Fraction(y[at]) + Fraction(z[at])
+    return value_of(result, operands[2].dtype)
+
+
 def _dot(left: Any, right: Any, total: Any, *_: object) -> Any:
     wide = np.promote_types(total.data.dtype, np.float32) if total.dtype.scalar.is_floating() else total.data.dtype
     return value_of(numbers_in(left).astype(wide) @ numbers_in(right).astype(wide) + numbers_in(total), total.dtype)
@@ -177,9 +187,7 @@ def as_on_a_gpu() -> Iterator[None]:
         "get_bf16": lambda number: value_of(np.array([number]), tl.bfloat16),
         "get_all_ones_value": lambda dtype: value_of(np.array([-1]), dtype),
         "create_unsplat": lambda value: Handle(value.data.reshape(1), value.dtype.scalar),
-        "create_fma": lambda x, y, z: value_of(
-            numbers_in(x).astype(np.float64) * numbers_in(y) + numbers_in(z), z.dtype
-        ),
+        "create_fma": _fma,
         "create_minnumf": lambda left, right: builder.binary_op(left, right, np.fmin),
         "create_maxnumf": lambda left, right: builder.binary_op(left, right, np.fmax),
         "create_clampf": _clamp,
