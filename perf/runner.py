@@ -23,9 +23,9 @@ from tkernels.perf.cases import Case
 from tkernels.perf.peers import Peer, peers_of
 from tkernels.perf.results import AUTO, DEFAULT, TORCH, TUNED, Row, Timing
 from tkernels.testing import TARGETS, compile_for
-from tkernels.testing.checking import blank_copy_of, poisoned_outputs
 from tkernels.testing.comparing import assert_same, copy_of
 from tkernels.testing.oracle import Oracle
+from tkernels.testing.running import blank_copy_of, poisoned_outputs
 
 _FEWEST_ROUNDS = 5
 _OUR_VARIANTS: dict[str, dict[str, Any]] = {

@@ -17,9 +17,9 @@ from tkernels.core.keys import Key
 from tkernels.core.op import Op
 from tkernels.core.space import Config
 from tkernels.core.timers import Samples, Timer
-from tkernels.testing.checking import run_poisoned
 from tkernels.testing.comparing import copy_of
 from tkernels.testing.oracle import Oracle
+from tkernels.testing.running import run_poisoned
 
 TORCH = "torch"
 FIRST_ROUNDS, FURTHER_ROUNDS, FINAL_ROUNDS = 3, 12, 40

@@ -18,9 +18,9 @@ from tkernels.perf import runner
 from tkernels.perf.cases import Case
 from tkernels.perf.demo import batches
 from tkernels.perf.demo.graphs import Dataset, generated_graph
-from tkernels.testing.checking import poisoned_outputs
 from tkernels.testing.comparing import assert_same
 from tkernels.testing.executor import execute
+from tkernels.testing.running import poisoned_outputs
 
 
 @dataclass(frozen=True)

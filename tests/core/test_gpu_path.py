@@ -16,7 +16,7 @@ from tkernels.core.modules import built_in_ops
 from tkernels.core.op import MAX_PLANS, reload_tables
 from tkernels.language.launching import ADDRESS_BIAS
 from tkernels.testing import fake_libcuda, standin
-from tkernels.testing.checking import copy_of
+from tkernels.testing.comparing import copy_of
 
 BUILT_IN = built_in_ops()
 CPU = torch.device("cpu")

@@ -10,7 +10,8 @@ from tkernels.core.arguments import map_tensors, tensors_in
 from tkernels.core.devices import device_of
 from tkernels.ops.random_inputs import Draw
 from tkernels.testing import TARGETS, assert_same, compile_for, simulate
-from tkernels.testing.checking import blank_copy_of, copy_of, poisoned_outputs
+from tkernels.testing.comparing import copy_of
+from tkernels.testing.running import blank_copy_of, poisoned_outputs
 
 REAL_DTYPES = [
     *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),

@@ -283,6 +283,7 @@ def test_an_argument_that_no_graph_can_hold_is_left_to_the_reference():
 @pytest.mark.ecosystem
 @pytest.mark.parametrize("name", ["custom_kernel", "in_place_kernel", "matmul_kernel"])
 def test_the_examples_run_and_pass_check(name):
-    for command in ([EXAMPLES / f"{name}.py"], ["-m", "tkernels", "check", "--module", EXAMPLES / f"{name}.py"]):
+    path = EXAMPLES / f"{name}.py"
+    for command in ([path], ["-m", "tkernels", "check", "--configs=2", "--module", path]):
         finished = subprocess.run([sys.executable, *command], capture_output=True, text=True)
         assert finished.returncode == 0, finished.stdout + finished.stderr

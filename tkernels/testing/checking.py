@@ -18,15 +18,11 @@ from tkernels.core.op import Op
 from tkernels.core.space import Config
 from tkernels.testing import blame, config_coverage, full_size, running, sizes, variants
 from tkernels.testing.blame import WrongError
-from tkernels.testing.comparing import copy_of as copy_of
 from tkernels.testing.config_coverage import Candidate, Coverage, autotuners_steered, candidate_of
 from tkernels.testing.examiner import Draw, Examiner
 from tkernels.testing.forking import in_processes
 from tkernels.testing.memory import SimulationError, UnwrittenError
 from tkernels.testing.outcome import Outcome
-from tkernels.testing.running import blank_copy_of as blank_copy_of
-from tkernels.testing.running import poisoned_outputs as poisoned_outputs
-from tkernels.testing.running import run_poisoned as run_poisoned
 from tkernels.testing.standin import compile_for
 from tkernels.testing.untouched import LargeTensorsUntouched
 
@@ -208,7 +204,7 @@ class _Check:
 
     def _compile_ahead(self, runs: Sequence[_Run], arch: str) -> None:
         """CUDA does not survive a fork, so beside a GPU the other cores can only fill Triton's cache."""
-        op, blanks = self.op, {size: blank_copy_of(size.draw(self.seed)) for size in {run.size for run in runs}}
+        op, blanks = self.op, {size: running.blank_copy_of(size.draw(self.seed)) for size in {run.size for run in runs}}
 
         def launch(run: _Run) -> None:
             with autotuners_steered(run.picks, Coverage()):
