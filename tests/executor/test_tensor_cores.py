@@ -6,6 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from handwritten import launch
 
 from tkernels.testing import SimulationError, execute, executor, ptx
 
@@ -101,6 +102,7 @@ FAULTS = {
     "a wait for too few copies": (TARGETS, (COPY_WAIT, "cp.async.wait_group 3;"), "missing wait: .* meets the copy"),
     "no wait after the loop": (TARGETS, (COPY_WAIT, "", -1), "missing wait: this store.* meets the copy"),
     "no barrier after the wait": (TARGETS, (rf"(?s)({COPY_WAIT}.*?){BARRIER}", r"\1"), "race in shared|missing wait"),
+    "no barrier before a refill": (TARGETS, (rf"(?s)(mma\S*sync.*?){BARRIER}", r"\1"), "race in shared|missing wait"),
     "no wait for the last product": (["sm_90"], (r"wgmma\.wait_group\S* 0;",), "missing wait: this uses the result"),
     "no wait for a stage's product": (["sm_90"], (r"wgmma\.wait_group\S* 1;",), "missing wait: an operand"),
 }
@@ -117,11 +119,38 @@ def test_a_fault_in_a_pipeline_is_found(target, change, expected, monkeypatch):
             matmul(*factors())
 
 
-def test_a_copy_is_not_visible_before_its_wait(monkeypatch):
-    plant(monkeypatch, COPY_WAIT)
-    a, b = factors()
-    with execute("sm_80", races=False):
-        assert not torch.equal(matmul(a, b), a.float() @ b.float())
+@pytest.mark.parametrize(
+    ("wait", "landed"), [("wait_group 2", 0), ("wait_group 1", 1), ("wait_group 0", 2), ("wait_all", 3)]
+)
+def test_a_copy_is_not_visible_before_its_wait(wait, landed):
+    """Three copies, of which the second reads only two of its bytes and the last is not committed."""
+    body = f"""st.shared.v4.b32 [smem], {{-1, -1, -1, -1}};
+    cp.async.ca.shared.global [smem], [base], 4; cp.async.commit_group;
+    cp.async.ca.shared.global [smem+4], [base], 4, 2; cp.async.commit_group;
+    cp.async.ca.shared.global [smem+8], [base], 4; cp.async.{wait};
+    ld.shared.v4.b32 {{r0, r1, r2, r3}}, [smem]; st.global.v4.b32 [base], {{r0, r1, r2, r3}};"""
+    memory = torch.full((4,), 0x10002, dtype=torch.int32)
+    assert launch(body, memory, races=False)[1] is None
+    assert memory.tolist() == [0x10002, 2, 0x10002][:landed] + [-1] * (4 - landed)
+    assert (launch(body, memory)[1] is None) == (landed == 3)
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_a_product_of_operands_that_are_not_swizzled(transposed):
+    """Each is made of 8 x 8 matrices, 128 bytes apart along K and 256 along M or N."""
+    a, b = factors()[0][:72, :16].split([64, 8])
+    tiles = torch.cat([a, b]).view(9, 8, 2, 8).transpose(1, 2)
+    memory = torch.zeros(2048, dtype=torch.float16)
+    memory[: tiles.numel()] = (tiles.mT if transposed else tiles).flatten()
+    strides = 8 << 16 | 16 << 32
+    body = f"""mad.wide.u32 at, tid, 16, base; mad.lo.u32 r4, tid, 16, shared;
+    cp.async.cg.shared.global [r4], [at], 16; cp.async.cg.shared.global [r4+2048], [at+2048], 16;
+    cp.async.wait_all; bar.sync 0; mov.b64 a64, {strides}; mov.b64 b64, {strides + 2048 // 16};
+    wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {{r0, r1, r2, r3}}, a64, b64, 0, 1, 1, {transposed}, {transposed};
+    wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; st.global.v4.b32 [at], {{r0, r1, r2, r3}};"""
+    assert launch(body, memory, warps=4)[1] is None
+    by_thread = memory[:1024].view(torch.float32).view(4, 8, 4, 2, 2)
+    assert torch.equal(by_thread.permute(0, 3, 1, 2, 4).reshape(64, 8), a.float() @ b.float().T)
 
 
 def test_a_copy_past_a_tensors_end_is_found():
