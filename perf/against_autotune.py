@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -41,7 +42,7 @@ SIZES = (
     (8192, 3072, 768),
     (256, 1024, 16384),
 )
-# The same for a block, then warps and stages.
+# A block's rows, columns and depth, then warps and stages.
 CONFIGS = tuple(itertools.product((64, 128), (64, 128), (32, 64), (4, 8), (3, 4)))
 _ROUNDS = 20
 
@@ -162,13 +163,16 @@ def _seconds_of_first_call(launch: Any, args: tuple[Any, ...], expected: torch.T
     return seconds
 
 
-def main() -> None:
+def main(path: Path | None = None, budget: int = 20) -> None:
+    """`path` is rewritten after each size, so a run that is stopped keeps what it had."""
     if not torch.cuda.is_available():
         raise SystemExit("this comparison needs a GPU")
     outcomes = []
-    for outcome in contest(torch.device("cuda"), real_gpu(torch.cuda.current_device()).timer()):
+    for outcome in contest(torch.device("cuda"), real_gpu(torch.cuda.current_device()).timer(), budget):
         outcomes.append(outcome)
         print(outcome, flush=True)
+        if path is not None:
+            path.write_text("".join(f"{line}\n" for line in (*outcomes, verdict(outcomes))), encoding="utf-8")
     print(verdict(outcomes))
 
 

@@ -8,11 +8,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
 import tkernels as tk
+from tkernels.autotune import studying
+from tkernels.autotune.storing.summary import StudySummary
+from tkernels.core.devices import device_of
 from tkernels.core.op import MAX_PLANS
 from tkernels.core.optional_triton import tl
 from tkernels.core.timers import Samples, time_on_cpu
@@ -20,6 +24,7 @@ from tkernels.language.definitions import Value, device_function
 from tkernels.perf.against_autotune import empty_tables
 from tkernels.perf.results import AUTO, Row, Timing
 from tkernels.testing.standin import standin
+from tkernels.triton.calls import Call
 
 OPS = ("index_select", "bucketize")
 _CALLS_PER_ROUND = 100
@@ -83,18 +88,20 @@ def served_row(rounds: int) -> Row:
 
     on_gpu = torch.cuda.is_available()
     table = torch.rand(1000, device="cuda" if on_gpu else "cpu")
-    out, indices = torch.empty_like(table), torch.zeros_like(table, dtype=torch.int64)
+    args = (torch.empty_like(table), table, torch.zeros_like(table, dtype=torch.int64), 1000)
     configs = [triton.Config({"BLOCK": block}) for block in (1024, 2048)]
     kernel = triton.autotune(configs, ["count"], do_bench=lambda launch, quantiles: 1.0)(_bare_kernel)
-    calls = _repeated(lambda: kernel[(1,)](out, table, indices, 1000))
+    calls = _repeated(lambda: kernel[(1,)](*args))
 
     def bare() -> None:
         with autotuner_run(TABLES, None), autotuner_run(STAND_IN, None):
             calls()
 
     with nullcontext() if on_gpu else standin(real_launcher=True, records=False), empty_tables():
-        with tk.triton.enabled("tune"):
-            calls()
+        call, gpu = Call(kernel, args, {}), device_of(table)
+        assert gpu is not None
+        made_up = partial(StudySummary, op=call.kernel.name, key=call.key, device=gpu.model, kind="measured", trials=[])
+        studying.store(call.kernel, made_up(default_config=call.legal[0], best_config=call.legal[0]))
         with tk.triton.enabled("error"):
             samples = time_on_cpu({AUTO: calls, "bare": bare}, rounds)
     return Row(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tkernels.autotune.searching.proposals import Earlier
 from tkernels.autotune.storing.summary import TrialSummary
 from tkernels.core import keys, lookup
+from tkernels.core.devices import Interpreter
 from tkernels.core.tables import Entry
 
 if TYPE_CHECKING:
@@ -26,16 +27,22 @@ def _distance(about: Mapping[str, Any], other: Mapping[str, Any]) -> float:
     return total
 
 
+def _may_guide(other: Mapping[str, Any], about: Mapping[str, Any]) -> bool:
+    """Estimates and measurements never guide each other, and a stand-in's made-up times never guide a real GPU."""
+    theirs, ours = (each["device"].startswith(("stand-in", Interpreter.model)) for each in (other, about))
+    return bool(other["kind"] == about["kind"] and (ours or not theirs))
+
+
 def _trials(entry: Entry) -> list[TrialSummary]:
     timed = [TrialSummary(config=timing.config, cost=timing.us) for timing in entry.timings]
     return timed or [TrialSummary(config=entry.config, cost=1.0)]
 
 
 def nearest_earlier(study: "SharedStudy", about: Mapping[str, Any]) -> Iterator[Earlier]:
-    """An entry stands in for a study that this storage lacks. Estimates and measurements never guide each other."""
+    """An entry stands in for a study that this storage lacks."""
     sources: list[tuple[Mapping[str, Any], Entry | int]] = [(other, at) for at, other in study.relatives.items()]
     sources += [(vars(entry), entry) for entry, _ in lookup.all_entries() if entry.op == about["op"]]
-    ranked = [(_distance(about, other), other, source) for other, source in sources if other["kind"] == about["kind"]]
+    ranked = [(_distance(about, other), other, source) for other, source in sources if _may_guide(other, about)]
     used, count = [about] if study.progress().finished else [], 0
     for distance, other, source in sorted(ranked, key=lambda each: each[0]):
         if count == MOST_EARLIER:

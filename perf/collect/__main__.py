@@ -17,6 +17,7 @@ import torch
 
 from tkernels.core.files import FileError
 from tkernels.core.modules import select_ops
+from tkernels.perf import against_autotune
 from tkernels.perf.collect import kernel_checks, needs, outcomes, sanitizer, summary
 from tkernels.perf.collect.job import UNFINISHED, Job, parse
 from tkernels.perf.collect.outcomes import Outcome
@@ -33,6 +34,7 @@ _USABLE_SHARE = 0.97
 _GRACE_SECONDS = 15
 _MOST_PROBLEMS_SHOWN = 30
 KERNELS, UNTUNED, TESTS = "Kernels", "Benchmark, default", "Tests"
+MATMUL = "Against triton.autotune"
 
 
 class Collection:
@@ -215,6 +217,21 @@ class Collection:
         if status not in (0, None, UNFINISHED):
             self.problems.append(f"tuning crashed with status {status}; see the log")
 
+    def compare_tuners(self, deadline: float) -> None:
+        """It starts afresh unless it has finished, since our tuner carries what it learns from size to size."""
+        if obstacle := needs.obstacle_to_tuning():
+            return self.say(f"{MATMUL}: skipped, because {obstacle}.")
+
+        def lines() -> list[str]:
+            return self.job.matmul.read_text(encoding="utf-8").splitlines() if self.job.matmul.exists() else []
+
+        status: int | None = 0
+        if len(lines()) <= len(against_autotune.SIZES):
+            (status,) = self.run([self.stage("matmul", deadline)], lambda: time.time() > deadline)
+        self.conclude(MATMUL, lines()[-1].rstrip(".") if lines() else "no size was done", status is not None)
+        if status:
+            self.problems.append(f"the matmul stage crashed with status {status}; see the log")
+
     def tables(self) -> list[bytes]:
         return [path.read_bytes() for path in sorted(self.job.out.glob("*.table.json"))]
 
@@ -240,6 +257,8 @@ class Collection:
             ("Tuning", 0.6, self.tune),
             ("Benchmark, tuned", 1, partial(self.benchmark, "tuned")),
         ]
+        if not (self.job.is_shrunk or self.job.op or self.job.module):
+            stages.insert(-1, (MATMUL, 0.5, self.compare_tuners))
         for name, share, stage in stages:
             if (now := time.time()) < self.end:
                 stage(now + share * (self.end - now))

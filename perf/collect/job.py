@@ -33,6 +33,10 @@ class Job:
         return self.out / "checks.jsonl"
 
     @property
+    def matmul(self) -> Path:
+        return self.out / "matmul.txt"
+
+    @property
     def is_shrunk(self) -> bool:
         return self.tiny or self.rehearse
 

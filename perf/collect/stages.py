@@ -9,7 +9,7 @@ from tkernels.core.keys import Key
 from tkernels.core.modules import select_ops
 from tkernels.core.op import Op
 from tkernels.core.routing import TRIVIAL_BYTES
-from tkernels.perf import bench
+from tkernels.perf import against_autotune, bench
 from tkernels.perf.collect import kernel_checks, outcomes
 from tkernels.perf.collect.job import UNFINISHED, Job, parse
 from tkernels.perf.reading import read_results
@@ -82,10 +82,12 @@ def tune(job: Job, deadline: float) -> None:
 
 
 def main(stage: str, deadline: str, scratch: str, *argv: str) -> None:
-    """`stage` is `default`, `tuning`, `tuned`, or a watcher of the kernel checks, which needs a `scratch` folder."""
+    """`stage` is `default`, `tuning`, `matmul`, `tuned`, or a watcher of kernel checks, which needs `scratch`."""
     job = parse(list(argv))
     if stage == "tuning":
         tune(job, float(deadline))
+    elif stage == "matmul":
+        against_autotune.main(job.matmul, job.budget)
     elif stage in ("default", "tuned"):
         benchmark(job, stage, float(deadline))
     else:

@@ -128,6 +128,16 @@ def test_a_study_starts_from_the_kernels_studies_or_entries_elsewhere(tuning_dir
     assert summary.best_cost == earlier.best_cost / 1000
 
 
+@pytest.mark.parametrize("stand_in", ["interpreter", "stand-in sm_90"])
+def test_a_stand_ins_times_do_not_guide_a_real_gpu(tuning_dir, monkeypatch, stand_in):
+    configs = [{"B": size} for size in range(1, 41)]
+    unguided = tune(configs, budget=3)[2]
+    monkeypatch.setenv("TKERNELS_TUNING_DIR", str(tuning_dir / "other"))
+    lookup.forget()
+    tune(configs, lambda config: abs(config["B"] - 29) + 1, budget=40, device=stand_in)
+    assert tune(configs, budget=3)[2] == unguided
+
+
 def test_the_nearest_earlier_study_has_the_most_say():
     for n, best in ((2**20, 16), (512, 32), (2**19, 16)):
         tune(measure=lambda config, best=best: 1 + (config["B"] != best), key={**KEY, "n": n})

@@ -1,11 +1,16 @@
 """The benchmarks against Triton's own autotuner, with no GPU."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 from tkernels.core.timers import Samples
 from tkernels.core.triton_internals import STAND_IN, autotuner_run
 from tkernels.perf import against_autotune, host_time
+from tkernels.perf.collect import stages
+from tkernels.perf.collect.__main__ import Collection
+from tkernels.perf.collect.job import parse
 from tkernels.testing import execute
 
 pytestmark = pytest.mark.ecosystem
@@ -30,3 +35,28 @@ def test_the_matmul_contest_times_each_tuners_own_winner(tuning_dir):
         outcomes = list(against_autotune.contest(torch.device("cpu"), timer, budget=1, **options))
     assert "reached 0.500 of its speed" in against_autotune.verdict(outcomes)
     assert not tuning_dir.exists()
+
+
+def test_the_stage_keeps_what_it_had_when_time_ran_out_and_is_not_run_again_once_finished(
+    tmp_path, monkeypatch, capsys
+):
+    def contest(device, timer, budget):
+        for size in against_autotune.SIZES[: reached.pop(0)]:
+            yield against_autotune.Outcome(size, 1, 4, 10, 9)
+
+    def run(commands, is_overdue):
+        status = 0 if reached[0] == 10 else None
+        stages.main(*commands[0][3:])
+        return [status]
+
+    reached, argv = [3, 10], ["--out", str(tmp_path)]
+    collection = Collection(parse(argv), argv)
+    monkeypatch.setattr(collection, "run", run)
+    for name in ("torch", "real_gpu"):
+        monkeypatch.setattr(against_autotune, name, Mock())
+    monkeypatch.setattr(against_autotune, "contest", contest)
+    for _ in range(3):
+        collection.compare_tuners(0)
+    said = [line.partition("autotune: ")[2] for line in capsys.readouterr().out.splitlines() if "Against" in line]
+    assert (said[0][:10], said[0].endswith("out of time."), said[1]) == ("On 3 sizes", True, said[2])
+    assert "On 10 sizes of a matmul, tuning took 10.0 s against 40.0 s" in said[2]

@@ -129,10 +129,11 @@ def test_pruning_runs_for_each_exact_key_and_one_entry_serves_them_all():
     assert sorted(clock.timed) == [16, 32, 64, 128]
 
 
-def test_a_config_that_does_not_compile_for_a_call_gives_way_to_the_next():
+@pytest.mark.parametrize("block", [execute, simulate])
+def test_a_config_that_does_not_compile_for_a_call_gives_way_to_the_next(block):
     clock = Clock()
     kernel = clock.autotune(library.fill_at_most, (16, 32, 64, 128))
-    with execute(), tk.triton.enabled("tune") as summary:
+    with block(), tk.triton.enabled("tune") as summary:
         for largest in (64, 32, 64):
             kernel[over(64)](out := torch.zeros(64), 64, largest)
             assert (clock.launched[-1], out.sum()) == (largest, 64)

@@ -56,7 +56,7 @@ def tune(call: Call, device: Device | None, settings: "Settings", summary: Summa
                 )
         except studying.Fatal as error:
             raise RuntimeError(f"tuning {call}: {error}; run again, and tuning goes on without that config") from error
-        except (_CannotTune, OSError, ValueError, RuntimeError) as error:  # The last three are the storage's.
+        except (_CannotTune, ImportError, OSError, ValueError, RuntimeError) as error:  # The rest are the storage's.
             note(f"not tuned, so Triton's own autotuner runs: {error}")
             return []
         summary.of(call.kernel.name).add(TunedKey(study, trial.timed, len(call.legal)))
