@@ -43,7 +43,7 @@ def one_line(error: BaseException) -> str:
     while error.__cause__ is not None and type(error).__module__.startswith("triton."):
         error = error.__cause__  # Triton wraps the cause in a listing of each function on the way to it.
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
-    line = lines[-1] if type(error).__name__.startswith("Compil") else lines[0]
+    line = lines[-1] if any(each.__name__.startswith("Compil") for each in type(error).__mro__) else lines[0]
     return (line if isinstance(error, Failure) else f"{type(error).__name__}: {line}")[:_LONGEST_MESSAGE]
 
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import threading
 import warnings
 from pathlib import Path
@@ -137,7 +138,7 @@ def test_a_config_that_does_not_compile_for_a_call_gives_way_to_the_next(block):
         for largest in (64, 32, 64):
             kernel[over(64)](out := torch.zeros(64), 64, largest)
             assert (clock.launched[-1], out.sum()) == (largest, 64)
-    assert "rejected BLOCK=128 num_ctas=1 num_stages=3 num_warps=4 at n=64: CompileTimeAssertion" in str(summary)
+    assert re.search(r"rejected BLOCK=128 .* at n=64: .*too large", str(summary))
 
 
 def test_the_budget_holds_and_an_edited_list_costs_only_what_is_new():
