@@ -16,7 +16,7 @@ from tkernels.core.space import Config, Point, Tunable, config_at, point_of, spa
 from tkernels.core.tables import Entry, Timing
 
 # A config that an entry does not list is taken to reach this share of the speed of the slowest that it does.
-_UNLISTED_SPEED = 0.9
+_UNLISTED_SPEED = 0.5
 
 
 class TableWarning(UserWarning):
