@@ -36,7 +36,7 @@ def _standard(values: Array) -> Array:
 def _fitted_rows(speeds: Array) -> NDArray[np.intp]:
     """The fastest and a spread of the rest, as a fit takes cubic time."""
     order, half = np.argsort(-speeds, kind="stable"), _LARGEST_FIT // 2
-    return np.r_[order[:half], order[half :: len(order) // half or 1]].astype(np.intp)
+    return np.concatenate([order[:half], order[half :: len(order) // half or 1]])
 
 
 def _plain(x: Array) -> tuple[Array, Array, Array]:

@@ -128,7 +128,7 @@ def _candidates(kernel: Tunable, items: tuple[tuple[str, int | str], ...], model
         elif (distance := keys.distance(key, entry.key)) < math.inf:
             near.append((distance, entry, path, speeds))
     scores: dict[Point, float] = defaultdict(float)
-    nearest = {}
+    nearest: dict[Point, tuple[Entry, Path]] = {}
     for distance, entry, path, speeds in sorted(near, key=lambda each: each[0]):
         unlisted = _UNLISTED_SPEED * min(speeds.values())
         for point, speed in speeds.items():

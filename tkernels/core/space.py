@@ -57,7 +57,9 @@ class Space:
 
 
 class Tunable(Protocol):
-    """What tables and studies are kept for: one of our ops, or another library's kernel. It must be hashable."""
+    """What tables and studies are kept for: one of our ops, or another library's kernel."""
+
+    def __hash__(self) -> int: ...
 
     @property
     def name(self) -> str: ...
