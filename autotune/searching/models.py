@@ -96,7 +96,10 @@ class TransferModel:
         # Features that mattered to them are likely to matter here.
         self._process = GaussianProcess(self.weights @ np.array([study.log_weights for study in self.studies]))
 
-    def promise(self, tried: Array, merits: Array, speeds: Array, untried: Array, untried_merits: Array) -> Array:
+    def promise(
+        self, tried: Array, merits: Array, speeds: Array, untried: Array, untried_merits: Array, goal: float
+    ) -> Array:
+        """The expected improvement on a merit of `goal`, where the best so far has 1."""
         rows = _fitted_rows(speeds)
         usual = float(np.mean(merits[rows] @ self.weights))
 
@@ -108,7 +111,7 @@ class TransferModel:
 
         rest = speeds[rows] ** 2 - merits[rows] @ self.weights
         self._process.fit(*inputs(tried[rows], merits[rows]), _GAIN * (rest - rest.mean()), _STEPS_A_TRIAL)
-        to_beat = _GAIN * (1 - rest.mean() - untried_merits @ self.weights)
+        to_beat = _GAIN * (goal - rest.mean() - untried_merits @ self.weights)
         return self._process.expected_improvement(*inputs(untried, untried_merits), to_beat)
 
     def is_telling(self, merits: Array, speeds: Array) -> bool:

@@ -26,8 +26,9 @@ LARGEST_LISTED_GRID = 2**17
 _NEAR, _DRAWN, _FAVOURITES = 300, 600, 400
 # In a sampled grid, how far along one parameter the best point's neighbours are taken.
 _REACH = 8
-# After this many trials, every other one ignores the earlier studies, which may never have been near this optimum.
-_TRUSTING_TRIALS = 20
+# The earlier studies may never have been near this optimum. So after this many trials every other one ignores them,
+# and the rest look only for a large gain.
+_TRUSTING_TRIALS, _LARGE_GAIN = 20, 1.25
 
 
 @dataclass(frozen=True)
@@ -138,9 +139,9 @@ class Proposer:
         untried = np.setdiff1d(considered, [self._rows[point] for point in taken])
         tried, speeds = [self._rows[point] for point in costs], speeds_of([*costs.values()])
         x, new = (self._features(self._coordinates[rows]) for rows in (tried, untried))
-        has_turn = len(taken) < _TRUSTING_TRIALS or len(taken) % 2
+        has_turn, goal = (True, 1.0) if len(taken) < _TRUSTING_TRIALS else (len(taken) % 2 == 1, _LARGE_GAIN)
         if self._transfer is not None and has_turn and self._transfer.is_telling(self._merits[tried], speeds):
-            promise = self._transfer.promise(x, self._merits[tried], speeds, new, self._merits[untried])
+            promise = self._transfer.promise(x, self._merits[tried], speeds, new, self._merits[untried], goal)
         elif self._transfer is not None and len(taken) <= OPENING_TRIALS:
             return at_random
         else:
