@@ -1,4 +1,4 @@
-"""The config for an untuned size, on a made-up model of a matmul: whole waves of tiles on 108 processors, with noise."""
+"""The config for an untuned size, on a made-up model of a matmul: waves of tiles on 108 processors, with noise."""
 
 import itertools
 from statistics import geometric_mean
