@@ -107,7 +107,7 @@ def _meta(graph: Any, seeds: Tensor, seed_time: Any, random_seed: Tensor, plan: 
     return TensorMeta((4 + 2 * len(plan.fanouts) - (plan.single_hop is not None),), torch.int64)
 
 
-def _unsupported(*args: Any) -> str | None:
+def why_strided(*args: Any) -> str | None:
     return None if all(tensor.is_contiguous() for tensor in tensors_in(args)) else "a tensor is not contiguous"
 
 
@@ -215,7 +215,7 @@ def _bytes_moved(graph: Any, seeds: Tensor, seed_time: Any, random_seed: Tensor,
     name="sample_neighbors",
     fusable=True,
     meta=_meta,
-    unsupported=_unsupported,
+    unsupported=why_strided,
     reference=partial(written_by, routes.reference),
     mutates=["buffers"],
     space=numbering_kernels.SPACE,

@@ -23,6 +23,7 @@ from tkernels.ops.sampling.graph import Graph, unchecked_graph
 from tkernels.ops.sampling.rules import FANOUT, FIELDS, MAX_DEGREE, SOURCE, TARGET, Found, Rules, Table, on_device
 from tkernels.ops.sampling.samples import Request
 from tkernels.ops.sampling.sampling_launches import MOST_IDS
+from tkernels.ops.sampling.sampling_op import why_strided
 from tkernels.ops.sampling.typed_graph import Relation, TypedGraph
 from tkernels.ops.sampling.typed_launches import TypedPlan, launch_typed
 from tkernels.shapes import TensorMeta
@@ -155,6 +156,7 @@ def _bytes_moved(*args: Any) -> int:
     name="sample_typed",
     fusable=True,
     meta=_meta,
+    unsupported=why_strided,
     reference=partial(written_by, routes.reference),
     mutates=["buffers"],
     space=numbering_kernels.SPACE,
