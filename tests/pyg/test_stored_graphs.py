@@ -63,6 +63,7 @@ def test_a_pair_of_stores_gives_the_datas_batches(pyg, data, layout, options):
     assert [*map(structure, batches[0])] == [*map(structure, batches[1])]
 
 
+@pytest.mark.filterwarnings("ignore:Unable to accurately infer")
 def test_stores_without_sizes_and_misspelt_types(pyg):
     from torch_geometric.testing import MyFeatureStore, MyGraphStore
 
@@ -222,3 +223,13 @@ def test_every_loop_is_asked_for_before_workers_could_fork(data):
     first(loader)
     assert loops.cache_info().misses == loaded
     assert not [name for name in set(sys.modules) - modules if "tkernels" in name]
+
+
+@pytest.mark.filterwarnings("ignore:Cannot convert to bidirectional")
+@pytest.mark.parametrize("options", [{}, {"time_attr": "time"}, {"subgraph_type": "bidirectional"}], ids=str)
+def test_a_typed_batch_is_the_one_that_pyg_builds(pyg, typed, options):
+    typed["author"].n_id, typed.note = torch.arange(typed["author"].num_nodes) + 100, "kept"
+    loader = node_loader(typed, batch_size=5, **options)
+    out = loader.node_sampler.sample_from_nodes(loader.input_data[[3, 1, 8]])
+    ours, theirs = loader.filter_fn(out), pyg.loader.NodeLoader.filter_fn(loader, out)
+    assert (describe(ours), repr(ours)) == (describe(theirs), repr(theirs))

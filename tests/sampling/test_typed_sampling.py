@@ -136,7 +136,8 @@ def test_the_kernels_follow_the_definition(mode, device, kernels, no_reference):
 def test_the_kernels_give_the_loops_sample_for_many_types_and_any_config(mode, device, kernels, no_reference):
     job = TypedJob(mode, kinds=70, edge_types=200, choices=(0, 1, 2, 5), hops=3, seeds=150)
     expected, config = job.run(job.graph()), random.Random(mode).choice(list(ops.sample_typed.space))
-    assert sum(counts[-1] for counts in expected[5].values()) > 300
+    first, _, last = map(sum, zip(*expected[5].values(), strict=True))
+    assert first + last > max(first, 300)
     with kernels(), context_with(choose_config=lambda op, key: config):
         assert job.run(job.graph(device)) == expected
 

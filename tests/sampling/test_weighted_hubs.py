@@ -11,10 +11,10 @@ import tkernels as tk
 from tkernels.ops.sampling import weighted_reference
 
 # In one block, in neighbouring ones, far apart, and at both ends of a column that starts and ends inside a block.
-PLACES, WEIGHTS = torch.tensor([0, 300, 301, 320, 2000, 4189]), [1.0, 2.0, 0.5, 3.0, 4.0, 1.5]
+PLACES, WEIGHTS = torch.tensor([0, 300, 301, 320, 2000, 12_381]), [1.0, 2.0, 0.5, 3.0, 4.0, 1.5]
 
 
-def hub(weights, places=PLACES, degree=4190):
+def hub(weights, places=PLACES, degree=12_382):
     """Node 0's edges follow 5 that belong to no node, and are followed by 30 more. Those are the heaviest."""
     whole = torch.cat([torch.full((5,), 99.0), torch.zeros(degree).double(), torch.full((30,), 99.0)])
     whole[5 + places] = torch.tensor(weights, dtype=torch.float64)
@@ -42,7 +42,7 @@ def test_no_weight_is_too_heavy_or_too_light(backend):
     graph = hub([1e-320, 1e308, 1e308, 1e-200, 1.0, 1e-100])
     with tk.backend(backend):
         first, second, *rest = tk.sample_neighbors(graph, SEEDS[:1], [9], random_seed=0).edges.tolist()
-    assert ({first, second}, rest) == ({305, 306}, [2005, 4194, 325, 5])
+    assert ({first, second}, rest) == ({305, 306}, [2005, 12_386, 325, 5])
 
 
 @pytest.mark.parametrize("replace", [False, True])
@@ -50,7 +50,7 @@ def test_windows_of_every_length_give_the_reference(replace):
     generator = torch.Generator().manual_seed(0)
     weights = (torch.rand(9000, generator=generator) - 0.5).relu() * (torch.arange(9000) // 1000 != 2)
     graph = tk.Graph(torch.zeros(2, 9000, dtype=torch.int64), edge_weight=weights, edge_time=torch.arange(9000))
-    limits = torch.tensor([0, 255, 511, 512, 513, 2500, 4094, 4095, 4096, 8999]).repeat(3)
+    limits = torch.tensor([0, 255, 2047, 2048, 2049, 2500, 4094, 4095, 4096, 8999]).repeat(3)
     options = {"seed_time": limits, "random_seed": 1, "replace": replace}
     sample = assert_loops_give_the_reference(tk.sample_neighbors, graph, SEEDS[:30], [2], **options)
     assert weights[sample.edges].min() > 0

@@ -29,6 +29,12 @@ def inlined(function: Function) -> Function:
     return compiled
 
 
+def stage(function: Function) -> Function:
+    """A long step of a loop. Left a function of its own, it has the registers to itself."""
+    compiled: Function = numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
+    return compiled
+
+
 def vectorised(function: Function) -> Function:
     """`inlined` before it is optimised, so that its loops are vectorised for the caller's `as_dense` vectors."""
     compiled: Function = numba.njit(function, inline="always", **_OPTIONS)

@@ -1,4 +1,4 @@
-"""PyG's two neighbour loaders, with our sampler in place of theirs. PyG still builds each batch from the sample."""
+"""PyG's two neighbour loaders, with our sampler in place of theirs."""
 
 import copy
 import inspect
@@ -11,6 +11,7 @@ from torch_geometric.data import HeteroData
 
 from tkernels.ops.sampling.graph import unwrapped
 from tkernels.pyg.adjacency import with_edge_lists
+from tkernels.pyg.batches import typed_batch
 from tkernels.pyg.outputs import drop_links
 from tkernels.pyg.sampler import NeighborSampler
 
@@ -40,14 +41,22 @@ class NeighborLoader(loader.NeighborLoader):  # type: ignore[misc]
             _check_node_type(arguments.get("input_nodes"), node_types)
         super().__init__(**arguments)
 
+    def filter_fn(self, out: Any) -> Any:
+        data, is_ours = self.data, type(self.node_sampler) is NeighborSampler and not self.transform_sampler_output
+        is_usual = is_ours and isinstance(data, HeteroData) and out.orig_row is None
+        if not (is_usual and data.metadata() == (list(out.node), list(out.row))):
+            return super().filter_fn(out)
+        batch = typed_batch(data, out, self.input_data.input_type)
+        return batch if self.transform is None else self.transform(batch)
+
 
 class LinkNeighborLoader(loader.LinkNeighborLoader):  # type: ignore[misc]
     """`torch_geometric.loader.LinkNeighborLoader`, with its arguments and batches. It samples where the edges are.
 
     Args:
         exclude_labels: Keep the links that a batch is given, and their reverses, out of its edges.
-        reverse_edge_type: The edge type that holds the reverses. By default the one that `ToUndirected` makes, and the
-            links' own if it joins a node type to itself.
+        reverse_edge_type: The edge type that holds the reverses. By default one that runs back under the same name, or
+            with `rev_` added or taken away.
     """
 
     neg_sampling: Any

@@ -1,6 +1,5 @@
 """From the data that PyG's loaders take to a graph that can be sampled."""
 
-import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -99,7 +98,7 @@ def _device(edges: dict[Any, Tensor]) -> torch.device:
 
 def _num_nodes(kind: str, store: Any, edges: dict[Any, Tensor]) -> int:
     """A type of no known size has the nodes that its edges name, which may be none."""
+    if (known := store.num_nodes) is not None:
+        return int(known)
     ends = [edges[name][end] for name in edges for end in (0, 1) if name[2 * end] == kind and edges[name].numel()]
-    with warnings.catch_warnings(action=None if ends else "ignore"):  # PyG warns where it does not know.
-        known = store.num_nodes
-    return max([int(ids.max()) + 1 for ids in ends], default=0) if known is None else int(known)
+    return max([int(ids.max()) + 1 for ids in ends], default=0)

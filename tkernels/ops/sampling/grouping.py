@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tkernels.core.dispatch import Routes
 from tkernels.cpu.loading import loops
-from tkernels.cpu.vectors import NOTHING, new_vector
+from tkernels.cpu.vectors import NOTHING, new_output, new_vector
 from tkernels.ops.sampling.ragged import positions_in
 from tkernels.ops.sampling.rules import Found, Table, on_device
 
@@ -33,7 +33,7 @@ def _with_torch(found: Found, first_nodes: Table) -> Tensor:
 
 def _on_cpu(found: Found, first_nodes: Table) -> Tensor:
     vectors = [NOTHING if tensor is None else new_vector(tensor) for tensor in found[:5]]
-    out = found.nodes.new_empty(sum([vector[1] for vector in vectors]))
+    out = new_output(found.nodes, (sum([vector[1] for vector in vectors]),), torch.int64)
     loops("sampling", "grouping").group(first_nodes, found.node_counts, found.edge_counts, *vectors, new_vector(out))
     return out
 

@@ -7,12 +7,10 @@ from tkernels.cpu.loading import loops
 from tkernels.cpu.vectors import NOTHING, Vector, new_vector, part, vector
 from tkernels.ops.numbering.tables import SALT, new_table
 from tkernels.ops.sampling.graph import Graph
-from tkernels.ops.sampling.rules import FANOUT, Found, Rules, plain_rules
+from tkernels.ops.sampling.rules import Found, Rules, plain_rules
 from tkernels.ops.sampling.samples import Hop, Request, Sample
 from tkernels.shapes.graphs import MAX_IDS
 
-# Degrees up to this need no probing in Floyd's method.
-_FEWEST_MARKS = 2**11
 # A table with a slot for every node of the graph beats hashing, and is used while it has at most this many for each id.
 _DIRECT_SLOTS_PER_ID = 8
 _NO_TABLE, _NO_ITEMS = np.zeros(0, np.uint32), np.zeros((0, 0), np.int64)
@@ -41,6 +39,7 @@ class _Sampler:
             *rules,
             np.zeros((hops + 1, len(rules.first_nodes) - 1), np.int64),
             np.zeros((hops, edge_types), np.int64),
+            np.empty((edge_types, self.loops.SPAN_FIELDS), np.int64),
             *(_vector_or_nothing(request.seed_time), request.random_seed, first_position, self.num_nodes.bit_length()),
             *(request.replace, request.disjoint, request.latest),
         )
@@ -65,21 +64,15 @@ class _Sampler:
 
     def advance(self, hop: int, out: list[Vector]) -> None:
         """Write each edge's source, its owner's position and its id."""
-        call, marks = self.call, _NO_TABLE
-        if self.upcoming > 0 and not call.replace:
-            most = min(max(call.rules[hop, :, FANOUT].tolist()), self.upcoming)
-            marks = np.zeros(max(4 << most.bit_length(), _FEWEST_MARKS), np.uint32)
+        call = self.call
         if self.upcoming > 0 and self.weights is not None:
-            loops("sampling", "weighted").choose_places(
-                *self.weights, self.items, call.rules[hop], call.replace, out[2]
-            )
+            of_hop = self.items, call.spans, call.rules[hop], call.replace
+            loops("sampling", "weighted").choose_places(*self.weights, *of_hop, out[2])
         numbering = new_vector(self.keys), self.found, self.table, self.is_direct, SALT
-        self.found, self.items, self.upcoming = self.loops.advance(
-            self.graph, call, hop, self.items, marks, *out, *numbering
-        )
+        self.found, self.items, self.upcoming = self.loops.advance(self.graph, call, hop, self.items, *out, *numbering)
         if self.upcoming > 0 and self.weights is not None:
-            arguments = self.items, call.rules[hop + 1], call.replace
-            self.upcoming = loops("sampling", "weighted").count_edges(*self.weights, *arguments)
+            of_hop = self.items, call.spans, call.rules[hop + 1], call.replace
+            self.upcoming = loops("sampling", "weighted").count_edges(*self.weights, *of_hop)
 
 
 def _cut(tensor: Tensor, length: int) -> Tensor:
@@ -106,8 +99,8 @@ def sample_by(rules: Rules, graph: Graph, request: Request) -> Found | None:
         return None
     call, (src, dst, edge_ids) = sampler.call, [_cut(tensor, edges) for tensor in per_edge]
     if request.disjoint:
-        keys = sampler.keys[: sampler.found]
-        nodes, tree = keys & (2**call.node_bits - 1), keys >> call.node_bits
+        nodes, tree = src.new_empty(sampler.found), src.new_empty(sampler.found)
+        sampler.loops.split_keys(new_vector(sampler.keys), call.node_bits, new_vector(nodes), new_vector(tree))
     else:
         nodes, tree = _cut(sampler.keys, sampler.found), None
     return Found(nodes, src, dst, edge_ids, tree, call.node_counts, call.edge_counts)

@@ -16,7 +16,7 @@ from torch import Tensor
 BRANCH_BITS = 4
 BRANCHES = 2**BRANCH_BITS
 # A window with more edges than this for each one that is drawn is a hub's. Any other is cheaper to read whole.
-HUB_EDGES_A_DRAW = 256
+HUB_EDGES_A_DRAW = 1024
 # A block draws with the word whose number is its level, shifted by this, plus its place among the window's blocks.
 LEVEL_SHIFT = 56
 _BLOCKS_AT_A_TIME = 2**16

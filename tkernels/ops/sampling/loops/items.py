@@ -1,11 +1,14 @@
-"""The items of a hop, which `sampling.rules` defines: a matrix with a row for each field, and what fills it."""
+"""The items of a hop, which `sampling.rules` defines, and the loops that list them.
+
+`items` has a column for each item. `spans` has a row for each rule, whose items lie side by side.
+"""
 
 from typing import Any
 
 import numpy as np
 from numba.types import int64
 
-from tkernels.cpu.compiling import inlined
+from tkernels.cpu.compiling import inlined, stage
 from tkernels.cpu.memory import Vector, as_dense, prefetch
 from tkernels.ops.sampling.loops.draws import step
 from tkernels.ops.sampling.rules import FANOUT, IS_TIMED, SHIFT, STREAM, TARGET
@@ -13,11 +16,15 @@ from tkernels.ops.sampling.rules import FANOUT, IS_TIMED, SHIFT, STREAM, TARGET
 MATRIX = int64[:, ::1]
 Array = Any
 
-# The node's position in the sample, its rule's number, its state in `draws`, its window, and how many edges it gets.
-OWNER, RULE, STATE, START, DEGREE, COUNT = range(FIELDS := 6)
+# An item's window, and how many edges it gets.
+START, DEGREE, COUNT = range(ITEM_FIELDS := 3)
+# A span's items; what turns an item's number into its node's position in the sample, and among the nodes of its type;
+# and the `stream_state` of `draws`.
+FIRST, STOP, TO_OWNER, TO_POSITION, STATE = range(SPAN_FIELDS := 5)
 # Past any sample that is allowed. Sums stop here, and so cannot overflow.
 TOO_MANY = 2**31
 AHEAD = 32
+_SEARCHES = 128
 
 
 @inlined
@@ -26,78 +33,93 @@ def edges_taken(eligible: int, fanout: int, replace: bool) -> int:
 
 
 @inlined
-def _pair_up(rules: Array, counts: Array, hop: int, random_seed: int, first_position: int) -> Array:
+def bounds_of(span: Array) -> tuple[int, int]:
+    """Told that no item's number is negative, the compiler drops the check for an index that counts from the end."""
+    return max(span[FIRST], 0), span[STOP]
+
+
+@stage
+def _lay_out(call: Any, hop: int) -> int:
+    """Fill the spans, and return the number of items."""
+    rules, spans, counts = call.rules[hop], call.spans, call.node_counts
     # Where each type's frontier begins: in the sample, and among the nodes of its type.
-    begins, found = np.empty((2, counts.shape[1]), np.int64), 0
+    begins, found, items = np.empty((2, counts.shape[1]), np.int64), 0, 0
     for earlier in range(hop + 1):
         for kind in range(counts.shape[1]):
             begins[0, kind] = found
-            begins[1, kind] = begins[1, kind] + counts[earlier - 1, kind] if earlier else first_position
+            begins[1, kind] = begins[1, kind] + counts[earlier - 1, kind] if earlier else call.first_position
             found += counts[earlier, kind]
-    length = 0
     for rule in range(len(rules)):
-        length += counts[hop, rules[rule, TARGET]] if rules[rule, FANOUT] else 0
-    items, at = np.empty((FIELDS, length), np.int64), 0
-    for rule in range(len(rules)):
-        kind, stream_state = rules[rule, TARGET], step(step(random_seed, 0), rules[rule, STREAM])
-        for node in range(counts[hop, kind] if rules[rule, FANOUT] else 0):
-            items[OWNER, at], items[RULE, at] = begins[0, kind] + node, rule
-            items[STATE, at] = step(stream_state, begins[1, kind] + node)
-            at += 1
+        kind, spans[rule, FIRST] = rules[rule, TARGET], items
+        spans[rule, TO_OWNER], spans[rule, TO_POSITION] = begins[0, kind] - items, begins[1, kind] - items
+        items += counts[hop, kind] if rules[rule, FANOUT] else 0
+        spans[rule, STOP], spans[rule, STATE] = items, step(step(call.random_seed, 0), rules[rule, STREAM])
     return items
 
 
-@inlined
-def _find_columns(items: Array, rules: Array, keys: Vector, mask: int, colptr: Vector, edges: int) -> bool:
-    length = items.shape[1]
-    for at in range(length):
-        items[START, at] = (keys[items[OWNER, at]] & mask) + rules[items[RULE, at], SHIFT]
-    for at in range(length):
-        if at + AHEAD < length:
-            prefetch(colptr, items[START, at + AHEAD])
-        start, end = colptr[items[START, at]], colptr[items[START, at] + 1]
+@stage
+def _find_columns(items: Array, span: Array, shift: int, keys: Vector, mask: int, colptr: Vector, edges: int) -> bool:
+    keys, stop, to_owner = as_dense(keys), span[STOP], span[TO_OWNER]
+    for at in range(*bounds_of(span)):
+        if at + AHEAD < stop:
+            prefetch(colptr, (keys[at + to_owner + AHEAD] & mask) + shift)
+        column = (keys[at + to_owner] & mask) + shift
+        start, end = colptr[column], colptr[column + 1]
         if not 0 <= start <= end <= edges:
             return False
         items[START, at], items[DEGREE, at] = start, end - start
     return True
 
 
-@inlined
-def _cut_by_time(items: Array, rules: Array, keys: Vector, graph: Any, call: Any) -> bool:
-    length, row, times, by_node = items.shape[1], graph.row, graph.times, graph.are_times_of_nodes
-    for at in range(length):
-        later = min(at + AHEAD, length - 1)
-        is_read = (items[DEGREE, later] > 0) & (rules[items[RULE, later], IS_TIMED] > 0)
-        prefetch(row if by_node else times, (items[START, later] + (items[DEGREE, later] >> 1)) * is_read)
-        if not rules[items[RULE, at], IS_TIMED]:
-            continue
-        limit, fanout = call.seed_time[keys[items[OWNER, at]] >> call.node_bits], rules[items[RULE, at], FANOUT]
-        start = items[START, at]
-        low, end = start, start + items[DEGREE, at]
-        while low < end:
-            middle = (low + end) >> 1
-            entry = row[middle] if by_node else middle
-            if not 0 <= entry < len(times):
-                return False
-            if times[entry] <= limit:
-                low = middle + 1
-            else:
-                end = middle
-        start = max(start, end - fanout) if call.latest and fanout >= 0 else start
-        items[START, at], items[DEGREE, at] = start, end - start
+@stage
+def _cut_by_time(items: Array, span: Array, latest: int, keys: Vector, graph: Any, call: Any) -> bool:
+    """Keep at most the `latest` edges, unless that is -1.
+
+    A group of binary searches takes its steps in turn, so that each one's next read is fetched during the others'. A
+    search keeps its low end in `COUNT`, and the edges that are left to it in `DEGREE`.
+    """
+    row, times, by_node = graph.row, graph.times, graph.are_times_of_nodes
+    keys, to_owner, searching = as_dense(keys), span[TO_OWNER], np.empty(_SEARCHES, np.uint32)
+    for first in range(span[FIRST], span[STOP], _SEARCHES):
+        stop, left = min(first + _SEARCHES, span[STOP]), 0
+        starts, lengths, lows = items[START, first:stop], items[DEGREE, first:stop], items[COUNT, first:stop]
+        for at in range(stop - first):
+            lows[at], searching[left] = starts[at], at
+            prefetch(row if by_node else times, (starts[at] + (lengths[at] >> 1)) * (lengths[at] > 0))
+            left += lengths[at] > 0
+        while left:
+            searches, left = left, 0
+            for search in range(searches):
+                item = searching[search]
+                low, length = lows[item], lengths[item]
+                entry = row[low + (length >> 1)] if by_node else low + (length >> 1)
+                if not 0 <= entry < len(times):
+                    return False
+                is_early = times[entry] <= call.seed_time[keys[first + to_owner + item] >> call.node_bits]
+                low, length = low + is_early * ((length >> 1) + 1), (length - is_early) >> 1
+                prefetch(row if by_node else times, low + (length >> 1))
+                lows[item], lengths[item], searching[left] = low, length, item
+                left += length > 0
+        for at in range(stop - first):
+            end = lows[at]
+            start = starts[at] if latest < 0 else max(starts[at], end - latest)
+            starts[at], lengths[at] = start, end - start
     return True
 
 
-@inlined
+@stage
 def list_items(graph: Any, call: Any, hop: int, keys: Vector) -> tuple[Array, int]:
     """The items, and how many edges they get if weights are left aside: -1 if the graph holds a bad value."""
-    rules, keys, total = call.rules[hop], as_dense(keys), 0
-    items = _pair_up(rules, call.node_counts, hop, call.random_seed, call.first_position)
-    if not _find_columns(items, rules, keys, (1 << call.node_bits) - 1, graph.colptr, len(graph.row)):
-        return items, -1
-    if len(call.seed_time) and not _cut_by_time(items, rules, keys, graph, call):
-        return items, -1
-    for at in range(items.shape[1]):
-        items[COUNT, at] = edges_taken(items[DEGREE, at], rules[items[RULE, at], FANOUT], call.replace)
-        total = min(total + items[COUNT, at], TOO_MANY)
+    items, mask, total = np.empty((ITEM_FIELDS, _lay_out(call, hop)), np.int64), (1 << call.node_bits) - 1, 0
+    for at in range(len(call.spans)):
+        rule, span = call.rules[hop, at], call.spans[at]
+        fanout = rule[FANOUT]
+        if not _find_columns(items, span, rule[SHIFT], keys, mask, graph.colptr, len(graph.row)):
+            return items, -1
+        is_timed = rule[IS_TIMED] and len(call.seed_time)
+        if is_timed and not _cut_by_time(items, span, fanout if call.latest else -1, keys, graph, call):
+            return items, -1
+        for item in range(*bounds_of(span)):
+            items[COUNT, item] = count = edges_taken(items[DEGREE, item], fanout, call.replace)
+            total = min(total + count, TOO_MANY)
     return items, total

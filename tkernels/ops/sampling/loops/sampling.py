@@ -10,12 +10,28 @@ import numpy as np
 from numba import types
 from numba.types import boolean, int64
 
-from tkernels.cpu.compiling import inlined, loop
+from tkernels.cpu.compiling import inlined, loop, stage
 from tkernels.cpu.memory import VECTOR, Vector, as_dense, prefetch
 from tkernels.ops.numbering.loops.hashing import TABLE, Table, code_in, home_slot, next_slot, number_by_hash
 from tkernels.ops.sampling.loops.draws import below, step
-from tkernels.ops.sampling.loops.items import AHEAD, COUNT, DEGREE, MATRIX, OWNER, RULE, START, STATE, Array, list_items
+from tkernels.ops.sampling.loops.items import (
+    AHEAD,
+    COUNT,
+    DEGREE,
+    MATRIX,
+    START,
+    STATE,
+    TO_OWNER,
+    TO_POSITION,
+    Array,
+    bounds_of,
+    list_items,
+)
+from tkernels.ops.sampling.loops.items import SPAN_FIELDS as SPAN_FIELDS
 from tkernels.ops.sampling.rules import FANOUT, IS_WEIGHTED
+
+# Degrees up to this need no probing in Floyd's method.
+_FEWEST_MARKS = 2**11
 
 
 class Columns(NamedTuple):
@@ -30,12 +46,13 @@ class Columns(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A `Request` and its `Rules`, and the counts of `Found`, which start as zeros."""
+    """A `Request` and its `Rules`, the counts of `Found`, which start as zeros, and room for the spans."""
 
     first_nodes: Array
     rules: Array
     node_counts: Array
     edge_counts: Array
+    spans: Array
     seed_time: Vector
     random_seed: int
     first_position: int
@@ -46,7 +63,7 @@ class Call(NamedTuple):
 
 
 _COLUMNS = types.NamedTuple([*[VECTOR] * 4, boolean, int64], Columns)
-_CALL = types.NamedTuple([int64[::1], int64[:, :, ::1], MATRIX, MATRIX, VECTOR, *[int64] * 3, *[boolean] * 3], Call)
+_CALL = types.NamedTuple([int64[::1], int64[:, :, ::1], *[MATRIX] * 3, VECTOR, *[int64] * 3, *[boolean] * 3], Call)
 
 
 @inlined
@@ -75,6 +92,13 @@ def make_keys(call: Call, seeds: Vector, keys: Vector) -> bool:
     return True
 
 
+@loop(VECTOR, int64, VECTOR, VECTOR)
+def split_keys(keys: Vector, node_bits: int, nodes: Vector, trees: Vector) -> None:
+    keys, nodes, trees = as_dense(keys), as_dense(nodes), as_dense(trees)
+    for at in range(len(nodes)):
+        nodes[at], trees[at] = keys[at] & ((1 << node_bits) - 1), keys[at] >> node_bits
+
+
 @inlined
 def _floyd(state: Any, start: int, degree: int, places: Vector, first: int, count: int, marks: Table) -> None:
     """The set of taken offsets is `marks`, of which only those above `first` are this node's, so none is ever wiped."""
@@ -101,27 +125,41 @@ def _floyd(state: Any, start: int, degree: int, places: Vector, first: int, coun
 
 
 @inlined
-def _choose_places(call: Call, hop: int, items: Array, marks: Table, places: Vector, owners: Vector) -> None:
-    rules, first = call.rules[hop], 0
-    for at in range(items.shape[1]):
-        rule, state, start, degree = items[RULE, at], items[STATE, at], items[START, at], items[DEGREE, at]
-        owner, count, repeats = items[OWNER, at], items[COUNT, at], call.replace and rules[rule, FANOUT] >= 0
-        if rules[rule, IS_WEIGHTED]:
-            pass  # `weighted.choose_places` has done so.
-        elif repeats or count == degree:
+def _new_marks(call: Call, hop: int, edges: int) -> Table:
+    """Their number is a power of two, and at least four times any count that is drawn."""
+    length = _FEWEST_MARKS
+    for rule in range(0 if call.replace else len(call.spans)):
+        while length < 4 * min(call.rules[hop, rule, FANOUT], edges):
+            length *= 2
+    return np.zeros(length, np.uint32)
+
+
+@stage
+def _choose_places(
+    items: Array, span: Array, rule: Array, replace: bool, marks: Table, places: Vector, owners: Vector, taken: int
+) -> int:
+    """Write the places and owners of a span's edges after the `taken` that are there, and return how many they are."""
+    places, owners, first = as_dense(places), as_dense(owners), taken
+    stream_state, to_position, to_owner = span[STATE], span[TO_POSITION], span[TO_OWNER]
+    is_uniform, repeats = not rule[IS_WEIGHTED], replace and rule[FANOUT] >= 0  # `weighted` places the others' edges.
+    for at in range(*bounds_of(span)):
+        start, degree, count = items[START, at], items[DEGREE, at], items[COUNT, at]
+        state = step(stream_state, at + to_position)
+        if is_uniform and (repeats or count == degree):
             for draw in range(count):
                 places[first + draw] = start + (below(step(state, draw), degree) if repeats else draw)
-        else:
+        elif is_uniform:
             _floyd(state, start, degree, places, first, count, marks)
         for edge in range(first, first + count):
-            owners[edge] = owner
-        call.edge_counts[hop, rule] += count
+            owners[edge] = at + to_owner
         first += count
+    return first - taken
 
 
-@inlined
+@stage
 def _read_edges(row: Vector, edge_ids: Vector, num_sources: int, places: Vector, sources: Vector) -> bool:
     """Look up each place's source, and turn it into an edge id unless `edge_ids` is empty. False for a bad source."""
+    places, sources = as_dense(places), as_dense(sources)
     for edge in range(len(places)):
         if edge + AHEAD < len(places):
             prefetch(row, places[edge + AHEAD])
@@ -149,8 +187,20 @@ def enter_nodes(keys: Vector, found: int, table: Table, is_direct: bool, salt: i
         table[slot] = code_in(table, slot, position) + 1
 
 
-@inlined
-def _number_directly(sources: Vector, keys: Vector, found: int, table: Table) -> int:
+@stage
+def _add_trees(sources: Vector, owners: Vector, keys: Vector, node_bits: int) -> None:
+    """Turn ids into keys, in the tree of each edge's owner."""
+    sources, owners, keys = as_dense(sources), as_dense(owners), as_dense(keys)
+    for edge in range(len(sources)):
+        sources[edge] |= keys[owners[edge]] >> node_bits << node_bits
+
+
+@stage
+def _number_nodes(sources: Vector, keys: Vector, found: int, table: Table, is_direct: bool, salt: int) -> int:
+    """Turn `sources` from keys into positions."""
+    sources, keys = as_dense(sources), as_dense(keys)
+    if not is_direct:
+        return number_by_hash(sources, sources, keys, found, table, salt)
     for edge in range(len(sources)):
         if edge + AHEAD < len(sources):
             prefetch(table, sources[edge + AHEAD])
@@ -163,13 +213,12 @@ def _number_directly(sources: Vector, keys: Vector, found: int, table: Table) ->
     return found
 
 
-@loop(_COLUMNS, _CALL, int64, MATRIX, TABLE, VECTOR, VECTOR, VECTOR, VECTOR, int64, TABLE, boolean, int64)
+@loop(_COLUMNS, _CALL, int64, MATRIX, VECTOR, VECTOR, VECTOR, VECTOR, int64, TABLE, boolean, int64)
 def advance(
     graph: Columns,
     call: Call,
     hop: int,
     items: Array,
-    marks: Table,
     sources: Vector,
     owners: Vector,
     edges: Vector,
@@ -183,26 +232,25 @@ def advance(
 
     Args:
         hop: -1, with no edges, only sizes the first.
-        marks: Zeros. Their number is a power of two, and at least twice any count that is drawn.
         table: As for `number_by_hash`, unless it `is_direct` and has a slot for every key. If it is empty, the sources
             stay ids.
 
     Returns:
         How many `keys` have been found, and `list_items` of the next hop. Its -1 stands for any bad value.
     """
-    sources, owners, edges, keys = as_dense(sources), as_dense(owners), as_dense(edges), as_dense(keys)
     if len(edges):
-        _choose_places(call, hop, items, marks, edges, owners)
+        marks, taken = _new_marks(call, hop, len(edges)), 0
+        for at in range(len(call.spans)):
+            count = _choose_places(
+                items, call.spans[at], call.rules[hop, at], call.replace, marks, edges, owners, taken
+            )
+            call.edge_counts[hop, at], taken = count, taken + count
         if not _read_edges(graph.row, graph.edge_ids, graph.num_sources, edges, sources):
             return found, items, -1
     if len(edges) and len(table):
-        known = found
-        for edge in range(len(sources) if call.disjoint else 0):
-            sources[edge] |= keys[owners[edge]] >> call.node_bits << call.node_bits
-        if is_direct:
-            found = _number_directly(sources, keys, known, table)
-        else:
-            found = number_by_hash(sources, sources, keys, known, table, salt)
+        if call.disjoint:
+            _add_trees(sources, owners, keys, call.node_bits)
+        known, found = found, _number_nodes(sources, keys, found, table, is_direct, salt)
         _count_types(call, hop + 1, keys, known, found)
     if hop + 1 == len(call.rules):
         return found, items, 0

@@ -6,10 +6,21 @@ from typing import Any
 import numpy as np
 from numba.types import boolean
 
-from tkernels.cpu.compiling import inlined, loop
+from tkernels.cpu.compiling import inlined, loop, stage
 from tkernels.cpu.memory import VECTOR, Vector, as_dense, real_at
 from tkernels.ops.sampling.loops.draws import step, uniform
-from tkernels.ops.sampling.loops.items import COUNT, DEGREE, MATRIX, RULE, START, STATE, TOO_MANY, Array, edges_taken
+from tkernels.ops.sampling.loops.items import (
+    COUNT,
+    DEGREE,
+    MATRIX,
+    START,
+    STATE,
+    TO_POSITION,
+    TOO_MANY,
+    Array,
+    bounds_of,
+    edges_taken,
+)
 from tkernels.ops.sampling.rules import FANOUT, IS_WEIGHTED
 from tkernels.ops.sampling.weight_sums import BRANCH_BITS, BRANCHES, HUB_EDGES_A_DRAW, LEVEL_SHIFT
 
@@ -38,7 +49,7 @@ def _sort_heap(keys: Keys, items: Array, size: int) -> None:
         _replace_largest(keys, items, last, key, item)
 
 
-@inlined
+@stage
 def _race(weights: Vector, state: Any, start: int, end: int, keys: Keys, items: Array, count: int) -> None:
     """Each edge waits an exponential time at the rate of its weight, and the heap keeps the first to arrive."""
     longest_wait = inf
@@ -80,7 +91,7 @@ def _log_weight(weights: Vector, sums: Vector, level: int, block: int) -> float:
     return float(real_at(sums, block))
 
 
-@inlined
+@stage
 def _race_down(
     weights: Vector, sums: Vector, state: Any, start: int, end: int, keys: Keys, items: Array, count: int
 ) -> None:
@@ -131,55 +142,63 @@ def _next_positive(weights: Vector, sums: Vector, place: int, end: int) -> int:
     return place
 
 
-@loop(VECTOR, VECTOR, MATRIX, MATRIX, boolean)
-def count_edges(weights: Vector, sums: Vector, items: Array, rules: Array, replace: bool) -> int:
+@loop(VECTOR, VECTOR, MATRIX, MATRIX, MATRIX, boolean)
+def count_edges(weights: Vector, sums: Vector, items: Array, spans: Array, rules: Array, replace: bool) -> int:
     """Leave the edges of weight 0 out of the items' counts, and return their sum."""
     total = 0
-    for at in range(items.shape[1]):
-        if rules[items[RULE, at], IS_WEIGHTED]:
-            place, end, positive = items[START, at], items[START, at] + items[DEGREE, at], 0
-            while positive < items[COUNT, at] and place < end:
-                place = _next_positive(weights, sums, place, end) + 1
-                positive += place <= end
-            items[COUNT, at] = edges_taken(positive, rules[items[RULE, at], FANOUT], replace)
-        total = min(total + items[COUNT, at], TOO_MANY)
+    for rule in range(len(rules)):
+        for at in range(*bounds_of(spans[rule])):
+            if rules[rule, IS_WEIGHTED]:
+                place, end, positive = items[START, at], items[START, at] + items[DEGREE, at], 0
+                while positive < items[COUNT, at] and place < end:
+                    place = _next_positive(weights, sums, place, end) + 1
+                    positive += place <= end
+                items[COUNT, at] = edges_taken(positive, rules[rule, FANOUT], replace)
+            total = min(total + items[COUNT, at], TOO_MANY)
     return total
 
 
-@loop(VECTOR, VECTOR, MATRIX, MATRIX, boolean, VECTOR)
-def choose_places(weights: Vector, sums: Vector, items: Array, rules: Array, replace: bool, places: Vector) -> None:
+@loop(VECTOR, VECTOR, MATRIX, MATRIX, MATRIX, boolean, VECTOR)
+def choose_places(
+    weights: Vector, sums: Vector, items: Array, spans: Array, rules: Array, replace: bool, places: Vector
+) -> None:
     """Those of the weighted items. Each is in its item's window even if the weights change meanwhile."""
-    places, most, following = as_dense(places), 0, 0
-    for at in range(items.shape[1]):
-        most = max(most, min(items[COUNT, at], rules[items[RULE, at], FANOUT]))
-    keys, heap = np.empty(2 * most + BRANCHES, np.float64), np.empty(2 * most, np.int64)
-    for at in range(items.shape[1]):
-        state, start, count, first = items[STATE, at], items[START, at], items[COUNT, at], following
-        end, fanout, following = start + items[DEGREE, at], rules[items[RULE, at], FANOUT], first + count
-        if count == 0 or not rules[items[RULE, at], IS_WEIGHTED]:
-            continue
-        if fanout < 0:
-            for edge in range(first, following):
-                places[edge] = min(_next_positive(weights, sums, start, end), end - 1)
-                start = places[edge] + 1
-            continue
-        is_hub = len(sums) > 0 and end - start > HUB_EDGES_A_DRAW * fanout
-        # With replacement, a hub runs a race with one winner for each draw.
-        races, winners = (count, 1) if is_hub and replace else (1, count)
-        for race in range(races):
-            for entry in range(winners):
-                keys[entry], heap[entry] = inf, start
-            if is_hub:
-                own_state = np.int64(step(state, race)) if replace else state
-                _race_down(weights, sums, own_state, start, end, keys, heap, winners)
-            elif replace:
-                for draw in range(count):
-                    _replace_largest(keys, heap, count, uniform(step(state, draw)), draw)
-            else:
-                _race(weights, state, start, end, keys, heap, count)
-            _sort_heap(keys, heap, winners)
-            if replace and not is_hub:
-                _meet_points(weights, start, end, keys, heap, count, places, first)
-            else:
+    places, following = as_dense(places), 0
+    for rule in range(len(rules)):
+        fanout, most = rules[rule, FANOUT], 0
+        for at in range(*bounds_of(spans[rule])):
+            most = max(most, min(items[COUNT, at], fanout))
+        keys, heap = np.empty(2 * most + BRANCHES, np.float64), np.empty(2 * most, np.int64)
+        for at in range(*bounds_of(spans[rule])):
+            start, end, count = items[START, at], items[START, at] + items[DEGREE, at], items[COUNT, at]
+            state, first, following = (
+                step(spans[rule, STATE], at + spans[rule, TO_POSITION]),
+                following,
+                following + count,
+            )
+            if count == 0 or not rules[rule, IS_WEIGHTED]:
+                continue
+            if fanout < 0:
+                for edge in range(first, following):
+                    places[edge] = min(_next_positive(weights, sums, start, end), end - 1)
+                    start = places[edge] + 1
+                continue
+            is_hub = len(sums) > 0 and end - start > HUB_EDGES_A_DRAW * fanout
+            # With replacement, a hub runs a race with one winner for each draw.
+            races, winners = (count, 1) if is_hub and replace else (1, count)
+            for race in range(races):
                 for entry in range(winners):
-                    places[first + race + entry] = heap[entry]
+                    keys[entry], heap[entry] = inf, start
+                if is_hub:
+                    _race_down(weights, sums, step(state, race) if replace else state, start, end, keys, heap, winners)
+                elif replace:
+                    for draw in range(count):
+                        _replace_largest(keys, heap, count, uniform(step(state, draw)), draw)
+                else:
+                    _race(weights, state, start, end, keys, heap, count)
+                _sort_heap(keys, heap, winners)
+                if replace and not is_hub:
+                    _meet_points(weights, start, end, keys, heap, count, places, first)
+                else:
+                    for entry in range(winners):
+                        places[first + race + entry] = heap[entry]
