@@ -97,6 +97,16 @@ def test_a_stored_winner_is_run(tuning_dir):
     assert f"with {candidate_of(worst)}: the result differs" in outcome_of(op).failure
 
 
+def test_so_is_one_that_was_stored_for_a_kernel_of_tritons_autotuner(tuning_dir):
+    config, fields = triton.Config({"BLOCK": 16}).all_kwargs(), {"triton": "3.6.0", "kernel_hash": "", "key": {}}
+    entry = tables.Entry(op="library.norms._row_max_kernel", device="A GPU", kind="measured", config=config, **fields)
+    tables.merge_into(tables.table_path(tuning_dir, entry.device), [entry])
+    reload_tables()
+    op = row_max([{"A": 0}], kernel=tuned(64, 128, 256, 512, 1024, 16))
+    (outcome,) = checking.check(op, configs=2)
+    assert "BLOCK=16 " in outcome.failure
+
+
 @pytest.mark.parametrize("blocks", [(64, 16), (16, 64)])
 def test_a_wrong_config_of_tritons_autotuner_is_named(blocks):
     failure = outcome_of(row_max([{"A": 0}], kernel=tuned(*blocks))).failure

@@ -5,7 +5,7 @@ saves to the node of the first. So an op has this node on every route, or saves 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
@@ -111,5 +111,4 @@ def joined_to_graph(result: Result, gradient: Gradient, args: Sequence[Any], wri
     tensors = [tensor for tensor in tensors_in(args) if tensor.requires_grad]
     tensors += [tensor for tensor in written if not tensor.requires_grad]
     outputs = TkernelsGradient.apply((gradient, args, result, written), *tensors)
-    joined: Result = outputs[0] if isinstance(result, _Tensor) else outputs[: len(listed(result))] or None
-    return joined
+    return cast(Result, outputs[0] if isinstance(result, _Tensor) else outputs[: len(listed(result))] or None)

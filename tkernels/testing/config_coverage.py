@@ -52,9 +52,10 @@ class Coverage:
 
 
 def stored_winners(op: Op) -> set[Candidate]:
-    """For any key and any GPU."""
-    devices = {entry.device for entry, _ in lookup.all_entries() if entry.op == op.name}
-    return {candidate_of(entry.config) for device in devices for entry, _ in lookup.fresh_entries(op, device)}
+    """For any key and any GPU: the op's own, and those that `tkernels.triton` stored under `module.kernel[variant]`."""
+    entries = [entry for entry, _ in lookup.all_entries()]
+    kernels = {entry.op: entry.op.partition("[")[0].rpartition(".")[2] for entry in entries} | {op.name: ""}
+    return {candidate_of(entry.config, kernels[entry.op]) for entry in entries}
 
 
 def _sample(one_list: Coverage, winners: set[Candidate], limit: float | None, seed: int) -> list[Candidate]:
