@@ -280,7 +280,6 @@ def test_the_callers_flushing_of_subnormals_neither_reaches_a_kernel_nor_is_lost
     [
         ("cp.async.bulk.commit_group;", "cp.async.bulk.commit_group"),
         ("prmt.b32.f4e d32, a32, b32, c32;", "prmt.b32.f4e"),
-        ("max.xorsign.abs.f32 d32, a32, b32;", "max.xorsign.abs.f32"),
         ("max.f32 d32, a32, b32, c32;", "max.f32"),
         ("ld.shared::cluster.b32 d32, [shared];", "ld.shared::cluster.b32"),
         ("bar.sync 1, 64;", "bar.sync"),

@@ -88,7 +88,7 @@ def test_inference_launches_one_kernel(device, kernels):
 def test_an_exported_program_holds_the_op_and_trains(strict, device, kernels):
     rows = {"x": {0: torch.export.Dim("rows")}}
     program = torch.export.export(gated(), (leaf(3, 14, device=device),), dynamic_shapes=rows, strict=strict)
-    assert torch.ops.tkernels.swiglu.default in [node.target for node in program.graph.nodes]
+    assert "tkernels.swiglu.default" in [str(node.target) for node in program.graph.nodes]
     torch.export.save(program, saved := io.BytesIO())
     saved.seek(0)
     assert_trains(torch.export.load(saved).module(), leaf(5, 14, device=device), kernels, [FORWARD, BACKWARD])
