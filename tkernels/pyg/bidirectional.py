@@ -17,9 +17,7 @@ class BidirectionalNeighborSampler(sampler.BidirectionalNeighborSampler):  # typ
     ) -> None:
         if isinstance(num_neighbors, dict) or isinstance(getattr(num_neighbors, "values", None), dict):
             raise RuntimeError("BidirectionalNeighborSampler takes one list of fanouts, not one for each edge type")
-        self.forward_sampler, self.backward_sampler = (
-            NeighborSampler(data, num_neighbors, subgraph_type, *args, **kwargs, sample_direction=direction)
-            for direction in ("forward", "backward")
-        )
+        sampler_of: Any = functools.partial(NeighborSampler, data, num_neighbors, subgraph_type, *args, **kwargs)
+        self.forward_sampler, self.backward_sampler = sampler_of(), sampler_of(sample_direction="backward")
         self.num_neighbors, self.subgraph_type = num_neighbors, subgraph_type
         self.num_nodes, self.node_time = self.forward_sampler.num_nodes, self.forward_sampler.node_time

@@ -44,7 +44,7 @@ _ROUTES = Routes("grouping", reference=_with_torch, cpu=_on_cpu)
 def grouped_by_type(found: Found, first_nodes: Table) -> list[tuple[Tensor, ...]]:
     """`nodes`, `src`, `dst`, `edges` and `tree`, each as a tensor for each type. Without trees the last is empty."""
     nodes, edges = found.node_counts.sum(0).tolist(), found.edge_counts.sum(0).tolist()
-    fields = [nodes, edges, edges, edges, [] if found.tree is None else nodes]
+    fields: list[list[int]] = [nodes, edges, edges, edges, [] if found.tree is None else nodes]
     whole = _ROUTES.without_kernels((found, first_nodes))
     # Unlike views, these count their writes apart, so that changing one does not upset autograd about another.
     parts, grouped = whole.unsafe_split_with_sizes([size for sizes in fields for size in sizes]), []

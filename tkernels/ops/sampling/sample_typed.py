@@ -1,7 +1,7 @@
 """Neighbour sampling over several node and edge types. With one of each, it is `sample_neighbors`."""
 
-from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -43,7 +43,8 @@ def find_sample(request: Request, graph: Graph, rules: Rules, seed_counts: Table
     if len(seed_counts) == rules.table.shape[1] == 1:
         fanouts = tuple(rules.table[:, 0, FANOUT].tolist())
         sample = sampling_op.routes.dispatch((request._replace(fanouts=fanouts), graph, None))
-        return Found(*sample[:4], sample.tree, *(np.array(counts, np.int64)[:, None] for counts in sample[4:6]))
+        node_counts, edge_counts = (np.array(counts, np.int64)[:, None] for counts in sample[4:6])
+        return Found(sample.nodes, sample.src, sample.dst, sample.edges, sample.tree, node_counts, edge_counts)
     found: Found = typed_op.routes.dispatch((request, graph, rules, seed_counts))
     return found
 
@@ -56,7 +57,7 @@ def _induced(found: Found, graph: Graph, rules: Rules) -> Found:
     hop = find_sample(Request(nodes, (), 0, False, False, None, False), bare, rules, counts)
     kept = (hop.src < len(nodes)).nonzero()[:, 0]
     ends = torch.searchsorted(kept, on_device(hop.edge_counts.cumsum(), graph.device)).tolist()
-    edge_counts = np.diff(np.array([[0, *ends]], np.int64))
+    edge_counts = np.diff([[0, *ends]]).astype(np.int64)
     return Found(nodes, hop.src[kept], hop.dst[kept], hop.edges[kept], None, counts[None], edge_counts)
 
 
@@ -127,12 +128,17 @@ def _every_edge(typed: TypedGraph) -> Rules:
 
 
 def _by_name(found: Found, typed: TypedGraph) -> TypedSample:
+    def named(values: Sequence[Any], places: Mapping[Any, int]) -> dict[Any, Any]:
+        return {name: values[at] for name, at in places.items()}
+
     fields = [(field,) for field in found[:5]] if typed.is_plain else grouped_by_type(found, typed.first_nodes)
     nodes, src, dst, edges, tree = fields
-    by_edge_type = [
-        {name: values[at] for name, at in typed.edge_types.items()}
-        for values in (src, dst, edges, found.edge_counts.T.tolist())
-    ]
-    by_node_type = [dict(zip(typed.node_types, values)) for values in (nodes, found.node_counts.T.tolist(), tree)]  # noqa: B905
-    trees = None if found.tree is None else by_node_type[2]
-    return TypedSample(by_node_type[0], *by_edge_type[:3], by_node_type[1], by_edge_type[3], trees)
+    return TypedSample(
+        nodes=named(nodes, typed.node_types),
+        src=named(src, typed.edge_types),
+        dst=named(dst, typed.edge_types),
+        edges=named(edges, typed.edge_types),
+        nodes_per_hop=named(found.node_counts.T.tolist(), typed.node_types),
+        edges_per_hop=named(found.edge_counts.T.tolist(), typed.edge_types),
+        tree=None if found.tree is None else named(tree, typed.node_types),
+    )

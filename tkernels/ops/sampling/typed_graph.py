@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ class TypedGraph:
         edge_types: Each one's place among the rules. They are listed in the order in which they were given.
     """
 
-    def __init__(self, num_nodes: Mapping[str, int], relations: Mapping[Hashable, Relation]) -> None:
+    def __init__(self, num_nodes: Mapping[str, int], relations: Mapping[Any, Relation]) -> None:
         self.node_types = {kind: at for at, kind in enumerate(num_nodes)}
         self.first_nodes = np.array([0, *accumulate(num_nodes.values())], np.int64)
         self._names = sorted(relations, key=lambda name: self.node_types[relations[name].source])

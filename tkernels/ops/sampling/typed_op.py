@@ -44,8 +44,8 @@ def _plan(request: Request, rules: Rules, seed_counts: Table, room: int) -> Type
         of_rules = width * np.where(fanout < 0, degree, drawn)
         items.append(int(min(max(width.sum(), 1), room)))
         edges.append(int(min(max(of_rules.sum(), 1), room)))
-        widths = np.bincount(table[:, SOURCE], of_rules, len(widths))
-        widths = np.minimum(widths, room if request.disjoint else np.diff(rules.first_nodes))
+        reached = np.bincount(table[:, SOURCE], of_rules, len(widths))
+        widths = np.minimum(reached, room if request.disjoint else np.diff(rules.first_nodes))
     flags = request.replace, request.disjoint, request.latest
     return TypedPlan(int(rules.first_nodes[-1]), tuple(items), tuple(edges), *flags)
 

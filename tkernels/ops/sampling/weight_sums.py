@@ -35,4 +35,4 @@ def log_sums(weights: Tensor) -> Tensor:
 
 
 def levels_of(sums: Tensor, edges: int) -> tuple[Tensor, ...]:
-    return sums.split([edges >> bits for bits in range(BRANCH_BITS, edges.bit_length(), BRANCH_BITS)])
+    return torch.split(sums, [edges >> bits for bits in range(BRANCH_BITS, edges.bit_length(), BRANCH_BITS)])
