@@ -22,7 +22,7 @@ def breaks(released, current):
             yield f"{name} is gone"
             continue
         new_place, new_kind, new_default = places.pop(name)
-        if kind != "KEYWORD_ONLY" and (place, kind) != (new_place, new_kind):
+        if kind not in ("KEYWORD_ONLY", "VAR_KEYWORD") and (place, kind) != (new_place, new_kind):
             yield f"{name} has moved"
         # None stands for "not given", which keeps its meaning.
         if default is not None and new_default not in (default, "None"):
