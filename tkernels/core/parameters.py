@@ -65,11 +65,16 @@ class Parameters:
         own = inspect.signature(function).parameters
         takes_any = any(each.kind is _Parameter.VAR_KEYWORD for each in own.values())
 
+        count, names = leading + self.positional_count, self.keyword_only
+        takes_all = not self.is_variadic and (takes_any or own.keys() >= set(names))
+
         def is_passed(name: str, value: Any) -> bool:
             return takes_any or name in own or (needs_all and value is not self.defaults.get(name, _MISSING))
 
         @wraps(function)
         def adapted(*args: Any, **kwargs: Any) -> Any:
+            if takes_all:
+                return function(*args[:count], **dict(zip(names, args[count:], strict=False)), **kwargs)
             positional, named = self.split(args[leading:])
             passed = {name: value for name, value in named.items() if is_passed(name, value)}
             return function(*args[:leading], *positional, **passed, **kwargs)

@@ -58,7 +58,7 @@ def _grouped(index: Tensor, rows: int, sources: Tensor | None, weights: Tensor |
 def _on_cpu(grad: Tensor, index: Tensor, rows: int, sources: Tensor | None, weights: Tensor | None) -> Tensor | None:
     wide = sum_dtype(grad.dtype)
     if sources is None:  # Plain rows need no spare one, unless an index is out of range.
-        if weights is not None or not len(index) or int(index.min()) < 0 or int(index.max()) >= rows:
+        if weights is not None or not index.shape[0] or not all(0 <= int(each) < rows for each in index.aminmax()):
             return None
         return grad.new_zeros((rows, grad.shape[1]), dtype=wide).index_add_(0, index, grad.to(wide)).to(grad.dtype)
     if index.shape[0] * grad.shape[1] * grad.itemsize < _SORTED_FROM_BYTES or not rows:

@@ -56,11 +56,14 @@ def _first_maxima(rows: Tensor, bag: Tensor, bags: int) -> Tensor:
 
 
 def on_cpu(
-    table: Tensor, index: Tensor, offsets: Tensor, reduce: str, weights: Tensor | None, name: str = "offsets"
+    table: Tensor, index: Tensor, offsets: Tensor, reduce: str, weights: Tensor | None, name: str | None = "offsets"
 ) -> Tensor:
-    """By torch's `embedding_bag`, which holds no row for each index, and trusts its offsets."""
+    """By torch's `embedding_bag`, which holds no row for each index, and trusts its offsets.
+
+    With no `name` to blame, they are known to rise from 0 to the end of the index.
+    """
     count = index.shape[0]
-    used = bag_offsets.check_on_host(offsets, count, name)
+    used = slice(0, count) if name is None else bag_offsets.check_on_host(offsets, count, name)
     if used.start == used.stop or not table.shape[1] or (weights is not None and weights.dtype != table.dtype):
         return reference(table, index, offsets, reduce, weights)
     if used.stop - used.start < count:

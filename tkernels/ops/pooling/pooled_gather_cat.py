@@ -32,6 +32,17 @@ def _each_table(pool: Any, tables: Tensors, indices: Tensors, offsets: Tensors, 
     return torch.cat([pool(*bags, reduce, None, f"offsets[{at}]") for at, bags in each], dim=1)
 
 
+def _on_cpu(tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str) -> Tensor:
+    """The usual offsets are checked all at once: table by table, that would cost a twentieth of the work."""
+    bounds = torch.stack(list(offsets)).numpy()
+    are_whole = not bounds[:, 0].any() and bounds[:, -1].tolist() == [index.shape[0] for index in indices]
+    if not are_whole or (bounds[:, 1:] < bounds[:, :-1]).any():
+        return _each_table(in_torch.on_cpu, tables, indices, offsets, reduce)
+    return torch.cat(
+        [in_torch.on_cpu(*bags, reduce, None, None) for bags in zip(tables, indices, offsets, strict=True)], 1
+    )
+
+
 def _key(tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str) -> Key:
     picks = sum([index.shape[0] for index in indices]) // len(indices)
     return {**random_bags.key_of(tables, picks, offsets[0].shape[0] - 1, reduce), "pieces": bucket(len(tables))}
@@ -93,7 +104,7 @@ def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
 @op(
     meta=_meta,
     reference=lambda *args: _each_table(in_torch.reference, *args),
-    cpu=lambda *args: _each_table(in_torch.on_cpu, *args),
+    cpu=_on_cpu,
     space=bag_kernel.SPACE,
     default=bag_kernel.default_config,
     key=_key,
