@@ -30,6 +30,14 @@ def test_gather_nd_checks_each_component_and_not_their_flat_sum():
         tk.gather_nd(torch.rand(3, 4, 2**16), T([[0, 4]]))
 
 
+def test_many_offsets_are_checked_in_place():
+    offsets = torch.arange(2**14).repeat_interleave(2)[::2]
+    offsets[77] = 0
+    with pytest.raises(ValueError, match=r"offsets\[76\] is 76 and the next is 0"):
+        tk.gather_reduce(torch.ones(1, 1), torch.zeros(2**14, dtype=torch.int64), offsets)
+    assert offsets.untyped_storage().resizable()
+
+
 def test_arguments_can_still_be_resized():
     table, index, offsets = drawn(SHORT)
     tuples = T([[1], [2]])

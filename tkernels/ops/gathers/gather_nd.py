@@ -56,10 +56,13 @@ def _on_cpu(input: Tensor, index: Tensor, batch_dims: int) -> Tensor | None:
     is_large = depth and math.prod(picks) * math.prod(rest) >= _FLATTENED_FROM
     if batch_dims or not (is_large and rest and input.is_contiguous()) or has_few_torch_ops(input.dtype):
         return None
-    tuples = index.reshape(-1, depth).clone().numpy()  # A tensor that NumPy has seen can never be resized.
-    if ((tuples < np.negative(sizes)) | (tuples >= np.array(sizes))).any():
-        return None
-    slices = np.ravel_multi_index(tuple(tuples.T), sizes, mode="wrap")
+    slices = np.zeros(math.prod(picks), np.int64)
+    # `index.numpy()` would forbid the caller ever to resize it.
+    for picked, size in zip(np.from_dlpack(index.reshape(-1, depth).resolve_neg()).T.copy(), sizes, strict=True):
+        if not -size <= (least := picked.min()) <= picked.max() < size:
+            return None
+        slices *= size
+        slices += picked if least >= 0 else picked.astype(np.int64) % size
     result = input.flatten(0, depth - 1).index_select(0, torch.from_numpy(slices))
     return result if len(picks) == 1 else torch_internals.reshaped(result, (*picks, *rest))
 
