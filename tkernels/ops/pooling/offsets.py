@@ -1,5 +1,7 @@
 """Offsets on the torch route: their checks, and the bag that each place of an index lies in."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from tkernels.core.torch_internals import is_traced
 def check_on_host(offsets: Tensor, count: int, name: str = "offsets", error: type[Exception] = ValueError) -> slice:
     """Raise unless plain CPU offsets rise within `[0, count]`. Returns the places of the index that lie in a bag."""
     # `offsets.numpy()` would forbid the caller ever to resize it. A copy of a few costs less than DLPack.
-    values = offsets.clone().numpy() if offsets.numel() < 2**12 else np.from_dlpack(offsets.resolve_neg())
+    values: Any = offsets.clone().numpy() if offsets.numel() < 2**12 else np.from_dlpack(offsets.resolve_neg())
     first, last = values.item(0), values.item(-1)
     if first >= 0 and last <= count and not (values[1:] < values[:-1]).any():
         return slice(first, last)
