@@ -41,7 +41,7 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Builds docs/api.md from the docstrings. A test fails while it is out of date.
+# Builds docs/reference/api.md from the docstrings. A test fails while it is out of date.
 docs: $(VENV)/.ecosystem
 	$(BIN)/python docs/build_api.py
 

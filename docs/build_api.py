@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-PAGE = Path(__file__).with_name("api.md")
+PAGE = Path(__file__).parent / "reference" / "api.md"
 MODULES = ("", "pyg", "distributed", "language", "autotune", "triton", "testing", "paddle", "onnx", "popart", "shapes")
 HEAD = """# API reference
 

@@ -1,4 +1,4 @@
-"""Paddle's forms of the ops, on torch tensors. docs/dialects.md lists how they differ from torch's."""
+"""Paddle's forms of the ops, on torch tensors. docs/reference/dialects.md lists how they differ."""
 
 from collections.abc import Sequence
 from typing import Any

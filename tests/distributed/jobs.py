@@ -266,7 +266,7 @@ def load_into_a_model():
 def train_around_a_checkpoint(optimizer_name, folder, saved_by):
     """Two steps on `saved_by` ranks, which save, or a third on these, which load. It runs the manual's code."""
     manual = {}
-    page = (Path(__file__).parents[2] / "docs" / "distributed.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "guides" / "sharded-tables.md").read_text()
     exec(re.search(r"```python\n(import torch.distributed.checkpoint.*?)```", page, re.DOTALL)[1], manual)
     rank, size, (whole, table) = dist.get_rank(), dist.get_world_size(), embeddings(11)
     reference, optimizer = (getattr(torch.optim, optimizer_name)(each.parameters(), lr=0.1) for each in (whole, table))

@@ -295,7 +295,7 @@ def test_no_made_up_handle_outlives_the_stand_in():
 
 
 def test_the_manuals_example_runs(tmp_path, capsys):
-    page = (Path(__file__).parents[2] / "docs/executor.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/checking.md").read_text()
     (tmp_path / "example.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     runpy.run_path(str(tmp_path / "example.py"))
     assert capsys.readouterr().out.startswith(re.search(r"print\(error\)  # (.*) \(thread", page)[1])

@@ -1,7 +1,5 @@
 import dataclasses
 import pickle
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -132,10 +130,3 @@ def test_cat_asserts_at_run_time_that_an_unbacked_vector_among_matrices_is_empty
     assert shapes.cat([floats(length), floats(3, 4)], 1).shape == (3, 4)
     [runtime_assert] = [each for asserts in env.deferred_runtime_asserts.values() for each in asserts]
     assert str(runtime_assert.expr) == "Eq(u0, 0)"
-
-
-@pytest.mark.parametrize("page", ["meta.md", "dialects.md"])
-def test_the_examples_in_the_docs_hold(page):
-    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / page).read_text(), re.DOTALL)
-    assert any("assert" in block for block in blocks)
-    exec("\n".join(blocks), {})

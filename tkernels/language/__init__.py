@@ -1,4 +1,4 @@
-"""What the built-in kernels are written with, for the authors of other kernels. docs/language.md has examples."""
+"""What the built-in kernels are written with, for the authors of other kernels. CONTRIBUTING.md has an example."""
 
 from tkernels.language.addressing import (
     ceil_div,

@@ -1,4 +1,4 @@
-"""PyG's neighbour loaders on tkernels' sampler, with no compiled extension. docs/pyg.md describes them."""
+"""PyG's neighbour loaders on tkernels' sampler, with no compiled extension. See docs/guides/graphs.md."""
 
 import importlib.util
 

@@ -240,7 +240,7 @@ def check(
     processes: int = 1,
     progress: Callable[[str], None] = lambda step: None,
 ) -> Iterator[Outcome]:
-    """An outcome for each example of one op or several. docs/testing.md lists what is checked.
+    """An outcome for each example of one op or several. docs/reference/checks.md says what it tries.
 
     `configs` is the most to run of each list. The outcomes do not depend on `processes`; any of them calls `progress`.
     """
