@@ -42,7 +42,7 @@ class Lookup(NamedTuple):
 
     @property
     def bags(self) -> int:
-        return self.offsets.shape[0] - self.has_last_offset
+        return self.offsets.shape[0] - int(self.has_last_offset)
 
     def closed_offsets(self) -> Tensor:
         if self.has_last_offset:
@@ -269,7 +269,7 @@ class _Call(NamedTuple):
     def is_torchs_alone(self) -> bool:
         """Whether the call gets torch's autograd node on every route."""
         is_plain = all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors_in(self))
-        has_bags = self.offsets is None or self.offsets.shape[0] > self.include_last_offset
+        has_bags = self.offsets is None or self.offsets.shape[0] > int(self.include_last_offset)
         return not (is_plain and has_bags and self.input.numel() and self.weight.numel())
 
 
