@@ -88,6 +88,7 @@ def launch_typed(
             *(*per_item, item_totals, *layout, shift, stream, fanout, is_timed, nodes, tree, colptr, edge_time),
             *(seed_time, random_seed, edge_types, hop, int(plan.replace), int(plan.latest), block),
             num_warps=warps,
+            **({"maxnreg": 128} if has_ptx else {}),  # Left to itself, ptxas for sm_80 stops at 48 and spills.
         )
         launch(_scan_totals_kernel, 1, item_totals, sums, 4, block, room, room, SCAN_LANES, num_warps=8)
         if draw_table is not None:
