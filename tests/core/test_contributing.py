@@ -40,7 +40,9 @@ def test_the_new_op_imports_checks_benchmarks_and_passes_the_tests(tmp_path):
     for preamble in ("", "import sys; sys.modules['triton'] = None; "):
         assert python("-c", preamble + call) == f"[[1.0], [1.0]] {tmp_path / 'tkernels' / '__init__.py'}"
 
-    checked, timed = (python("-m", "tkernels", *line.split()) for line in re.findall(r"(?m)^tkernels (.*)", GUIDE))
+    checked, timed = (
+        python("-m", "tkernels", *line.split()) for line in re.findall(r"(?m)^tkernels (.* repeat_rows.*)", GUIDE)
+    )
     assert re.search(r"repeat_rows .* ok", checked)
     assert "ok in part" not in checked
     assert re.search(r"repeat_rows, 64 KiB result [\d.]+x", timed)

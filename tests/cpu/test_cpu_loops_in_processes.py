@@ -133,15 +133,17 @@ def test_a_first_use_at_exit_while_a_daemon_thread_searches():
     script = """
 import atexit, threading
 
-def search_for_ever():
-    while True:
+def search_until_stopped():
+    while not stop.is_set():
         tk.bucketize(torch.zeros(2**18), edges)
         has_searched.set()
 
 torch.set_num_threads(5)
-has_searched = threading.Event()
-threading.Thread(target=search_for_ever, daemon=True).start()
+has_searched, stop = threading.Event(), threading.Event()
+searcher = threading.Thread(target=search_until_stopped, daemon=True)
+searcher.start()
 has_searched.wait()
-atexit.register(lambda: print(factorizes()))
+# torch aborts if a daemon thread is inside one of its ops when Python ends.
+atexit.register(lambda: (print(factorizes()), stop.set(), searcher.join()))
 """
     assert run(script) == "True"
