@@ -18,6 +18,7 @@ MODULES = (
     ".testing",
     ".language",
     ".distributed",
+    ".triton",
 )
 
 

@@ -34,7 +34,10 @@ def breaks(released, current):
 
 @pytest.mark.parametrize(
     ("release", "of_pyg"),
-    [("4f782ad", False), ("f111713", False), pytest.param("f111713", True, marks=pytest.mark.ecosystem)],
+    [
+        *((release, False) for release in ("4f782ad", "f111713", "31740e3")),
+        *(pytest.param(release, True, marks=pytest.mark.ecosystem) for release in ("f111713", "31740e3")),
+    ],
 )
 def test_every_released_name_and_parameter_is_still_there(release, of_pyg):
     current = public_api([".pyg"]) if of_pyg else public_api()
@@ -62,8 +65,9 @@ def test_a_function_that_the_release_pickled_loads():
     assert pickle.loads(b"ctkernels.integration.functional\ngather_nd\n.") is tk.gather_nd
 
 
-def test_what_the_second_release_pickled_loads():
-    functions, graph, sample = pickle.loads((HERE / "f111713" / "objects.pickle").read_bytes())
+@pytest.mark.parametrize("release", ["f111713", "31740e3"])
+def test_what_a_release_pickled_loads(release):
+    functions, graph, sample = pickle.loads((HERE / release / "objects.pickle").read_bytes())
     assert [name for name, function in functions.items() if function is not getattr(tk, name)] == []
     assert isinstance(sample, tk.Sample)
     again = tk.sample_neighbors(graph, sample.nodes[:2], [-1, -1], seed_time=torch.tensor([5, 2]))
