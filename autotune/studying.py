@@ -1,12 +1,12 @@
-"""The study of one kernel, key and device, from its first trial to its table entry. Every kernel is tuned here."""
+"""The study of one kernel, key and device, from its first trial to its verdict. Every kernel is tuned here."""
 
 import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from tkernels.autotune.measuring.estimating import ESTIMATE_VERSION
 from tkernels.autotune.measuring.judges import Verdict
@@ -16,19 +16,18 @@ from tkernels.autotune.storing.earlier import nearest_earlier
 from tkernels.autotune.storing.summary import StudySummary, TrialSummary
 from tkernels.core import keys, lookup, tables
 from tkernels.core.keys import Key
-from tkernels.core.op import reload_tables
-from tkernels.core.space import ABSENT, Config, Space, Tunable, config_at, space_hash
+from tkernels.core.space import ABSENT, Config, Space, Tunable, config_at
 
 if TYPE_CHECKING:
-    from optuna.storages import BaseStorage
-
+    from tkernels.autotune.storing.storages import Storage
     from tkernels.autotune.storing.studies import Progress, SharedStudy
 
 DEFAULT_TIMEOUT = 60.0
 JOURNAL_NAME = "studies.journal"
 # Part of a measured study's name. Raise it when costs stop being comparable with those already stored.
 STUDY_VERSION = 1
-KEPT_TIMINGS = 8
+# Part of a study's name since it changed what `kernel_hash` and a library's keys mean. Older studies have none.
+STUDY_FORMAT = 2
 
 # A new worker takes seconds to start, so a key that has only ever lost them is given up.
 _MOST_LOST_WORKERS = 3
@@ -38,10 +37,10 @@ _POLL_SECONDS = 0.1
 
 
 class Fatal(Exception):
-    """A config has left this process unable to go on, as a device fault does. It is never tried again."""
+    """A config has left this process unable to go on, as a device fault does. It counts as a death."""
 
 
-def cheapest(ranked: Sequence[TrialSummary], default: Config) -> Verdict:
+def cheapest(ranked: Sequence[TrialSummary], default: Config, failed: Sequence[Config] = ()) -> Verdict:
     usual = next((trial.cost for trial in ranked if trial.config == default), None)
     return Verdict(best_config=ranked[0].config, best_cost=ranked[0].cost or 0.0, default_cost=usual)
 
@@ -55,7 +54,11 @@ class Task:
         default: The config that is tried first, and that the gain is stated over.
         measure: Takes a config and the best cost so far. It raises `Failure` to fail the config. Any other exception
             passes through `run_study`, and leaves the config untried unless it is `Fatal`.
+        decide: Takes the trials that passed, cheapest first, the default, and the configs that failed.
         in_process: Whether configs run in this process, so that one is to blame if the process dies in its trial.
+        released: A function to the `key` and the `kernel_hash` that a study of the first format has for this task.
+            What it leaves out is as it is today, and a `kernel_hash` of None matches any.
+        decides_anew: Whether to set aside a verdict that the study has stored.
     """
 
     kernel: Tunable
@@ -64,12 +67,14 @@ class Task:
     space: Space
     default: Config
     measure: Callable[[Config, float], float]
-    decide: Callable[[Sequence[TrialSummary], Config], Verdict] = cheapest
+    decide: Callable[[Sequence[TrialSummary], Config, Sequence[Config]], Verdict] = cheapest
     begin: Callable[[], None] = lambda: None
     expect: Callable[[Sequence[Config]], None] = lambda configs: None
     guesses: int = 0
     kind: Literal["measured", "estimated"] = "measured"
     in_process: bool = True
+    released: Callable[[], dict[str, Any]] = dict
+    decides_anew: bool = False
 
     def __post_init__(self) -> None:
         for name, values in self.kernel.space.choices.items():
@@ -81,7 +86,7 @@ class Task:
             raise ValueError(f"no legal config was found in {self.space}")
 
 
-def open_storage(location: str | None = None) -> AbstractContextManager["BaseStorage"]:
+def open_storage(location: str | None = None) -> AbstractContextManager["Storage"]:
     """A database by its URL or a journal by its path; by default the journal beside the tables."""
     from tkernels.autotune.storing import storages
 
@@ -90,13 +95,13 @@ def open_storage(location: str | None = None) -> AbstractContextManager["BaseSto
 
 def run_study(
     task: Task,
-    storage: "BaseStorage",
+    storage: "Storage",
     *,
     budget: int,
     seed: int = 0,
     deadline: float = math.inf,
     timeout: float = DEFAULT_TIMEOUT,
-) -> StudySummary:
+) -> tuple[StudySummary, Verdict | None]:
     """Try configs until the study has `budget` of them, counting those of earlier runs and of other processes.
 
     Configs that the space has gained since are tried beyond that, up to `budget` more. No trial starts after
@@ -106,6 +111,7 @@ def run_study(
 
     about = {
         "version": STUDY_VERSION if task.kind == "measured" else ESTIMATE_VERSION,
+        "format": STUDY_FORMAT,
         "op": task.kernel.name,
         "key": task.key,
         "device": task.device,
@@ -113,7 +119,7 @@ def run_study(
         "triton": lookup.triton_version(),
         "kernel_hash": task.kernel.kernel_hash,
     }
-    study = SharedStudy(storage, task.space, about)
+    study = SharedStudy(storage, task.space, about, partial(_continues, task, about))
     added = study.added()[:budget]
     budget = max(budget, len(study.inherited) + len(added)) if added else budget
     proposer = Proposer(task.space, budget, seed, [task.default, *added])
@@ -123,27 +129,41 @@ def run_study(
     )
     try:
         progress = study.progress()
-        verdict = study.verdict(len(progress.finished))
+        verdict = None if task.decides_anew else study.verdict(len(progress.finished))
         if verdict is None or len(progress.finished) < budget:
             task.begin()
             proposer.learn_from(nearest_earlier(study, about))
             progress = _search(task, study, proposer, budget, deadline, timeout)
             if not progress.finished:
-                return summary(trials=[])
-            verdict = study.verdict(len(progress.finished)) or _decide(task, study, progress)
+                return summary(trials=[]), None
+            verdict = None if task.decides_anew else study.verdict(len(progress.finished))
+            verdict = verdict or _decide(task, study, progress)
     except Failure as failure:
-        return summary(trials=[*study.progress().finished.values()], failure=str(failure))
-    found = dict(vars(verdict))
-    rejected = found.pop("rejected")
+        return summary(trials=[*study.progress().finished.values()], failure=str(failure)), None
+    rejected = verdict.rejected
     trials = [next((r for r in rejected if r.config == trial.config), trial) for trial in progress.finished.values()]
-    return summary(trials=trials, **found)
+    found = summary(
+        trials=trials,
+        best_config=verdict.best_config,
+        winner=verdict.winner,
+        default_cost=verdict.default_cost,
+        best_cost=verdict.best_cost,
+        torch_cost=verdict.torch_cost,
+    )
+    return found, verdict
+
+
+def _continues(task: Task, about: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether `other` is about the study that an earlier release made for this task."""
+    if "format" in other:
+        return False
+    released = about | task.released() | {"format": None}
+    return all(value is None or other[name] == value for name, value in released.items())
 
 
 def _search(
     task: Task, study: "SharedStudy", proposer: Proposer, budget: int, deadline: float, timeout: float
 ) -> "Progress":
-    from tkernels.autotune.storing.studies import KILLED
-
     lost_workers = 0
     while len((progress := study.progress()).finished) < budget and time.monotonic() < deadline:
         if lost_workers >= _MOST_LOST_WORKERS and not progress.ranked:
@@ -163,9 +183,9 @@ def _search(
             study.finish(round(cost, 3))
         except Failure as failure:
             lost_workers += isinstance(failure, WorkerLost)
-            study.finish(None, str(failure))
+            study.finish(None, str(failure), has_died=isinstance(failure, WorkerLost))
         except Fatal as error:
-            study.finish(None, f"{KILLED}: {error}")
+            study.finish(None, str(error), has_died=True)
             raise
         finally:
             study.give_up()
@@ -177,43 +197,7 @@ def _decide(task: Task, study: "SharedStudy", progress: "Progress") -> Verdict:
     if not progress.ranked:
         first = next(iter(progress.finished.values()))
         raise Failure(f"all {len(progress.finished)} configs failed; {keys.describe(first.config)}: {first.failure}")
-    verdict = task.decide(progress.ranked, task.default)
+    failed = [trial.config for trial in progress.finished.values() if trial.cost is None]
+    verdict = task.decide(progress.ranked, task.default, failed)
     study.store_verdict(verdict, len(progress.finished))
     return verdict
-
-
-def store(kernel: Tunable, summary: StudySummary, was_pruned: Callable[[Config], bool] = lambda config: False) -> None:
-    """Write what a study found, if it found anything, to the user's table, and serve it from now on.
-
-    The key's earlier entry keeps those of its configs that this study `was_pruned` of, for the calls that can use them.
-    """
-    if summary.best_config is None:
-        return
-    is_measured = summary.kind == "measured"
-    timings = [tables.Timing(trial.config, trial.cost) for trial in summary.trials if trial.cost is not None]
-    entry = tables.Entry(
-        op=kernel.name,
-        key=summary.key,
-        device=summary.device,
-        kind=summary.kind,
-        config=summary.best_config,
-        winner=summary.winner,
-        triton=lookup.triton_version(),
-        kernel_hash=kernel.kernel_hash,
-        tuned_us=summary.best_cost if is_measured else None,
-        default_us=summary.default_cost if is_measured else None,
-        torch_us=summary.torch_cost if is_measured else None,
-        trials=len(summary.trials),
-        space_hash=space_hash(kernel.space),
-        timings=sorted(timings, key=lambda timing: timing.us)[:KEPT_TIMINGS] if is_measured else [],
-    )
-    for earlier, _ in lookup.fresh_entries(kernel, summary.device):
-        if earlier.key == entry.key and (kept := [each for each in earlier.timings if was_pruned(each.config)]):
-            entry = replace(
-                earlier if was_pruned(earlier.config) else entry,
-                trials=max(earlier.trials or 0, len(summary.trials)),
-                space_hash=entry.space_hash,
-                timings=sorted([*entry.timings, *kept], key=lambda timing: timing.us),
-            )
-    tables.merge_into(tables.table_path(tables.user_folder(), summary.device), [entry])
-    reload_tables()

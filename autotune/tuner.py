@@ -14,8 +14,9 @@ from tkernels.autotune.measuring.portable import OpSource, stop_if_in_worker
 from tkernels.autotune.measuring.timing import Measurer
 from tkernels.autotune.reachable_keys import reachable
 from tkernels.autotune.searching.search import check_budget
+from tkernels.autotune.storing.entries import entry_of, store
 from tkernels.autotune.storing.summary import StudySummary
-from tkernels.autotune.studying import DEFAULT_TIMEOUT, JOURNAL_NAME, Task, open_storage, run_study, store
+from tkernels.autotune.studying import DEFAULT_TIMEOUT, JOURNAL_NAME, Task, open_storage, run_study
 from tkernels.core import tables
 from tkernels.core.devices import placement, real_gpu
 from tkernels.core.keys import Key
@@ -81,10 +82,13 @@ def tune(
                             device=judge.device, kind=judge.kind, failure=f"{type(error).__name__}: {error}"
                         )
                         continue
-                    summary = run_study(task, opened, budget=budget, seed=seed, deadline=deadline, timeout=timeout)
+                    summary, verdict = run_study(
+                        task, opened, budget=budget, seed=seed, deadline=deadline, timeout=timeout
+                    )
                     if not summary.trials and summary.failure is None:  # Time ran out.
                         return
-                    store(op, summary)
+                    if verdict is not None:
+                        store(entry_of(op, summary, verdict))
                     yield summary
 
     return studies()
@@ -109,9 +113,10 @@ def _task(judge: Judge, op: Op, key: Key, modules: Sequence[str]) -> Task:
         default=op.default_for(key),
         space=judge.space_for(op, key),
         measure=judge.cost,
-        decide=judge.decide,
+        decide=lambda ranked, default, failed: judge.decide(ranked, default),
         begin=lambda: judge.begin(OpSource.of(op, modules), key),
         expect=judge.expect,
         guesses=judge.guesses,
         in_process=False,
+        released=lambda: {"kernel_hash": None if op.is_built_in else op.released_hash},
     )

@@ -7,9 +7,10 @@ import torch
 
 from tkernels.core.op import Op
 from tkernels.core.optional_triton import HAS_TRITON
-from tkernels.perf import host_time, runner, sweeps
+from tkernels.perf import host_time, runner, sweeps, tuning_cost
 from tkernels.perf.bounds import describe_bound
 from tkernels.perf.cases import Case, Workload
+from tkernels.perf.collect.needs import obstacle_to_tuning
 from tkernels.perf.results import AUTO, DEFAULT, TORCH, TUNED, Results, Row
 from tkernels.perf.units import counted
 from tkernels.perf.workloads import WORKLOADS
@@ -100,8 +101,10 @@ def host_rows(ops: Sequence[Op], settings: Settings) -> Iterator[Row]:
     for op in ops:
         if op.name in host_time.OPS and HAS_TRITON and not settings.quick:
             yield from host_time.host_rows(op.name, rounds=41)
-    if {*host_time.OPS} <= {op.name for op in ops} and HAS_TRITON and not settings.quick:
-        yield host_time.served_row(rounds=41)
+    has_every_op = {*host_time.OPS} <= {op.name for op in ops}
+    if has_every_op and HAS_TRITON and not settings.quick and obstacle_to_tuning() is None:
+        yield from host_time.served_rows(rounds=41)
+        yield tuning_cost.one_more_key_row(rounds=9)
 
 
 def start_results(settings: Settings) -> Results:

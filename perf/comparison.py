@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from tkernels.perf.noise import Clock, Speedup, Time, clocks_of, net_of, time_of
+from tkernels.core.noise import Clock, Speedup, Time
+from tkernels.perf.clocks import clocks_of, net_of, time_of
 from tkernels.perf.results import AUTO, DEFAULT, TORCH, TUNED, Results, Row
 
 Verdict = Literal[

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tkernels.perf.clocks import time_of
 from tkernels.perf.comparison import Change, Figure, compare_runs
-from tkernels.perf.noise import time_of
 from tkernels.perf.results import Results, Row
 from tkernels.perf.runs import Run, by_device, current, numbered
 from tkernels.perf.trends import Slowdown, histories_of, slowdowns_in, trends_of

@@ -6,25 +6,24 @@ With no GPU it runs on the stand-in driver, through Triton's real C launcher.
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 
 import tkernels as tk
-from tkernels.autotune import studying
-from tkernels.autotune.storing.summary import StudySummary
-from tkernels.core.devices import device_of
 from tkernels.core.op import MAX_PLANS
 from tkernels.core.optional_triton import tl
 from tkernels.core.timers import Samples, time_on_cpu
 from tkernels.language.definitions import Value, device_function
 from tkernels.perf.against_autotune import empty_tables
 from tkernels.perf.results import AUTO, Row, Timing
+from tkernels.testing import execute
 from tkernels.testing.standin import standin
-from tkernels.triton.calls import Call
+from tkernels.triton.summary import CHECKS, Source
 
 OPS = ("index_select", "bucketize")
 _CALLS_PER_ROUND = 100
@@ -80,7 +79,7 @@ def host_rows(op: str, rounds: int) -> Iterator[Row]:
         )
 
 
-def served_row(rounds: int) -> Row:
+def _served_row(name: str, rounds: int, *, tuned_count: int, wrapped: bool = False) -> Row:
     """A config from a table, through `tkernels.triton`, against one from the cache of Triton's own autotuner."""
     import triton
 
@@ -88,27 +87,50 @@ def served_row(rounds: int) -> Row:
 
     on_gpu = torch.cuda.is_available()
     table = torch.rand(1000, device="cuda" if on_gpu else "cpu")
-    args = (torch.empty_like(table), table, torch.zeros_like(table, dtype=torch.int64), 1000)
+    tensors = (torch.empty_like(table), table, torch.arange(1000, device=table.device))
     configs = [triton.Config({"BLOCK": block}) for block in (1024, 2048)]
     kernel = triton.autotune(configs, ["count"], do_bench=lambda launch, quantiles: 1.0)(_bare_kernel)
-    calls = _repeated(lambda: kernel[(1,)](*args))
+    calls = _repeated(lambda: kernel[(1,)](*tensors, 1000))
 
     def bare() -> None:
         with autotuner_run(TABLES, None), autotuner_run(STAND_IN, None):
             calls()
 
-    with nullcontext() if on_gpu else standin(real_launcher=True, records=False), empty_tables():
-        call, gpu = Call(kernel, args, {}), device_of(table)
-        assert gpu is not None
-        made_up = partial(StudySummary, op=call.kernel.name, key=call.key, device=gpu.model, kind="measured", trials=[])
-        studying.store(call.kernel, made_up(default_config=call.legal[0], best_config=call.legal[0]))
-        with tk.triton.enabled("error"):
-            samples = time_on_cpu({AUTO: calls, "bare": bare}, rounds)
+    with empty_tables(), _under_a_lock() if wrapped else nullcontext():
+        with nullcontext() if on_gpu else execute(), tk.triton.enabled("tune"):
+            kernel[(1,)](*tensors, tuned_count)
+        with tk.triton.enabled("error") as summary:
+            with nullcontext() if on_gpu else execute():
+                kernel[(1,)](*tensors, 1000)
+            with nullcontext() if on_gpu else standin(real_launcher=True, records=False):
+                samples = time_on_cpu({AUTO: calls, "bare": bare}, rounds)
+    (served,) = summary.kernels.values()
+    if served.calls[Source.TRITON] or served.calls[CHECKS] != (tuned_count != 1000):
+        raise RuntimeError(f"the calls did not get a {name}: {summary}")
     return Row(
-        name="triton.autotune, host time, stored config",
+        name=f"triton.autotune, host time, {name}",
         op="triton.autotune",
         group="host",
         shapes="on the GPU" if on_gpu else "on the stand-in driver",
         route="triton",
         timings={name: _per_call(taken) for name, taken in samples.items()},
     )
+
+
+def _under_a_lock() -> AbstractContextManager[object]:
+    """Wraps `Autotuner.run` as flash-linear-attention does."""
+    import triton
+
+    run, lock = triton.runtime.Autotuner.run, threading.RLock()
+
+    def locked(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        with lock:
+            return run(tuner, *args, **kwargs)
+
+    return mock.patch.object(triton.runtime.Autotuner, "run", locked)
+
+
+def served_rows(rounds: int) -> Iterator[Row]:
+    yield _served_row("stored config", rounds, tuned_count=1000)
+    yield _served_row("checked config", rounds, tuned_count=999)
+    yield _served_row("stored config under a library's wrapper", rounds, tuned_count=1000, wrapped=True)

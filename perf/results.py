@@ -4,7 +4,6 @@ import os
 import platform
 import statistics
 import subprocess
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,6 +14,7 @@ import torch
 from tkernels.autotune.storing.summary import StudySummary
 from tkernels.core.files import write_document
 from tkernels.core.lookup import triton_version
+from tkernels.core.noise import interquartile_range
 from tkernels.core.optional_triton import HAS_TRITON
 from tkernels.core.space import Config
 from tkernels.core.timers import Samples
@@ -26,13 +26,6 @@ FORMAT_VERSION = 3
 
 # The names in `Row.timings`. Any other name is a peer: "torch.compile", "paddle", "pandas".
 AUTO, DEFAULT, TUNED, TORCH = "auto", "default", "tuned", "torch"
-
-
-def _interquartile_range(samples: Sequence[float]) -> float:
-    if len(samples) < 2:
-        return 0.0
-    lower, _, upper = statistics.quantiles(samples, method="inclusive")
-    return upper - lower
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,9 +47,9 @@ class Timing:
     def of(cls, samples: Samples) -> "Timing":
         return cls(
             device_us=round(samples.device_median, 3),
-            device_spread_us=round(_interquartile_range(samples.device_us), 3),
+            device_spread_us=round(interquartile_range(samples.device_us), 3),
             wall_us=round(samples.wall_median, 3),
-            wall_spread_us=round(_interquartile_range(samples.wall_us), 3),
+            wall_spread_us=round(interquartile_range(samples.wall_us), 3),
             rounds=len(samples.device_us),
             head_started_us=round(statistics.median(samples.head_started_us), 3) if samples.head_started_us else None,
         )

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import median_low
 
+from tkernels.core.noise import Clock, Time
+from tkernels.perf.clocks import clocks_of
 from tkernels.perf.comparison import OUR_VARIANTS, Figure, figure_of, work_of
-from tkernels.perf.noise import Clock, Time, clocks_of
 from tkernels.perf.results import AUTO, TORCH, Row
 from tkernels.perf.runs import Run
 

@@ -1,13 +1,14 @@
 """Ranking configs with no GPU: all cores compile, and one worker, which holds the inputs, counts each config's work."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 
-from tkernels.autotune.measuring import compilers
+from tkernels.autotune.measuring import compilers, trials
+from tkernels.autotune.measuring.bucket_ends import BucketEnds, Sizes
 from tkernels.autotune.measuring.counting import work_of
 from tkernels.autotune.measuring.judges import Verdict
 from tkernels.autotune.measuring.on_paper import CHIPS, estimated_cycles
@@ -18,6 +19,9 @@ from tkernels.core import keys
 from tkernels.core.keys import Key
 from tkernels.core.op import Op
 from tkernels.core.space import Config, Space
+from tkernels.core.tables import Facts
+from tkernels.testing import execute
+from tkernels.testing.running import executed_target
 
 # Part of an estimated study's name. Raise it when costs stop being comparable with those already stored.
 ESTIMATE_VERSION = 3
@@ -56,6 +60,15 @@ def _estimate(target: str, config: Config) -> Estimate:
     op, _, args = _prepared[0]
     call = work_of(op, args, config, target), op.bytes_moved(*args), CHIPS[target]
     return Estimate(estimated_cycles(*call, lenient=False), estimated_cycles(*call, lenient=True))
+
+
+def _compare(target: str, seed: int, config: Config, sizes: Sizes) -> tuple[Facts, Facts]:
+    op, key, _ = _prepared[0]
+    with execute(executed_target(target), races=False) as execution:
+        try:
+            return trials.compare_at(op, key, config, sizes, execution, torch.device("cpu"), seed)
+        finally:
+            execution.launches.clear()  # The op's cache of plans keeps the execution alive, and with it their tensors.
 
 
 def _compile(source: OpSource, outlined: Sequence[Any], target: str, config: Config) -> str | None:
@@ -121,13 +134,37 @@ class Estimator:
             return False
         return True
 
+    def _preferred(self, ranked: Sequence[TrialSummary], default: Config) -> Iterator[TrialSummary]:
+        """The configs that are clearly cheaper than the default, and then the default."""
+        usual = next((trial for trial in ranked if trial.config == default), None)
+        if usual is None:
+            yield from ranked
+            return
+        cheaper = (trial for trial in ranked if (trial.cost or 0.0) <= (usual.cost or 0.0) * (1 - MARGIN))
+        yield from (each for each in cheaper if self._estimate(each.config).beats(self._estimate(default)))
+        yield usual
+
+    def _compare(self, config: Config, sizes: Sizes) -> tuple[Facts, Facts]:
+        self._prepare()
+        return self._worker.call(self._timeout, _compare, self.device, self._seed, config, sizes)
+
     def decide(self, ranked: Sequence[TrialSummary], default: Config) -> Verdict:
-        best = usual = next((trial for trial in ranked if trial.config == default), None)
-        if usual is not None:
-            cheaper = (trial for trial in ranked if (trial.cost or 0.0) <= (usual.cost or 0.0) * (1 - MARGIN))
-            best = next((each for each in cheaper if self._estimate(each.config).beats(self._estimate(default))), usual)
-        best = best or ranked[0]
-        return Verdict(best_config=best.config, best_cost=best.cost or 0.0, default_cost=usual.cost if usual else None)
+        ends = BucketEnds(self._key, default, self._compare)
+        rejected = []
+        for trial in self._preferred(ranked, default):
+            try:
+                trusted = [] if self._source.op.is_built_in else [ends.trusted_facts(trial.config)]
+            except Failure as error:
+                rejected.append(TrialSummary(config=trial.config, failure=str(error)))
+                continue
+            return Verdict(
+                best_config=trial.config,
+                best_cost=trial.cost or 0.0,
+                default_cost=next((each.cost for each in ranked if each.config == default), None),
+                rejected=rejected,
+                trusted=trusted,
+            )
+        raise Failure(f"no config gave the reference's result: {rejected[-1].failure}")
 
     def close(self) -> None:
         self._worker.close()

@@ -9,6 +9,7 @@ from tkernels.autotune.storing.summary import TrialSummary
 from tkernels.core.keys import Key
 from tkernels.core.op import Op
 from tkernels.core.space import Config, Space
+from tkernels.core.tables import Facts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,10 @@ class Verdict:
     torch_cost: float | None = None
     # Configs that passed their trial and were found wrong since, each with its `failure`.
     rejected: list[TrialSummary] = field(default_factory=list)
+    # What is known of where the best config is right. These go into its `Entry`, which describes them.
+    trusted: list[Facts] = field(default_factory=list)
+    is_comparable: bool | None = None
+    witnesses: list[Config] = field(default_factory=list)
 
 
 class Judge(Protocol):

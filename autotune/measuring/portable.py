@@ -34,7 +34,7 @@ class OpSource:
     """Where a worker finds an op."""
 
     name: str
-    kernel_hash: str
+    code_hash: str
     module: str
     file: str
     modules: tuple[str, ...]
@@ -44,7 +44,7 @@ class OpSource:
     def of(cls, op: Op, modules: Sequence[str]) -> "OpSource":
         launcher = inspect.unwrap(op.launcher)
         file = launcher.__code__.co_filename
-        return cls(op.name, op.kernel_hash, launcher.__module__, file, tuple(modules), tuple(sys.argv))
+        return cls(op.name, op.identity.code, launcher.__module__, file, tuple(modules), tuple(sys.argv))
 
     def load(self) -> None:
         for module in self.modules:
@@ -56,7 +56,7 @@ class OpSource:
                 self._run_script()
         if self.name not in registry:
             raise Failure(f"a worker cannot import {self.name}; declare it at the top level of a .py file")
-        if self.op.kernel_hash != self.kernel_hash:
+        if self.op.identity.code != self.code_hash:
             raise Failure(f"the source of {self.name} has changed since this program started")
 
     @property

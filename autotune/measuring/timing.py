@@ -1,7 +1,5 @@
 """Timing configs on a GPU: one worker measures while the other cores compile what it will need next."""
 
-import math
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeVar
@@ -9,50 +7,39 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from tkernels.autotune.measuring import compilers, trials
+from tkernels.autotune.measuring.bucket_ends import BucketEnds, Sizes
 from tkernels.autotune.measuring.judges import Verdict
 from tkernels.autotune.measuring.portable import OpSource
+from tkernels.autotune.measuring.racing import FINALISTS, is_faster, winner_of
 from tkernels.autotune.measuring.workers import SETUP_SECONDS, Failure, Worker
 from tkernels.autotune.storing.summary import TrialSummary
 from tkernels.core import keys
 from tkernels.core.devices import Device
 from tkernels.core.keys import Key
+from tkernels.core.noise import Time
 from tkernels.core.op import Op
 from tkernels.core.space import Config, Space
+from tkernels.core.tables import Facts
 from tkernels.core.timers import Samples
 from tkernels.testing import TARGETS
 
 Result = TypeVar("Result")
 
-FINALISTS = 3
-# A smaller share of a time is no difference, however steady the samples.
-LEAST_GAIN = 0.02
 # The search and the measuring worker each keep a core to themselves.
 _RESERVED_CORES = 2
 
 
-def is_faster(first: Sequence[float], second: Sequence[float]) -> bool:
-    """Whether the first median is the lower by more than noise: two standard errors, and `LEAST_GAIN`."""
-
-    def standard_error(times: Sequence[float]) -> float:
-        lower, _, upper = statistics.quantiles(times)
-        return 0.93 * (upper - lower) / math.sqrt(len(times))  # Of a median, if the bulk of the samples is normal.
-
-    noise = 2 * math.hypot(standard_error(first), standard_error(second))
-    return statistics.median(second) - statistics.median(first) > max(noise, LEAST_GAIN * statistics.median(second))
-
-
 def verdict_of(samples: dict[str, Samples], finalists: dict[str, Config], default: Config) -> Verdict:
-    best = min(finalists, key=lambda name: samples[name].device_median)
-    usual = next((name for name, config in finalists.items() if config == default), None)
-    if usual is not None and not is_faster(samples[best].device_us, samples[usual].device_us):
-        best = usual
-    ours, theirs = samples[best], samples[trials.TORCH]
-    torch_wins = is_faster(theirs.device_us, ours.device_us) or is_faster(theirs.wall_us, ours.wall_us)
+    names, configs = list(finalists), list(finalists.values())
+    best = winner_of(configs, [Time.of(samples[name].device_us) for name in names], default)
+    ours, theirs = samples[names[best]], samples[trials.TORCH]
+    torch_wins_on_device = is_faster(Time.of(theirs.device_us), Time.of(ours.device_us))
+    torch_wins_overall = is_faster(Time.of(theirs.wall_us), Time.of(ours.wall_us), "wall")
     return Verdict(
-        best_config=finalists[best],
+        best_config=configs[best],
         best_cost=round(ours.device_median, 3),
-        winner="torch" if torch_wins else "triton",
-        default_cost=None if usual is None else round(samples[usual].device_median, 3),
+        winner="torch" if torch_wins_on_device or torch_wins_overall else "triton",
+        default_cost=round(samples[names[configs.index(default)]].device_median, 3) if default in configs else None,
         torch_cost=round(theirs.device_median, 3),
     )
 
@@ -102,22 +89,30 @@ class Measurer:
             self._compilers.wait_if_begun(config)
         return self._call(self._timeout, trials.measure, config, best)
 
+    def _compare(self, config: Config, sizes: Sizes) -> tuple[Facts, Facts]:
+        return self._call(self._timeout, trials.compare_on_gpu, config, sizes, self._where, self._seed)
+
     def decide(self, ranked: Sequence[TrialSummary], default: Config) -> Verdict:
         self.expect(())
+        ends = BucketEnds(self._key, default, self._compare)
         finalists: dict[str, Config] = {}
+        trusted: dict[str, list[Facts]] = {}
         rejected = []
         for trial in ranked:
             if len(finalists) < FINALISTS or trial.config == default:
+                name = keys.describe(trial.config)
                 try:
                     # Again, as the trial may be another run's, and a kernel with a race can be right by luck.
                     self._call(self._timeout, trials.check, trial.config)
-                    finalists[keys.describe(trial.config)] = trial.config
+                    trusted[name] = [] if self._source.op.is_built_in else [ends.trusted_facts(trial.config)]
+                    finalists[name] = trial.config
                 except Failure as error:
                     rejected.append(TrialSummary(config=trial.config, failure=str(error)))
         if not finalists:
             raise Failure(f"no config passed its second check: {rejected[-1].failure}")
         samples = self._call(self._timeout * (len(finalists) + 1), trials.race, finalists)
-        return replace(verdict_of(samples, finalists, default), rejected=rejected)
+        verdict = verdict_of(samples, finalists, default)
+        return replace(verdict, rejected=rejected, trusted=trusted[keys.describe(verdict.best_config)])
 
     def close(self) -> None:
         self._worker.close()

@@ -9,13 +9,16 @@ from typing import Any
 
 import torch
 
+from tkernels.autotune.measuring.bucket_ends import Sizes
 from tkernels.autotune.measuring.portable import OpSource, outline
 from tkernels.autotune.measuring.workers import Failure
+from tkernels.core.borrowing import flags_of, sizes_of
 from tkernels.core.context import context_with
 from tkernels.core.devices import Device, device_of
 from tkernels.core.keys import Key
 from tkernels.core.op import Op
 from tkernels.core.space import Config
+from tkernels.core.tables import Facts
 from tkernels.core.timers import Samples, Timer
 from tkernels.testing.comparing import copy_of
 from tkernels.testing.oracle import Oracle
@@ -58,13 +61,17 @@ def prepare(source: OpSource, key: Key, where: torch.device, seed: int) -> tuple
     return outline(_prepared[0].args)
 
 
-def _check(config: Config, scratch: Sequence[Any]) -> None:
-    subject = _prepared[0]
+def _run_checked(op: Op, config: Config, scratch: Sequence[Any], oracle: Oracle, device: Device) -> None:
     try:
-        subject.oracle.assert_right(run_poisoned(subject.op, config, scratch, subject.device), scratch)
+        oracle.assert_right(run_poisoned(op, config, scratch, device), scratch)
     except AssertionError as error:
         _prepared.clear()  # A wrong kernel may have written anywhere.
         raise Failure(f"a wrong result: {error}") from None
+
+
+def _check(config: Config, scratch: Sequence[Any]) -> None:
+    subject = _prepared[0]
+    _run_checked(subject.op, config, scratch, subject.oracle, subject.device)
 
 
 def measure(config: Config, best_us: float) -> float:
@@ -83,6 +90,23 @@ def median_us(timer: Timer, call: Callable[[], object], best_us: float) -> float
 
 def check(config: Config) -> None:
     _check(config, copy_of(_prepared[0].args))
+
+
+def compare_at(
+    op: Op, key: Key, config: Config, sizes: Sizes, device: Device, where: torch.device, seed: int
+) -> tuple[Facts, Facts]:
+    """A `bucket_ends.Compare`."""
+    args = op.inputs(key, where, seed, sizes)
+    op.meta(*args)
+    if sizes and op.key(*args) != key:
+        raise Failure("its inputs have another key")
+    _run_checked(op, config, copy_of(args), Oracle(op, args), device)
+    return flags_of(op, args), sizes_of(op, args)
+
+
+def compare_on_gpu(config: Config, sizes: Sizes, where: torch.device, seed: int) -> tuple[Facts, Facts]:
+    subject = _prepared[0]
+    return compare_at(subject.op, subject.key, config, sizes, subject.device, where, seed)
 
 
 def _as_a_caller_would(op: Op, config: Config, args: Sequence[Any]) -> Callable[[], object]:

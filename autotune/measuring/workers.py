@@ -4,6 +4,7 @@ A worker is a new interpreter: CUDA does not survive a fork, and `multiprocessin
 """
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -29,6 +30,12 @@ SETUP_SECONDS = 600
 
 _BOOT = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as w; w.answer_calls(int(sys.argv[1]))"
 _LONGEST_MESSAGE = 300
+# A lack of disk or memory. The assembler and the C compiler have their own words for it, so all their failures count.
+_SHORTAGE = re.compile(
+    r"OSError|MemoryError|Errno|no space left|disk quota|file too large|file size limit|out of memory|"
+    r"can(no|')t allocate|bad_alloc|output stream|PTXASError|CalledProcessError|cuobjdump",
+    re.IGNORECASE,
+)
 
 
 class Failure(RuntimeError):
@@ -37,6 +44,11 @@ class Failure(RuntimeError):
 
 class WorkerLost(Failure):
     """The call cost the worker its life. The next call starts another."""
+
+
+def may_not_recur(failure: str) -> bool:
+    """Whether a failure may have been the machine's, and so says nothing about the config."""
+    return _SHORTAGE.search(failure) is not None
 
 
 def one_line(error: BaseException) -> str:

@@ -41,7 +41,7 @@ def _trials(entry: Entry) -> list[TrialSummary]:
 def nearest_earlier(study: "SharedStudy", about: Mapping[str, Any]) -> Iterator[Earlier]:
     """An entry stands in for a study that this storage lacks."""
     sources: list[tuple[Mapping[str, Any], Entry | int]] = [(other, at) for at, other in study.relatives.items()]
-    sources += [(vars(entry), entry) for entry, _ in lookup.all_entries() if entry.op == about["op"]]
+    sources += [(vars(entry), entry) for entry, _ in lookup.entries_of(about["op"])]
     ranked = [(_distance(about, other), other, source) for other, source in sources if _may_guide(other, about)]
     used, count = [about] if study.progress().finished else [], 0
     for distance, other, source in sorted(ranked, key=lambda each: each[0]):

@@ -5,11 +5,11 @@ import os
 import random
 import re
 import time
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, BinaryIO, cast
 
 from filelock import FileLock
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
@@ -17,6 +17,7 @@ from optuna.storages.journal import JournalFileBackend
 from sqlalchemy import make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 
+from tkernels.autotune.storing.catalogue import Catalogue
 from tkernels.core.files import FileError
 
 _RECORD_START = b'{"op_code":'
@@ -51,45 +52,81 @@ class _MendingLock:
 
     def _trim(self) -> None:
         with self._journal.open("r+b") as file:
-            size = end = file.seek(0, os.SEEK_END)
-            while end:
-                start = file.seek(max(end - _CHUNK_BYTES, 0))
-                whole_lines = file.read(end - start).rfind(b"\n") + 1
-                end = start + whole_lines
-                if whole_lines:
-                    break
-            if end < size:
+            size = file.seek(0, os.SEEK_END)
+            if (end := _end_of_last_line(file, size)) < size:
                 file.truncate(end)
+
+
+def _end_of_last_line(file: BinaryIO, end: int) -> int:
+    """The place after the last line break before `end`."""
+    while end:
+        chunk = _ending(file, end)
+        whole_lines = chunk.rfind(b"\n") + 1
+        end += whole_lines - len(chunk)
+        if whole_lines:
+            break
+    return end
+
+
+def _ending(file: BinaryIO, end: int) -> bytes:
+    start = file.seek(max(end - _CHUNK_BYTES, 0))
+    return file.read(end - start)
 
 
 def _drop_garbled_last_line(path: Path) -> None:
     """Optuna overlooks one until a line follows it, and from then on the whole journal is unreadable."""
     with path.open("r+b") as file:
-        for last in deque(file, maxlen=1):
-            try:
-                json.loads(last)
-            except ValueError:
-                file.truncate(file.tell() - len(last))
+        size = file.seek(0, os.SEEK_END)
+        start = file.seek(_end_of_last_line(file, max(size - 1, 0)))
+        try:
+            json.loads(file.read())
+        except ValueError:
+            file.truncate(start)
 
 
-def _open_journal(path: Path) -> BaseStorage:
+@dataclass
+class Storage:
+    """An Optuna storage, with what this process has learnt of it. Tuning inside a program opens one for every key."""
+
+    optuna: BaseStorage
+    catalogue: Catalogue = field(default_factory=Catalogue)
+    # For a journal: its size and its last bytes when it was closed. They tell whether it has only grown since.
+    ending: tuple[int, bytes] = (0, b"")
+
+
+# The storage that was closed last, by its process and location. A forked child needs a worker's name of its own.
+_closed: dict[tuple[int, str], Storage] = {}
+
+
+def _open_journal(path: Path, earlier: Storage | None) -> Storage:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
         file.seek(0)
         if not _RECORD_START.startswith(file.read(len(_RECORD_START))):
             raise FileError(f"{path}: not an Optuna journal; for a database, give its URL")
+        if earlier is not None and _ending(file, earlier.ending[0]) != earlier.ending[1]:
+            earlier = None
     lock = _MendingLock(path)
     lock.acquire()
     try:
         _drop_garbled_last_line(path)
-        return JournalStorage(JournalFileBackend(str(path), cast(Any, lock)))
+        return earlier or Storage(JournalStorage(JournalFileBackend(str(path), cast(Any, lock))))
     except (ValueError, KeyError, TypeError) as error:
         raise FileError(f"{path}: the journal is damaged ({error}); move it away to start afresh") from error
     finally:
         lock.release()
 
 
-def _open_database(url: str) -> BaseStorage:
+@contextmanager
+def _journal(path: Path, earlier: Storage | None) -> Iterator[Storage]:
+    storage = _open_journal(path, earlier)
+    yield storage
+    with path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        storage.ending = size, _ending(file, size)
+
+
+def _open_database(url: str) -> RDBStorage:
     url = url.replace("postgresql://", "postgresql+psycopg://", 1)  # The driver that the `postgres` extra installs.
     for _ in range(_CONNECTION_ATTEMPTS - 1):
         try:
@@ -100,13 +137,7 @@ def _open_database(url: str) -> BaseStorage:
 
 
 @contextmanager
-def opened(location: str) -> Iterator[BaseStorage]:
-    """The storage at a database URL or a journal's path. Messages leave the URL out, as it may hold a password."""
-    if "://" not in location:
-        if _LIKE_A_CONNECTION.search(location):
-            raise ValueError(f"the storage is neither a URL nor a journal's path; {_URL_FORM}")
-        yield _open_journal(Path(location).expanduser())
-        return
+def _database(location: str, earlier: Storage | None) -> Iterator[Storage]:
     try:
         url = make_url(location)
     except (ArgumentError, ValueError):
@@ -115,12 +146,31 @@ def opened(location: str) -> Iterator[BaseStorage]:
         raise ValueError(f"the storage's URL cannot be read; {_URL_FORM}")
     try:
         try:
-            storage = _open_database(location)
+            database = _open_database(location)
         except ImportError as error:
             missing = error.__cause__ or error
             raise RuntimeError(
                 f"the storage needs a driver ({missing}); PostgreSQL's is in tkernels[postgres]"
             ) from error
-        yield storage
+        try:
+            yield Storage(database, earlier.catalogue) if earlier else Storage(database)
+        finally:
+            database.remove_session()
+            database.engine.dispose()
     except SQLAlchemyError as error:
         raise RuntimeError(f"the storage cannot be used: {getattr(error, 'orig', error)}") from error
+
+
+@contextmanager
+def opened(location: str) -> Iterator[Storage]:
+    """The storage at a database URL or a journal's path. Messages leave the URL out, as it may hold a password."""
+    is_url = "://" in location
+    if not is_url and _LIKE_A_CONNECTION.search(location):
+        raise ValueError(f"the storage is neither a URL nor a journal's path; {_URL_FORM}")
+    location = location if is_url else str(Path(location).expanduser().absolute())
+    earlier = _closed.pop((os.getpid(), location), None)
+    with _database(location, earlier) if is_url else _journal(Path(location), earlier) as storage:
+        yield storage
+    # Not after an exception, which may have stopped Optuna half way through a record.
+    _closed.clear()
+    _closed[os.getpid(), location] = storage

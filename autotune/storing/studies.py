@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import os
-import re
-import socket
-import uuid
+from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from time import sleep, time
+from functools import cached_property
+from time import sleep
 from typing import Any
 
 import optuna
@@ -18,25 +17,21 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from tkernels.autotune.measuring.judges import Verdict
+from tkernels.autotune.measuring.workers import may_not_recur
 from tkernels.autotune.searching.proposals import Proposer
 from tkernels.autotune.searching.sampler import ConfigSampler, quiet_optuna
+from tkernels.autotune.storing import leases
+from tkernels.autotune.storing.catalogue import About
+from tkernels.autotune.storing.storages import Storage
 from tkernels.autotune.storing.summary import TrialSummary
 from tkernels.core import keys
 from tkernels.core.space import ABSENT, Config, Point, Space, config_at, point_of
 
-# A failure for lack of disk or memory says nothing about the config, so the next run tries it again. The
-# assembler and the C compiler fail in their own words then, so any failure of theirs counts.
-_SHORTAGE = re.compile(
-    r"OSError|MemoryError|Errno|no space left|disk quota|file too large|file size limit|out of memory|"
-    r"can(no|')t allocate|bad_alloc|output stream|PTXASError|CalledProcessError|cuobjdump",
-    re.IGNORECASE,
-)
 KILLED = "its process died or hung while it ran"
-# A worker samples in milliseconds. One that is waited for this long has died at it.
+# One death may come from outside, as from a scheduler. A config is banned at the second.
+_DEATHS_TO_BAN = 2
+# A worker samples in milliseconds. One on another machine that is waited for this long has died at it.
 _POLL_SECONDS, _MOST_POLLS = 0.01, 1000
-
-# The tokens of the claims that this process holds, on any thread. An earlier process may have had the same pid.
-_held: set[str] = set()
 
 
 @dataclass
@@ -58,20 +53,17 @@ class Progress:
         return sorted(passed, key=lambda trial: trial.cost or 0.0)
 
 
-def _is_running(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return isinstance(error, PermissionError)
-    return True
+def _has_died(trial: FrozenTrial) -> bool:
+    return "died" in trial.user_attrs or trial.user_attrs.get("failure", "").startswith(KILLED)
 
 
-def _is_abandoned(claim: dict[str, Any]) -> bool:
-    if time() > claim["until"]:
-        return True
-    if claim["host"] != socket.gethostname():
-        return False
-    return claim.get("token") not in _held if claim["pid"] == os.getpid() else not _is_running(claim["pid"])
+def _config_text(trial: FrozenTrial) -> str:
+    return json.dumps(trial.params, sort_keys=True)
+
+
+def _banned(trials: list[FrozenTrial]) -> set[str]:
+    deaths = Counter(_config_text(trial) for trial in trials if _has_died(trial))
+    return {config for config, count in deaths.items() if count >= _DEATHS_TO_BAN}
 
 
 def _outline(space: Space) -> dict[str, Any]:
@@ -94,33 +86,46 @@ def _name(about: dict[str, Any]) -> str:
     return f"{about['op']} {key}, {about['kind']} for {about['device']}"[:400] + f" ({digest})"
 
 
+def _id_of_study(storage: BaseStorage, name: str, may_exist: bool) -> int:
+    """It is made if need be. To look a name up, Optuna's journal goes through every study."""
+    if may_exist:
+        with suppress(KeyError):
+            return storage.get_study_id_from_name(name)
+    with quiet_optuna(), suppress(DuplicatedStudyError):
+        return storage.create_new_study([StudyDirection.MINIMIZE], name)
+    return storage.get_study_id_from_name(name)
+
+
 class SharedStudy:
     """A worker claims a config by asking for a trial. Trials are sampled in order, so each sees the claims before it.
 
-    A trial that fails with no `failure` attribute is a claim that was given up, and says nothing about its config.
-    Optuna lets no study change its choices, so an edited space gets a new one, which inherits the others' trials.
+    A trial's attributes are its `owner` from the start, its `claim` once it has a config, its `failure`, and `died` if
+    it cost a process its life. One that fails with no `failure` was given up, and its config is free again.
+
+    Optuna lets no study change its choices, so an edited space gets a new one, which inherits the others' trials. So
+    does one that `continues` a study of an older format.
     """
 
-    def __init__(self, storage: BaseStorage, space: Space, about: dict[str, Any]) -> None:
-        self._storage, self._space = storage, space
+    def __init__(
+        self, opened: Storage, space: Space, about: About, continues: Callable[[About], bool] = lambda other: False
+    ) -> None:
+        storage = self._storage = opened.optuna
+        self._space = space
         outline = _outline(space)
         name = self._name = _name(about | outline)
-        try:
-            self._id = storage.get_study_id_from_name(name)
-        except KeyError:
-            with quiet_optuna(), suppress(DuplicatedStudyError):
-                created = storage.create_new_study([StudyDirection.MINIMIZE], name)
-                storage.set_study_user_attr(created, "about", about | outline)
-            self._id = storage.get_study_id_from_name(name)
-        self._claim: int | None = None
-        self._token = uuid.uuid4().hex
-        # What each of the kernel's other studies is about, and of those, the ones that differ only in their space.
-        self.relatives = {
-            storage.get_study_id_from_name(study.study_name): study.user_attrs["about"]
-            for study in storage.get_all_studies()
-            if study.study_name != name and study.user_attrs.get("about", {}).get("op") == about["op"]
+        catalogue = opened.catalogue
+        catalogue.catch_up(storage)
+        self._id = _id_of_study(storage, name, may_exist=name in catalogue.names)
+        if "about" not in storage.get_study_user_attrs(self._id):
+            storage.set_study_user_attr(self._id, "about", about | outline)
+        # The id of the trial in hand, and the lease on it.
+        self._claim: tuple[int, leases.Lease] | None = None
+        # What each of the kernel's other studies is about, and of those, the ones that this one inherits from.
+        catalogue.catch_up(storage, up_to=self._id)
+        self.relatives = {at: other for at, other in catalogue.by_kernel[about["op"]].items() if at != self._id}
+        self._editions = {
+            at: other for at, other in self.relatives.items() if about.items() <= other.items() or continues(other)
         }
-        self._editions = {at: other for at, other in self.relatives.items() if about.items() <= other.items()}
         self.inherited: dict[Point, TrialSummary] = {}
         for at in self._editions:
             self.inherited |= self._read(at, self._inconclusive(at)).finished
@@ -129,13 +134,14 @@ class SharedStudy:
     def _inconclusive(self, study: int) -> set[int]:
         """The failed trials to try again. Where nothing ever passed, the machine was the likely cause."""
         trials = self._trials(study)
-        has_passed = any(trial.state == TrialState.COMPLETE for trial in trials)
-        failures = {trial.number: trial.user_attrs["failure"] for trial in trials if "failure" in trial.user_attrs}
-        return {
-            number
-            for number, failure in failures.items()
-            if not failure.startswith(KILLED) and (not has_passed or _SHORTAGE.search(failure))
-        }
+        has_passed, banned = any(trial.state == TrialState.COMPLETE for trial in trials), _banned(trials)
+
+        def is_inconclusive(trial: FrozenTrial) -> bool:
+            if _has_died(trial):
+                return _config_text(trial) not in banned
+            return not has_passed or may_not_recur(trial.user_attrs["failure"])
+
+        return {trial.number for trial in trials if "failure" in trial.user_attrs and is_inconclusive(trial)}
 
     def added(self) -> list[Config]:
         """The configs that the space has gained since this key was last tuned."""
@@ -144,7 +150,10 @@ class SharedStudy:
         return [config for config, *had in zip(configs, *before, strict=True) if had and not any(had)]
 
     def _trials(self, study: int) -> list[FrozenTrial]:
-        return self._storage.get_all_trials(study, deepcopy=False)
+        try:
+            return self._storage.get_all_trials(study, deepcopy=False)
+        except KeyError:  # It has been deleted.
+            return []
 
     def progress(self) -> Progress:
         progress = self._read(self._id, self._forgotten)
@@ -152,26 +161,36 @@ class SharedStudy:
         progress.busy -= progress.finished.keys()
         return progress
 
-    def _read(self, study: int, forgotten: set[int]) -> Progress:
-        progress = Progress()
+    def _end_abandoned(self, study: int) -> None:
+        """End the trials whose workers have gone. Only a config that ran in its worker's process is blamed."""
         for trial in self._trials(study):
-            claim, failure = trial.user_attrs.get("claim"), trial.user_attrs.get("failure")
-            if claim is None or trial.number in forgotten or trial.params not in self._space:
+            claim = trial.user_attrs.get("claim")
+            holder = claim or trial.user_attrs.get("owner")
+            if trial.state == TrialState.RUNNING and holder and (state := leases.state_of(holder)) != "held":
+                has_died = state == "lost" and holder.get("in_process") and "given_up" not in trial.user_attrs
+                self._end(self._trial_id(study, trial), None, {"died": True} if has_died else {})
+
+    def _read(self, study: int, forgotten: set[int]) -> Progress:
+        self._end_abandoned(study)
+        progress, trials = Progress(), self._trials(study)
+        banned = _banned(trials)
+        for trial in trials:
+            if "claim" not in trial.user_attrs or trial.number in forgotten or trial.params not in self._space:
                 continue
-            point = point_of(self._space, trial.params)
+            point, failure = point_of(self._space, trial.params), trial.user_attrs.get("failure")
+            if failure is None and _has_died(trial) and _config_text(trial) in banned:
+                failure = f"{KILLED}, twice"
             if trial.state == TrialState.RUNNING:
-                if not _is_abandoned(claim):
-                    progress.busy.add(point)
-                    continue
-                failure = KILLED if claim.get("in_process") else None
-                self._end(study, trial.number, None, failure)
-            if trial.state == TrialState.COMPLETE or failure is not None:
+                progress.busy.add(point)
+            elif trial.state == TrialState.COMPLETE or failure is not None:
                 config = config_at(self._space, point)
                 progress.finished.setdefault(point, TrialSummary(config=config, cost=trial.value, failure=failure))
         return progress
 
     def trials_of(self, relative: int) -> list[TrialSummary]:
         """Another study's results, in its own space."""
+        if not self._trials(relative):
+            return []
         verdict = self._storage.get_study_user_attrs(relative).get("verdict", {})
         wrong, inconclusive = [each["config"] for each in verdict.get("rejected", ())], self._inconclusive(relative)
         return [
@@ -181,59 +200,79 @@ class SharedStudy:
             or ("failure" in trial.user_attrs and trial.number not in inconclusive)
         ]
 
+    @cached_property
+    def _for_sampling(self) -> tuple[optuna.Study, BaseStorage]:
+        """Optuna puts a cache before a database, which must see the making of each trial that it samples."""
+        storage = optuna.storages.get_storage(self._storage)
+        return optuna.Study(self._name, storage, optuna.samplers.RandomSampler()), storage
+
     def claim(self, proposer: Proposer, budget: int, seconds: float, in_process: bool = False) -> Point | None:
         """The point that this worker is to try, or None if others have the last of the budget.
 
-        It must then `finish` within `seconds`, or `give_up`. If it does neither, and the config ran `in_process`, the
-        config is blamed and never tried again.
+        It must then `finish` within `seconds`, and in any case `give_up`. `in_process` says that the config will run
+        in this process, and so may be what kills it.
         """
-
         progress = Progress()
-        sampler = ConfigSampler(proposer, lambda: (progress.costs, progress.busy))
-        trial = optuna.Study(self._name, self._storage, sampler).ask()
-        self._claim = trial.number
+        study, storage = self._for_sampling
+        sampler = study.sampler = ConfigSampler(proposer, lambda: (progress.costs, progress.busy))
+        # The trial is made with its owner, so that others can tell at once if that dies before it has a config.
+        lease = leases.Lease()
+        try:
+            owned = optuna.create_trial(state=TrialState.RUNNING, user_attrs={"owner": lease.holder(seconds)})
+            self._claim = storage.create_new_trial(self._id, owned), lease
+        except BaseException:
+            lease.release()
+            raise
+        trial = optuna.Trial(study, self._claim[0])
         self._wait_for_turn(trial.number)
         if len((progress := self.progress()).taken) < budget:
             with suppress(UpdateFinishedTrialError):  # Another worker tired of waiting for this one.
                 point = sampler.suggest(trial)
-                _held.add(self._token)
-                owner = {"host": socket.gethostname(), "pid": os.getpid(), "token": self._token}
-                trial.set_user_attr("claim", owner | {"until": time() + seconds, "in_process": in_process})
+                trial.set_user_attr("claim", lease.holder(seconds) | {"in_process": in_process})
                 return point
         self.give_up()
         return None
 
     def _wait_for_turn(self, number: int) -> None:
-        def is_sampling(earlier: int) -> bool:
-            trial = self._trials(self._id)[earlier]
-            return trial.state == TrialState.RUNNING and "claim" not in trial.user_attrs
+        def still_sampling() -> list[FrozenTrial]:
+            self._end_abandoned(self._id)
+            running = (trial for trial in self._trials(self._id)[:number] if trial.state == TrialState.RUNNING)
+            return [trial for trial in running if "claim" not in trial.user_attrs]
 
-        for trial in self._trials(self._id)[:number]:
-            polls = 0
-            while trial.state == TrialState.RUNNING and is_sampling(trial.number):
-                if (polls := polls + 1) > _MOST_POLLS:
-                    self._end(self._id, trial.number, None, None)
-                sleep(_POLL_SECONDS)
+        polls, count = 0, 0
+        while waited_for := still_sampling():
+            polls, count = polls + 1 if len(waited_for) == count else 0, len(waited_for)
+            if polls > _MOST_POLLS:
+                for trial in waited_for:
+                    self._end(self._trial_id(self._id, trial), None, {})
+            sleep(_POLL_SECONDS)
 
-    def finish(self, cost: float | None, failure: str | None = None) -> None:
+    def finish(self, cost: float | None, failure: str | None = None, has_died: bool = False) -> None:
+        """A config that `has_died` has failed for this run. The next one tries it again, unless that was twice."""
+        assert self._claim is not None
         if self._forgotten:  # The stored verdict may have been reached on as many trials, but on others.
             self._storage.set_study_user_attr(self._id, "verdict", {})
-        self._release(cost, failure)
+        trial_id, lease = self._claim
+        self._end(trial_id, cost, ({"died": True} if has_died else {}) | ({"failure": failure} if failure else {}))
+        self._claim = None
+        lease.release()
 
     def give_up(self) -> None:
-        self._release(None, None)
+        """Free the config in hand, if there is one. That takes effect on this machine even if it cannot be written."""
+        claim, self._claim = self._claim, None
+        if claim is not None:
+            try:
+                self._end(claim[0], None, {"given_up": True})
+            finally:
+                claim[1].release()
 
-    def _release(self, cost: float | None, failure: str | None) -> None:
-        number, self._claim = self._claim, None
-        if number is not None:
-            self._end(self._id, number, cost, failure)
-            _held.discard(self._token)
+    def _trial_id(self, study: int, trial: FrozenTrial) -> int:
+        return self._storage.get_trial_id_from_study_id_trial_number(study, trial.number)
 
-    def _end(self, study: int, number: int, cost: float | None, failure: str | None) -> None:
-        trial_id = self._storage.get_trial_id_from_study_id_trial_number(study, number)
+    def _end(self, trial_id: int, cost: float | None, attributes: dict[str, Any]) -> None:
         with suppress(UpdateFinishedTrialError):  # Another worker took it for abandoned.
-            if failure is not None:
-                self._storage.set_trial_user_attr(trial_id, "failure", failure)
+            for name, value in attributes.items():
+                self._storage.set_trial_user_attr(trial_id, name, value)
             state, values = (TrialState.FAIL, None) if cost is None else (TrialState.COMPLETE, [cost])
             self._storage.set_trial_state_values(trial_id, state, values)
 

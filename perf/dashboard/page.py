@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from tkernels.core import noise
 from tkernels.core.keys import describe
-from tkernels.perf import noise, units
+from tkernels.perf import clocks, units
 from tkernels.perf.dashboard import charts, figures
 from tkernels.perf.dashboard.history import History
 from tkernels.perf.dashboard.views import views_of
@@ -28,7 +29,13 @@ def write_dashboard(runs: Sequence[Results], path: Path) -> None:
         lstrip_blocks=True,
     )
     environment.globals.update(
-        charts=charts, figures=figures, History=History, counted=units.counted, noise=noise, rows_in=rows_in
+        charts=charts,
+        figures=figures,
+        History=History,
+        counted=units.counted,
+        noise=noise,
+        clocks=clocks,
+        rows_in=rows_in,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters.update(

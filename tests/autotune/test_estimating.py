@@ -79,7 +79,9 @@ def test_a_config_must_gain_in_both_models(rivals, chosen, monkeypatch):
     estimates = {**rivals, "default": Estimate(100, 100)}
     monkeypatch.setattr(Estimator, "_estimate", lambda self, config: estimates[config["name"]])
     ranked = [TrialSummary(config={"name": name}, cost=estimate.strict) for name, estimate in estimates.items()]
-    assert Estimator("sm_90", 0, 1).decide(ranked, {"name": "default"}).best_config == {"name": chosen}
+    estimator = Estimator("sm_90", 0, 1)
+    estimator._source, estimator._key = portable.OpSource.of(ops.gather, ()), {}
+    assert estimator.decide(ranked, {"name": "default"}).best_config == {"name": chosen}
 
 
 def test_the_models_follow_their_formulas():

@@ -16,10 +16,12 @@ import tkernels as tk
 from tkernels import ops
 from tkernels.autotune.measuring import compilers, trials
 from tkernels.autotune.measuring.portable import OpSource
-from tkernels.autotune.measuring.timing import is_faster, verdict_of
+from tkernels.autotune.measuring.racing import is_faster
+from tkernels.autotune.measuring.timing import verdict_of
 from tkernels.autotune.measuring.workers import Worker
 from tkernels.cli import build_app
 from tkernels.core import tables
+from tkernels.core.noise import Time
 from tkernels.core.op import registry, reload_tables
 from tkernels.core.timers import Samples
 from tkernels.perf import bench, runner
@@ -103,8 +105,8 @@ def test_the_default_and_the_nearest_tuned_config_go_first(sound):
     assert [trial.config for trial in sound.studies[2].trials[:2]] == [DEFAULT, BEST]
 
 
-def test_one_worker_serves_every_key_and_draws_its_inputs_once(sound):
-    assert [event["n"] for event in events(sound, "inputs")] == [32, -1, 16, 8]
+def test_one_worker_serves_every_key_and_both_ends_of_its_bucket(sound):
+    assert list(dict.fromkeys(event["n"] for event in events(sound, "inputs")))[:3] == [32, 23, 45]
     assert len({event["pid"] for event in events(sound, "inputs") + events(sound, "timed")} - {os.getpid()}) == 1
 
 
@@ -213,7 +215,7 @@ def test_noise_is_no_difference():
     noise = random.Random(0)
 
     def times(median, deviation):
-        return [noise.gauss(median, deviation) for _ in range(40)]
+        return Time.of([noise.gauss(median, deviation) for _ in range(40)])
 
     assert is_faster(times(95, 1), times(100, 1))
     assert not is_faster(times(100, 1), times(95, 1))

@@ -41,8 +41,9 @@ def test_several_neighbours_beat_the_nearest_winner_and_one_config_for_all(tunin
     times = np.array([times_of(size, random) for size in sizes])
     tables.merge_into(tables.table_path(tuning_dir, "GPU"), map(entry, sizes[:tuned], times))
     lookup.forget()
+    nearest = [lookup.nearest_choices(lookup.all_entries(), KERNEL.space, key_of(size)) for size in sizes[tuned:]]
     chosen = {
-        "several": [CONFIGS.index(lookup.candidates(KERNEL, key_of(size), "GPU")[0].config) for size in sizes[tuned:]],
+        "several": [CONFIGS.index(next(choices).config) for choices in nearest],
         "nearest": [times[abs(np.log2(sizes[:tuned] / size)).sum(axis=1).argmin()].argmin() for size in sizes[tuned:]],
         "one": [np.log(times[:tuned]).sum(axis=0).argmin()] * len(sizes[tuned:]),
     }

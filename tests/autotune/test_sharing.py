@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
 import time
@@ -14,6 +15,8 @@ from types import SimpleNamespace
 
 import optuna
 import pytest
+import sqlalchemy
+from optuna.storages.journal import JournalFileBackend
 from sample_ops import add_one
 
 import tkernels as tk
@@ -21,7 +24,7 @@ from tkernels.autotune import studying, tuner
 from tkernels.autotune.measuring.judges import Verdict
 from tkernels.autotune.measuring.workers import Failure, WorkerLost
 from tkernels.autotune.searching.proposals import Proposer
-from tkernels.autotune.storing import storages, studies
+from tkernels.autotune.storing import leases, storages, studies
 from tkernels.core import tables
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -143,18 +146,80 @@ def test_a_claim_from_another_machine_holds_until_it_expires(judge, tuning_dir, 
         assert ours.claim(proposer, budget=1, seconds=60) is None
         assert ours.claim(proposer, budget=2, seconds=60) not in (None, claimed)
         ours.give_up()
-        monkeypatch.setattr(studies, "time", lambda: time.time() + 61)
+        monkeypatch.setattr(leases, "time", lambda: time.time() + 61)
         assert ours.claim(proposer, budget=2, seconds=60) == claimed
+        ours.give_up()
+        theirs.give_up()
 
 
-def test_a_worker_that_dies_while_it_samples_holds_up_no_other_for_good(judge, monkeypatch):
+@pytest.mark.parametrize("host", [None, "another machine"])
+def test_workers_that_die_while_they_sample_hold_up_no_other(judge, monkeypatch, host):
+    """On this machine that shows at once. Those of another are all waited for together."""
+
     def die(at):
         Proposer.propose = lambda *_: os._exit(1)
+        studies.SharedStudy._wait_for_turn = lambda *_: None
+        if host:
+            socket.gethostname = lambda: host
         tune()
 
-    assert in_processes(1, die) == [1]
-    monkeypatch.setattr(studies, "_MOST_POLLS", 2)
+    assert in_processes(3, die) == [1] * 3
+    polls = []
+    monkeypatch.setattr(studies, "_MOST_POLLS", 5)
+    monkeypatch.setattr(studies, "sleep", polls.append)
     assert [trial.failure for trial in tune(JOBS[:1], budget=3)[0].trials] == [None] * 3
+    assert len(polls) == (7 if host else 0)
+
+
+def test_a_config_whose_worker_is_lost_is_tried_once_more(judge):
+    def crash_at_the_best(config, best):
+        tried.append(config == {"BLOCK": 16, "num_warps": 1})
+        if tried[-1]:
+            raise WorkerLost("it crashed: Killed")
+        return config["BLOCK"]
+
+    judge.cost, counts = crash_at_the_best, []
+    for _ in range(3):
+        tried = []
+        (study,) = tune(JOBS[:1])
+        counts.append(sum(tried))
+        assert [trial.failure for trial in study.trials if trial.failure] == ["it crashed: Killed"]
+    assert counts == [1, 1, 0]
+
+
+def test_a_journal_is_read_once_until_it_is_replaced(judge, tuning_dir, monkeypatch):
+    opened, journal = [], tuning_dir / tuner.JOURNAL_NAME
+    monkeypatch.setattr(
+        storages, "JournalStorage", lambda log: opened.append(log) or optuna.storages.JournalStorage(log)
+    )
+    tune(JOBS[:1], budget=2)
+    shorter = journal.read_bytes()
+    tune(budget=2)
+    assert (len(opened), len(judge.measured)) == (1, 4)
+    journal.write_bytes(shorter)
+    tune(budget=2)
+    assert (len(opened), len(judge.measured)) == (2, 6)
+
+
+def test_a_study_that_was_deleted_meanwhile_is_measured_afresh(judge, tuning_dir):
+    tune([*JOBS, (add_one, {"n": 256})], budget=2)
+    theirs = optuna.storages.JournalStorage(JournalFileBackend(str(tuning_dir / tuner.JOURNAL_NAME)))
+    theirs.delete_study(0)
+    assert [len(study.trials) for study in tune(JOBS[::-1], budget=3)] == [3, 3]
+    assert len(judge.measured) == 6 + 1 + 3
+
+
+def test_no_connection_to_a_database_outlasts_the_tuning(judge, tmp_path):
+    connections = []
+    listeners = {"connect": lambda *_: connections.append(1), "close": lambda *_: connections.append(-1)}
+    for event, listener in listeners.items():
+        sqlalchemy.event.listen(sqlalchemy.Pool, event, listener)
+    try:
+        tune(JOBS[:1], budget=2, storage=f"sqlite:///{tmp_path}/studies.db")
+    finally:
+        for event, listener in listeners.items():
+            sqlalchemy.event.remove(sqlalchemy.Pool, event, listener)
+    assert connections.count(1) == connections.count(-1) > 0
 
 
 def test_a_rerun_measures_only_what_a_larger_budget_adds(judge, tuning_dir):
@@ -171,8 +236,7 @@ def test_a_rerun_measures_only_what_a_larger_budget_adds(judge, tuning_dir):
 def test_a_changed_kernel_starts_a_new_study(judge, monkeypatch):
     tune(JOBS[:1], budget=3)
     monkeypatch.setattr(add_one, "kernel_hash", "another")
-    with pytest.warns(UserWarning, match="has changed"):
-        tune(JOBS[:1], budget=3)
+    tune(JOBS[:1], budget=3)
     assert len(judge.measured) == 6
 
 

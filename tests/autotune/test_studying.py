@@ -4,10 +4,12 @@ import multiprocessing
 import os
 from dataclasses import dataclass, replace
 
+import optuna
 import pytest
 
 from tkernels.autotune import studying
 from tkernels.autotune.measuring.workers import Failure
+from tkernels.autotune.storing import entries
 from tkernels.autotune.storing.summary import TrialSummary
 from tkernels.core import keys, lookup
 from tkernels.core.space import Space, listed_space
@@ -38,13 +40,16 @@ def tune(configs=CONFIGS, measure=lambda config: config["B"], *, budget=20, key=
         **fields,
     )
     with studying.open_storage() as storage:
-        summary = studying.run_study(task, storage, budget=budget)
-    studying.store(kernel, summary)
+        summary, verdict = studying.run_study(task, storage, budget=budget)
+    if verdict is not None:
+        entries.store(entries.entry_of(kernel, summary, verdict))
     return kernel, summary, measured
 
 
 def served(kernel, key=KEY):
-    return [(choice.config["B"], choice.source) for choice in lookup.candidates(kernel, key, "GPU")]
+    stored = lookup.entries_of(kernel.name)
+    choices = [*lookup.own_choices(stored, kernel.space, key)] or lookup.nearest_choices(stored, kernel.space, key)
+    return [(choice.config["B"], choice.source) for choice in choices]
 
 
 def test_configs_with_differing_parameters_are_tuned_stored_and_served_best_first():
@@ -60,10 +65,7 @@ def test_configs_with_differing_parameters_are_tuned_stored_and_served_best_firs
 @pytest.mark.parametrize("budget", [3, 20])
 @pytest.mark.parametrize("new", [{"B": 8}, {"B": 16}, {"B": 8, "NEW": 1}])
 def test_after_an_edit_of_the_list_only_what_is_new_is_measured(budget, new):
-    kernel, before, _ = tune(budget=budget)
-    assert lookup.is_tuned(kernel, KEY, "GPU", 3)
-    assert not lookup.is_tuned(kernel, KEY, "GPU", 5)
-    assert not lookup.is_tuned(Kernel(listed_space([*CONFIGS, new])), KEY, "GPU", 3)
+    _, before, _ = tune(budget=budget)
     _, after, measured = tune([*CONFIGS, new], budget=budget)
     assert measured == [new]
     assert after.trials[:-1] == before.trials
@@ -76,21 +78,57 @@ def test_a_winner_that_is_no_longer_listed_gives_way_to_the_next():
     assert tune(CONFIGS[:2])[2] == []
 
 
-@pytest.mark.parametrize("is_fault", [False, True])
-def test_configs_that_kill_their_process_are_never_tried_again(is_fault):
-    def measure(config):
-        if is_fault:
-            raise studying.Fatal("an illegal address")
-        os._exit(1)
+def exit_code_of_a_run(measure):
+    process = multiprocessing.get_context("fork").Process(target=tune, args=(CONFIGS, measure))
+    process.start()
+    process.join()
+    return process.exitcode
 
-    for _ in range(3):
-        process = multiprocessing.get_context("fork").Process(target=tune, args=(CONFIGS, measure))
-        process.start()
-        process.join()
-        assert process.exitcode == 1
+
+@pytest.mark.parametrize("is_fault", [False, True])
+@pytest.mark.parametrize(("deaths", "best"), [(1, 16), (2, 32)])
+def test_a_config_is_banned_once_it_has_twice_been_running_when_a_process_died(is_fault, deaths, best):
+    def measure(config):
+        if config["B"] == 16 and is_fault:
+            raise studying.Fatal("an illegal address")
+        return os._exit(1) if config["B"] == 16 else config["B"]
+
+    assert [exit_code_of_a_run(measure) for _ in range(deaths)] == [1] * deaths
     _, summary, measured = tune()
-    assert measured == [summary.best_config]
-    assert sum("its process died" in (trial.failure or "") for trial in summary.trials) == 3
+    assert (summary.best_config["B"], CONFIGS[2] in measured) == (best, deaths == 1)
+    assert sum(trial.failure is not None for trial in summary.trials) == deaths - 1
+
+
+def test_ctrl_c_while_a_trial_is_recorded_blames_no_config_however_often():
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    def measure(config):
+        if config["B"] == 16:
+            optuna.storages.JournalStorage.set_trial_state_values = interrupt
+        return config["B"]
+
+    assert [exit_code_of_a_run(measure) for _ in range(3)] == [1] * 3
+    assert tune()[1].best_config["B"] == 16
+
+
+@pytest.mark.parametrize("in_another_process", [False, True])
+def test_a_full_disk_costs_only_the_running_trial(monkeypatch, in_another_process):
+    def no_space(*args):
+        raise OSError("No space left on device")
+
+    def fill_the_disk(config):
+        if config["B"] == 16:
+            patch.setattr(optuna.storages.journal.JournalFileBackend, "append_logs", no_space)
+        return config["B"]
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        tune(measure=fill_the_disk)
+    monkeypatch.setattr(studying.time, "sleep", lambda seconds: pytest.fail("it waits for the lost claim"))
+    if in_another_process:
+        assert exit_code_of_a_run(lambda config: config["B"]) == 0
+    _, summary, measured = tune()
+    assert (summary.best_config["B"], CONFIGS[0] in measured) == (16, False)
 
 
 def test_a_config_that_fails_or_is_found_wrong_later_is_never_served():
@@ -99,7 +137,7 @@ def test_a_config_that_fails_or_is_found_wrong_later_is_never_served():
             raise Failure("it does not compile")
         return config["B"]
 
-    def decide(ranked, default):
+    def decide(ranked, default, failed):
         wrong = TrialSummary(config=ranked[0].config, failure="a wrong result")
         return replace(studying.cheapest(ranked[1:], default), rejected=[wrong])
 

@@ -8,7 +8,7 @@ import torch
 
 import tkernels as tk
 from tkernels import ops
-from tkernels.core import lookup, tables
+from tkernels.core import files, lookup, tables
 from tkernels.core.files import FileError, write_document
 from tkernels.core.op import reload_tables
 from tkernels.testing import standin
@@ -75,6 +75,30 @@ def test_merging_keeps_other_keys_and_measured_over_estimated(path):
     assert tables.read_table(path) == [entry(config=OTHER, tuned_us=3.5), elsewhere]
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("fields", [{"kernel_hash": "0"}, {"triton": "2.0.0"}])
+def test_an_entry_of_a_built_in_op_outlives_an_edit_and_an_upgrade_of_triton(path, fields):
+    tables.merge_into(path, [entry(**fields)])
+    assert next_launch() == TUNED
+
+
+def test_a_table_keeps_the_entries_of_several_tritons_and_serves_this_ones(path):
+    tables.merge_into(path, [entry(triton="2.0.0"), entry(triton="99.0.0")])
+    tables.merge_into(path, [entry(config=OTHER), entry(triton="2.0.1")])
+    assert {each.triton for each in tables.read_table(path)} == {"2.0.1", lookup.triton_version(), "99.0.0"}
+    assert next_launch() == OTHER
+
+
+def test_adding_to_a_table_parses_it_only_if_another_process_has_changed_it(path, monkeypatch):
+    tables.merge_into(path, [entry()])
+    parsed, parse = [], files.parse
+    monkeypatch.setattr(files, "parse", lambda *args: parsed.append(args) or parse(*args))
+    tables.merge_into(path, [entry(key={**KEY, "picks": 8})])
+    assert (next_launch(), len(parsed)) == (TUNED, 0)
+    path.write_text(path.read_text().replace("2048", "4096"))
+    assert (next_launch()["BLOCK"], len(parsed)) == (4096, 1)
+
+
 def test_an_estimate_cannot_route_to_torch():
     with pytest.raises(ValueError, match="cannot have the winner"):
         entry(kind="estimated", winner="torch")
@@ -91,8 +115,6 @@ def assert_one_warning_and_the_default(message):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"kernel_hash": "0"}, "has changed"),
-        ({"triton": "2.0.0"}, "tuned with Triton 2.0.0"),
         ({"config": {"BLOCK": 7, "num_warps": 4}}, "not in the search space"),
         ({"config": {"BLOCK": [2048]}}, "not in the search space"),
     ],
@@ -107,7 +129,7 @@ def test_a_stale_entry_gives_one_warning_and_the_default(path, fields, message):
     [
         ("]", "", "not valid JSON"),
         ('"entries"', '<<<<<<< HEAD\n"entries"', "not valid JSON"),
-        ('"version": 2', '"version": 3', "newer than this tkernels reads"),
+        ('"version": 3', '"version": 4', "newer than this tkernels reads"),
         ("tkernels-table", "tkernels-shapes", "not a tkernels table"),
         ('"entries"', '"rows"', "entries is missing"),
         ('"picks": 1024', '"picks": null', "entries[0].key.picks must be a whole number or a string"),

@@ -7,7 +7,7 @@ import torch
 
 from tkernels.core.timers import Samples
 from tkernels.core.triton_internals import STAND_IN, autotuner_run
-from tkernels.perf import against_autotune, host_time
+from tkernels.perf import against_autotune, host_time, tuning_cost
 from tkernels.perf.collect import stages
 from tkernels.perf.collect.__main__ import Collection
 from tkernels.perf.collect.job import parse
@@ -16,9 +16,10 @@ from tkernels.testing import execute
 pytestmark = pytest.mark.ecosystem
 
 
-def test_the_host_row_times_a_stored_config_and_leaves_no_table(tuning_dir):
-    row = host_time.served_row(rounds=1)
-    assert (row.group, sorted(row.timings), tuning_dir.exists()) == ("host", ["auto", "bare"], False)
+def test_the_host_rows_time_serving_and_tuning_and_leave_no_table(tuning_dir):
+    rows = [*host_time.served_rows(rounds=1), tuning_cost.one_more_key_row(rounds=1, entries=5, studies=2)]
+    assert [(row.group, sorted(row.timings)) for row in rows] == [("host", ["auto", "bare"])] * 4
+    assert not tuning_dir.exists()
 
 
 def test_the_matmul_contest_times_each_tuners_own_winner(tuning_dir):

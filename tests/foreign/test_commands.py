@@ -55,7 +55,7 @@ def test_ranks_share_a_budget_and_the_report_shows_their_study(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     timed, chosen = (re.findall(rf"{verb} (\d+)", done.stdout) for verb in ("timed", "chose"))
-    assert (len(timed), len(set(timed)), chosen) == (4, 4, [max(timed, key=int)] * 2)
+    assert (len(set(timed)), chosen) == (4, [max(timed, key=int)] * 2)
     assert "rank.increment\n  keys tuned: 1; configs timed: 4 of 6" in done.stderr
     assert "calls served: 6 by an entry" in done.stderr
     assert (tmp_path / "tuning/interpreter.table.json").exists()
@@ -74,13 +74,26 @@ def test_liger_and_flash_linear_attention_are_tuned_in_one_process_and_served_in
     program = [sys.executable, PROGRAMS / "libraries.py"]
     printed, summary = lines_of("tune", "--budget", "3", "--", *program, "64")
     kernels = ["_dyt_fwd_kernel", "l2norm_fwd_kernel", "l2norm_bwd_kernel", "_dyt_bwd_kernel"]
-    times = [line.split(" ", 3)[1:] for line in printed if line.startswith("timed")]
+    times = [line.split(" ", 3)[1:] for line in dict.fromkeys(printed) if line.startswith("timed")]
     assert [name for name, _, _ in times] == [name for name in kernels for _ in range(3)]
     fastest = {name: f"ran {name} {config}" for name, ms, config in sorted(times, key=lambda each: -float(each[1]))}
-    assert printed[12:] == [fastest[name] for name in kernels]
+    assert printed[-4:] == [fastest[name] for name in kernels]
     assert summary.count("keys tuned: 1; configs timed: 3 of") == 4
     assert "rejected" not in summary
 
     served, summary = lines_of("run", "--", *program, "64", "256")
-    assert served == printed[12:] * 2 + ["Optuna is not loaded"]
-    assert summary.count("1 by an entry, 1 by a neighbour, 0 by Triton") == 4
+    assert (served[:4], served[-1]) == (printed[-4:], "Optuna is not loaded")
+    assert summary.count("calls served: 1 by an entry") == 4
+    assert "autotuner runs" not in summary
+
+
+@pytest.mark.ecosystem
+def test_tune_names_both_groups_and_exits_1_where_there_is_no_verdict(tmp_path, monkeypatch, tuning_dir):
+    """The grid is one program, so only a block that holds all 100 elements is right."""
+    program = (PROGRAMS / "rank.py").read_text().replace('(triton.cdiv(100, meta["BLOCK"]),)', "(1,)")
+    program = program.replace("range(4, 10)", "(6, 7)").replace("assert x.tolist() == [*range(3, 103)]", "")
+    (tmp_path / "tie.py").write_text(program)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    result = tkernels("tune", "--", sys.executable, tmp_path / "tie.py")
+    assert (result.exit_code, list(tuning_dir.glob("*.table.json"))) == (1, [])
+    assert re.search(r"\[BLOCK=128 .*\] and \[BLOCK=64 .*\] differ in x", result.output)

@@ -4,17 +4,17 @@ import importlib.util
 import json
 import re
 import threading
-import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import triton
 from foreign import library
-from foreign.library import Clock, over
+from foreign.library import Clock, over, randn
 from triton.runtime import Autotuner
 
 import tkernels as tk
+from tkernels.core import autotuner_internals
 from tkernels.core import triton_internals as internals
 from tkernels.core.lookup import TableWarning
 from tkernels.testing import execute, simulate
@@ -25,9 +25,9 @@ pytestmark = [pytest.mark.usefixtures("tuning_dir"), pytest.mark.filterwarnings(
 
 def add(kernel, n, dtype=torch.float32):
     """The block that ran."""
-    out = torch.ones(n, dtype=dtype)
-    kernel[over(n)](out, torch.ones(n, dtype=dtype), n)
-    assert torch.equal(out, torch.full_like(out, 2))
+    out, x = torch.ones(n, dtype=dtype), randn(n, dtype=dtype)
+    kernel[over(n)](out, x, n)
+    assert torch.equal(out, 1 + x)
     while not isinstance(kernel, Autotuner):
         kernel = kernel.fn
     return kernel.best_config.kwargs["BLOCK"]
@@ -52,13 +52,14 @@ def files_in(folder):
 def test_a_key_is_tuned_once_and_then_served_to_its_bucket_and_its_neighbours(tuning_dir):
     clock = Clock()
     kernel = clock.autotune(library.add_into)
-    assert str(tune(kernel, 60, 64, 60)).splitlines() == [
+    assert str(tune(kernel, 60, 62, 60)).splitlines() == [
         "foreign.library.add_into",
         "  keys tuned: 1; configs timed: 3 of 3; gain over its first config: 4.00x on interpreter",
+        "  checks of a borrowed config: 1",
         "  calls served: 3 by an entry, 0 by a neighbour, 0 by Triton",
     ]
     (entry,) = json.loads((tuning_dir / "interpreter.table.json").read_text())["entries"]
-    assert entry["key"] == {"n": 64, "out": "float32", "x": "float32"}
+    assert entry["key"] == {"n": 64, "out": "float32", "x": "float32", "multiples-of-16": "none"}
     stored = files_in(tuning_dir)
     with simulate(), tk.triton.enabled() as summary:
         assert [add(kernel, n) for n in (70, 70, 300)] == [64, 64, 64]
@@ -119,15 +120,15 @@ def test_pruning_runs_for_each_exact_key_and_one_entry_serves_them_all():
         return [config for config in configs if (arguments["n"] % config.kwargs["BLOCK"] == 0) != (config == odd)]
 
     clock = Clock()
-    kernel = clock.autotune(library.add_into, (16, 32, 64, 128), prune_configs_by={"early_config_prune": dividing})
+    kernel = clock.autotune(library.add_into, (32, 64, 128), prune_configs_by={"early_config_prune": dividing})
     odd = kernel.configs[-1]  # Legal only where it does not divide.
-    tune(kernel, 128, 127)
+    tune(kernel, 128, 144)
     with simulate(), tk.triton.enabled("error"):
         pruned_for.clear()
-        assert [add(kernel, n) for n in (128, 127, 128)] == [64, 128, 64]
-    assert pruned_for == [128, 127]
-    tune(kernel, 127, 128)
-    assert sorted(clock.timed) == [16, 32, 64, 128]
+        assert [add(kernel, n) for n in (128, 144, 128)] == [64, 128, 64]
+    assert pruned_for == [128, 144]
+    tune(kernel, 144, 128)
+    assert sorted(clock.timed) == [32, 64, 128]
 
 
 @pytest.mark.parametrize("block", [execute, simulate])
@@ -147,16 +148,17 @@ def test_the_budget_holds_and_an_edited_list_costs_only_what_is_new():
     tune(clock.autotune(library.add_into), 64)
     assert sorted(clock.timed) == [16, 32, 64]
     kernel = clock.autotune(library.add_into, (128, 16, 32))
-    tune(kernel, 64)
-    assert (clock.timed[3:], kernel.best_config.kwargs) == ([128], {"BLOCK": 128})
+    assert "configs timed: 1 of 3" in str(tune(kernel, 64))
+    assert kernel.best_config.kwargs == {"BLOCK": 128}
 
 
 def test_a_committed_table_needs_no_journal(tuning_dir):
     clock = Clock()
     tune(clock.autotune(library.add_into), 64)
     (tuning_dir / "studies.journal").unlink()
+    clock.timed.clear()
     assert calls_of(tune(clock.autotune(library.add_into), 64)) == {"ENTRY": 1}
-    assert len(clock.timed) == 3
+    assert not clock.timed
 
 
 def loaded(path, source):
@@ -167,15 +169,77 @@ def loaded(path, source):
     return Clock().autotune(module.add_into)
 
 
-def test_entries_follow_a_kernel_that_moves_and_go_stale_when_it_changes(tmp_path):
+def test_entries_follow_a_kernel_that_moves_and_are_borrowed_when_it_changes(tmp_path):
     source = Path(library.__file__).read_text()
-    tune(loaded(tmp_path / "1/first.py", source), 64, 256)
-    with simulate(), tk.triton.enabled(), warnings.catch_warnings(record=True) as caught:
+    tune(loaded(tmp_path / "1/first.py", source), 64)
+    with simulate(), tk.triton.enabled("error") as summary:
         assert add(loaded(tmp_path / "2/moved.py", f"# A comment.\n{source}"), 64) == 64
-        assert not caught
-        edited = loaded(tmp_path / "3/first.py", source.replace("out + at, tl.load(out", "at + out, tl.load(out"))
-        assert [add(edited, n) for n in (64, 256)] == [16, 16]
-    assert ["first.add_into has changed" in str(each.message) for each in caught] == [True]
+    assert "checks" not in str(summary)
+    edited = loaded(tmp_path / "3/first.py", source.replace("out + at, tl.load(out", "at + out, tl.load(out"))
+    with simulate(), tk.triton.enabled() as summary:
+        assert add(edited, 64) == 64
+    assert "checks of a borrowed config: 1" in str(summary)
+    with simulate(), tk.triton.enabled("error"), pytest.raises(RuntimeError, match="it has no entry"):
+        add(edited, 64)
+
+
+def test_two_autotuners_over_one_function_and_the_kernels_of_a_factory_keep_entries_of_their_own():
+    def make(slowest):
+        inner = triton.heuristics({"n": lambda arguments: arguments["n"] + 0 * slowest})(library.add_into)
+        return Clock(lambda block: 9 if block == slowest else block / 64).autotune(inner, (16, 32))
+
+    narrow, wide = (Clock().autotune(library.add_into, blocks) for blocks in ((16, 32), (16, 32, 64)))
+    kernels = [narrow, wide, make(16), make(32)]
+    for on_miss in ("tune", "error"):
+        with simulate(), tk.triton.enabled(on_miss) as summary:
+            for kernel in kernels:
+                kernel[over(64)](torch.ones(64), randn(64), n=64)
+        assert [kernel.best_config.kwargs["BLOCK"] for kernel in kernels] == [32, 64, 32, 16]
+        assert "checks" not in str(summary)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_pruner_may_make_configs_of_its_own():
+    def fitted(configs, arguments, **_):
+        return clock.configs(*(triton.next_power_of_2(arguments["n"]) // parts for parts in (1, 2)))
+
+    clock = Clock()
+    kernel = clock.autotune(library.add_into, (2, 4), prune_configs_by={"early_config_prune": fitted})
+    tune(kernel, 64, 256)
+    with simulate(), tk.triton.enabled("error"):
+        assert [add(kernel, n) for n in (64, 256)] == [64, 256]
+
+
+@pytest.mark.parametrize("wraps_first", [False, True])
+def test_a_librarys_wrapper_of_run_sees_every_call_and_outlasts_the_block(wraps_first, monkeypatch):
+    def wrap():
+        inner = Autotuner.run
+        monkeypatch.setattr(Autotuner, "run", lambda *args, **kwargs: seen.append(1) or inner(*args, **kwargs))
+        return Autotuner.run
+
+    seen, kernel = [], Clock().autotune(library.add_into)
+    monkeypatch.setattr(Autotuner, "run", Autotuner.run)
+    tune(kernel, 64)
+    wrapper = wrap() if wraps_first else None
+    for _ in range(2):
+        with simulate(), tk.triton.enabled("error"):
+            wrapper = wrapper or wrap()
+            assert [add(kernel, 64), add(kernel, 64)] == [64, 64]
+        assert Autotuner.run is wrapper
+    assert len(seen) == 4
+
+
+def test_a_warmup_under_heuristics_compiles_the_stored_config_and_times_nothing():
+    clock = Clock()
+    kernel = triton.heuristics({"n": lambda arguments: 64})(clock.autotune(library.add_into))
+    with execute() as run, internals.autotuner_run(internals.STAND_IN, None):
+        with tk.triton.enabled("tune"):
+            kernel[over(64)](torch.ones(64), randn(64))
+        clock.timed.clear()
+        run.launches.clear()
+        with tk.triton.enabled("error"):
+            compiled = kernel.warmup(torch.float32, torch.float32, grid=(1,))
+    assert (list(compiled.src.constants.values()), clock.timed, run.launches) == ([64], set(), [])
 
 
 @pytest.mark.parametrize(("on_miss", "block"), [("nearest", 16), ("tune", 64)])
@@ -188,25 +252,14 @@ def test_a_corrupt_table_costs_one_warning_and_is_left_alone(tuning_dir, on_miss
     assert (len(caught), table.read_text()) == (1, "<<<<<<< HEAD")
 
 
-@pytest.mark.parametrize("on_miss", ["nearest", "tune"])
-def test_nothing_is_timed_during_graph_capture(on_miss, monkeypatch):
-    clock = Clock()
-    kernel = clock.autotune(library.add_into)
-    with simulate(), tk.triton.enabled(on_miss) as summary:
-        with monkeypatch.context() as patch:
-            patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-            assert (add(kernel, 64), clock.launched, calls_of(summary)) == (16, [16], {"CAPTURE": 1})
-        assert add(kernel, 64) == (64 if on_miss == "tune" else 16)
-
-
 def test_what_triton_has_chosen_already_is_recognised():
     clock, x = Clock(), torch.ones(64)
     kernel, arguments = clock.autotune(library.add_into), {"out": x, "x": x, "n": 64, "grid": None}
     with simulate(), internals.autotuner_run(internals.STAND_IN, None), tk.triton.enabled() as summary:
-        assert not internals.has_cached_choice(kernel, arguments)
+        assert not autotuner_internals.has_cached_choice(kernel, arguments)
         kernel[over(64)](x, x, 64)
-    assert internals.has_cached_choice(kernel, arguments)
-    assert (clock.timed, calls_of(summary)) == ([16, 32, 64], {"TRITON": 1})
+    assert autotuner_internals.has_cached_choice(kernel, arguments)
+    assert (clock.timed, calls_of(summary)) == ({16, 32, 64}, {"TRITON": 1})
 
 
 def test_with_neither_a_gpu_nor_a_do_bench_nothing_is_tuned(tuning_dir):
@@ -216,7 +269,9 @@ def test_with_neither_a_gpu_nor_a_do_bench_nothing_is_tuned(tuning_dir):
     assert (len(caught), calls_of(summary), tuning_dir.exists()) == (1, {"TRITON": 2}, False)
 
 
-@pytest.mark.parametrize("options", [{"on_miss": "near"}, {"budget": 0}, {"budget": 2.5}, {"seed": -1}])
+@pytest.mark.parametrize(
+    "options", [{"on_miss": "near"}, {"budget": 0}, {"budget": 2.5}, {"seed": -1}, {"trust": "no"}]
+)
 def test_bad_settings_are_refused_by_name(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         tk.triton.enable(**options)

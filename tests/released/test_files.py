@@ -1,7 +1,7 @@
 """The files in `files/` were written by release 4f782ad, and must never be rewritten. Every time in them is made up.
 
 `released_kernel.py` is that release's example of a user's op. `f111713/` is that of the second release, whose results
-are some rows of its CPU benchmark.
+are some rows of its CPU benchmark, and `31740e3/` that of the third.
 """
 
 import json
@@ -42,6 +42,12 @@ def holds(read, stored):
         ("shapes.json", lambda path: {"shapes": [asdict(usage) for usage in read_shapes(path)]}),
         ("results.json", lambda path: asdict(read_results(path))),
         ("../f111713/results.json", lambda path: asdict(read_results(path))),
+        ("../31740e3/results.json", lambda path: asdict(read_results(path))),
+        ("../31740e3/shapes.json", lambda path: {"shapes": [asdict(usage) for usage in read_shapes(path)]}),
+        (
+            "../31740e3/stand-in-sm_90.table.json",
+            lambda path: {"entries": [asdict(entry) for entry in tables.read_table(path)]},
+        ),
     ],
 )
 def test_a_file_opens_whole(name, read):

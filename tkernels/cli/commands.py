@@ -6,13 +6,19 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from dataclasses import asdict
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from tkernels.core import tables
 from tkernels.core.startup import in_new_processes
 from tkernels.triton import serving, summary
+from tkernels.triton.settings import Settings
 
 METAVAR = "-- COMMAND..."
+Trust = Annotated[
+    bool, typer.Option("--trust", help="Skip the check of a borrowed config, for a library that you have tested.")
+]
 
 
 def check_comes_last(name: str, command: list[str]) -> None:
@@ -43,7 +49,7 @@ def exit_code_of(command: list[str]) -> int:
     return code if code >= 0 else 128 - code
 
 
-def served(command: list[str], settings: serving.Settings) -> tuple[int, summary.Summary]:
+def served(command: list[str], settings: Settings) -> tuple[int, summary.Summary]:
     """Run a command with `tkernels.triton` on in all its Python processes, and print their summary."""
     if os.environ.get("TKERNELS_TUNING_DIR"):  # The program may change its directory.
         os.environ["TKERNELS_TUNING_DIR"] = str(tables.user_folder().absolute())

@@ -7,7 +7,7 @@ import typer
 
 from tkernels.cli import commands
 from tkernels.core.startup import in_new_processes
-from tkernels.triton.serving import Settings
+from tkernels.triton.settings import Settings
 
 
 def _executed(command: list[str], settings: Settings, target: str) -> int:
@@ -33,12 +33,13 @@ def run(
     target: Annotated[
         str | None, typer.Option(metavar="sm_90|sm_80", help="The GPU that --execute stands in for: sm_90 by default.")
     ] = None,
+    trust: commands.Trust = False,
 ) -> None:
     """Run a command, giving its triton.autotune kernels their configs from the tables. Exits as the command does."""
     commands.check_comes_last("run", command)
     chosen: Any = on_miss  # `Settings` checks it.
     if target and not execute:
         raise ValueError("--target goes with --execute")
-    settings = Settings(chosen)
+    settings = Settings(chosen, trust=trust)
     code = _executed(command, settings, target or "sm_90") if execute else commands.served(command, settings)[0]
     raise typer.Exit(code)

@@ -22,7 +22,7 @@ from tkernels.core.lookup import TableWarning
 from tkernels.core.modules import select_ops
 from tkernels.core.op import Op, registry
 from tkernels.perf.results import Results
-from tkernels.triton.serving import Settings
+from tkernels.triton.settings import Settings
 
 
 def _jobs(names: Sequence[str] | None, modules: Sequence[str] | None, files: Sequence[Path]) -> list[tuple[Op, Key]]:
@@ -84,7 +84,7 @@ def _tune_command(command: list[str], settings: Settings, out: Path | None) -> i
         results.save(out)
     elif out is not None:
         print(f"tkernels: nothing was tuned, so {out} is not written", file=sys.stderr)
-    return code
+    return code or int(any(study.failure for study in summary.studies))
 
 
 def tune(
@@ -108,10 +108,12 @@ def tune(
     out: Annotated[Path | None, typer.Option(help="Also write the studies as a results file, for `report`.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="Seeds the inputs and the search.")] = 0,
     timeout: Annotated[float, typer.Option(help="Seconds until a config counts as hung.")] = tuner.DEFAULT_TIMEOUT,
+    trust: commands.Trust = False,
 ) -> None:
     """Find the best config for each op and shape, costliest first, for later calls to use. Exits 1 if a key fails.
 
-    With a command, tune each triton.autotune kernel that it calls, on that call's arguments, and exit as it does.
+    With a command, tune each triton.autotune kernel that it calls, on that call's arguments. If the command
+    fails, its exit code is passed on.
     """
     if command:
         if op or module or shapes or target or timeout != tuner.DEFAULT_TIMEOUT:
@@ -119,7 +121,9 @@ def tune(
         if minutes is not None and not minutes > 0:
             raise ValueError(f"minutes must be a number above 0, not {minutes}")
         deadline = time.monotonic() + 60 * (minutes or math.inf)
-        raise typer.Exit(_tune_command(command, Settings("tune", budget, storage, seed, deadline), out))
+        raise typer.Exit(_tune_command(command, Settings("tune", budget, storage, seed, trust, deadline), out))
+    if trust:
+        raise ValueError("--trust goes with a command")
     jobs = _jobs(op, module, shapes or ())
     if out is not None and out.resolve() in [file.resolve() for file in shapes or ()]:
         raise ValueError(f"--out {out} would overwrite the recorded shapes")

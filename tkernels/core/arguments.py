@@ -79,6 +79,12 @@ def are_plain_values(args: Sequence[Any]) -> bool:
     return True
 
 
+def span(tensor: torch.Tensor) -> int:
+    """The bytes from the first element to the end of the last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize if tensor.numel() else 0
+
+
 def overlaps_itself(tensor: torch.Tensor) -> bool:
     return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
 

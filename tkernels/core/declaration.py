@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 import torch
 
 from tkernels.core import inference
-from tkernels.core.kernel_hash import kernel_hash
+from tkernels.core.identity import Identity, identity_of
 from tkernels.core.keys import Key
 from tkernels.core.parameters import Parameters
+from tkernels.core.released_hash import released_hash
 from tkernels.core.space import Config, Space, space_of
 from tkernels.core.triton_mend import mending
 
@@ -38,6 +39,7 @@ class Declaration:
     def __init__(self, launcher: Function, fields: SimpleNamespace) -> None:
         self.name: str = fields.name or launcher.__name__
         self.parameters = Parameters(launcher)
+        self._declared_launcher = launcher
         self.is_built_in = launcher.__module__.startswith("tkernels.ops.")
         self.backward: Function | None = fields.backward
         self.setup_context: Function | None = fields.setup_context
@@ -130,20 +132,24 @@ class Declaration:
     def example_key(self, example: Example) -> Key:
         return self.key(*self.example_arguments(example, torch.device("cpu"), 0)) if callable(example) else example
 
-    def inputs(self, key: Key, device: torch.device, seed: int) -> tuple[Any, ...]:
-        """Valid random arguments that have this key."""
+    def inputs(self, key: Key, device: torch.device, seed: int, sizes: Mapping[int, int] = {}) -> tuple[Any, ...]:
+        """Valid random arguments that have this key. `sizes` asks for a certain size within some of its buckets."""
         if self._draw_inputs is not None:
-            return self._as_call(self._draw_inputs(key, device, seed))
+            asked = {name: sizes.get(value, value) if type(value) is int else value for name, value in key.items()}
+            return self._as_call(self._draw_inputs(asked, device, seed))
         model = None
         for example in filter(callable, self.examples):
             args = self.example_arguments(example, device, seed)
             if (own_key := self.key(*args)) == key:
-                return args
+                if not sizes:
+                    return args
+                model = args
+                break
             if model is None or own_key.keys() == key.keys():
                 model = args
         if not self._infers_key:
             raise ValueError(f"no example of {self.name} has this key; with key=, give inputs= too")
-        return inference.random_arguments(self.parameters, key, model, device, seed)
+        return inference.random_arguments(self.parameters, key, model, device, seed, sizes)
 
     @property
     def is_differentiable(self) -> bool:
@@ -167,8 +173,17 @@ class Declaration:
         return self.space if fits is None else self.space.restricted(lambda config: fits(config, key))
 
     @cached_property
+    def identity(self) -> Identity:
+        return identity_of(self._declared_launcher)
+
+    @cached_property
     def kernel_hash(self) -> str:
-        return kernel_hash(self.launcher)
+        """That of a built-in op leaves its launcher out, so that rewording one costs its users no study."""
+        return self.identity.kernels if self.is_built_in else self.identity.whole
+
+    @cached_property
+    def released_hash(self) -> str:
+        return released_hash(self._declared_launcher)
 
     def __repr__(self) -> str:
         return f"<tkernels op {self.name}>"

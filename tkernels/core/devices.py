@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -24,6 +24,8 @@ class Device:
     model: str
     arch: str
     is_gpu = False
+    # False for a stand-in that only records launches, and leaves outputs unwritten.
+    runs_kernels = True
     # Why `auto` leaves every call here to torch, if it does.
     not_for_auto: str | None = "the tensors are not on a GPU"
     # Whether a call may reuse the compiled kernels of an earlier call with the same signature.
@@ -133,6 +135,13 @@ def device_of(tensor: torch.Tensor) -> Device | None:
     if tensor.is_cuda:
         return real_gpu(tensor.get_device()) if placement.gpus_compile else None
     return placement.on_cpu if tensor.is_cpu else None
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured, during which nothing may wait for the GPU."""
+    with suppress(RuntimeError):  # There is no CUDA.
+        return torch.cuda.is_current_stream_capturing()
+    return False
 
 
 def why_no_device(tensor: torch.Tensor) -> str:

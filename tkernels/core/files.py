@@ -17,13 +17,22 @@ class FileError(ValueError):
     """A file that cannot be used. The message names it and the cause."""
 
 
-def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:
-    """The contents of a file whose format is `tkernels-<kind>`, at `version` or older."""
+def render(item: Any) -> bytes:
+    return json.dumps(item, allow_nan=False).encode()
+
+
+def read_bytes(path: Path) -> bytes:
     try:
-        stored = path.read_bytes()
-        document = json.loads(_DANGLING_COMMA.sub(" ", stored.decode(json.detect_encoding(stored))))
+        return path.read_bytes()
     except OSError as error:
         raise FileError(f"{path}: {error.strerror}") from error
+
+
+def read_document(path: Path, kind: str, version: int, stored: bytes | None = None) -> dict[str, Any]:
+    """The contents of a file whose format is `tkernels-<kind>`, at `version` or older. `stored` spares reading it."""
+    stored = read_bytes(path) if stored is None else stored
+    try:
+        document = json.loads(_DANGLING_COMMA.sub(" ", stored.decode(json.detect_encoding(stored))))
     except (ValueError, RecursionError) as error:
         raise FileError(f"{path}: not valid JSON ({error})") from error
     if not isinstance(document, dict) or document.get("format") != f"tkernels-{kind}":
@@ -47,38 +56,44 @@ def parse(path: Path, schema: type[Contents], value: Any, field: str = "") -> Co
     return contents
 
 
-def read_list(path: Path, kind: str, version: int, field: str, schema: type[Contents]) -> Contents:
+def read_list(
+    path: Path, kind: str, version: int, field: str, schema: type[Contents], stored: bytes | None = None
+) -> Contents:
     """The one list that a file holds."""
-    document = read_document(path, kind, version)
+    document = read_document(path, kind, version, stored)
     if field not in document:
         raise FileError(f"{path}: the list of {field} is missing")
     return parse(path, schema, document[field], field)
 
 
-def write_document(path: Path, kind: str, version: int, contents: dict[str, Any]) -> None:
-    """Replace `path` in one step, so that a reader or a crash never meets half a file.
+def write_document(path: Path, kind: str, version: int, contents: dict[str, Any]) -> bytes:
+    """Replace `path` in one step, so that a reader or a crash never meets half a file. Returns what it wrote.
 
-    Each item of a list gets one line, which keeps files short and their diffs readable.
+    Each item of a list gets one line, which keeps files short and their diffs readable. Bytes are JSON already.
     """
-
-    def render(value: Any) -> str:
+    parts: list[bytes] = []
+    for name, value in {"format": f"tkernels-{kind}", "version": version, **contents}.items():
+        parts += [b",\n " if parts else b"{\n ", render(name), b": "]
         if isinstance(value, list) and value:
-            return "[\n" + ",\n".join(f"  {json.dumps(item, allow_nan=False)}" for item in value) + "\n ]"
-        return json.dumps(value, allow_nan=False)
-
-    document = {"format": f"tkernels-{kind}", "version": version, **contents}
-    text = "{\n" + ",\n".join(f" {json.dumps(name)}: {render(value)}" for name, value in document.items()) + "\n}\n"
+            lines = [item if type(item) is bytes else render(item) for item in value]
+            separated = [b",\n  "] * (2 * len(lines) - 1)  # One join copies a large table only once.
+            separated[::2] = lines
+            parts += [b"[\n  ", *separated, b"\n ]"]
+        else:
+            parts.append(render(value))
+    stored = b"".join([*parts, b"\n}\n"])
     if path.exists() and not path.is_file():  # A device or a pipe must not be replaced by a file.
-        path.write_text(text, encoding="utf-8")
-        return
+        path.write_bytes(stored)
+        return stored
     path = path.resolve()  # Nor must a link.
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
+        with draft.open("wb") as file:
+            file.write(stored)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+    return stored

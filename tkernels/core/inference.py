@@ -1,6 +1,6 @@
 """The fields that a declaration may leave out, worked out from its reference, its parameters and its examples."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ def bytes_of_each_tensor(args: Sequence[Any], outputs: Any) -> int:
     return written + sum(tensor.nbytes for tensor in tensors_in(args))
 
 
-def _named_tensors(parameters: Parameters, args: Sequence[Any]) -> Iterator[tuple[str, torch.Tensor]]:
+def named_tensors(parameters: Parameters, args: Sequence[Any]) -> Iterator[tuple[str, torch.Tensor]]:
     for name, arg in zip(parameters.names_for(args), args, strict=True):
         if isinstance(arg, torch.Tensor):
             yield name, arg
@@ -51,7 +51,7 @@ def _named_tensors(parameters: Parameters, args: Sequence[Any]) -> Iterator[tupl
 def key_of_tensors(parameters: Parameters, args: Sequence[Any]) -> Key:
     """For a matrix `x`: its dtype under `x`, and then `x.layout`, `x.0` and `x.1`."""
     key: Key = {}
-    for name, tensor in _named_tensors(parameters, args):
+    for name, tensor in named_tensors(parameters, args):
         key[name] = keys.dtype_name(tensor.dtype)
         key[f"{name}.layout"] = "dense" if tensor.is_contiguous() else "strided"
         for dim, size in enumerate(tensor.shape):
@@ -60,13 +60,21 @@ def key_of_tensors(parameters: Parameters, args: Sequence[Any]) -> Key:
 
 
 def random_arguments(
-    parameters: Parameters, key: Key, example: Sequence[Any] | None, device: torch.device, seed: int
+    parameters: Parameters,
+    key: Key,
+    example: Sequence[Any] | None,
+    device: torch.device,
+    seed: int,
+    sizes: Mapping[int, int],
 ) -> tuple[Any, ...]:
-    """Arguments for a key that `key_of_tensors` made. What is no tensor comes from `example`, or is the default."""
+    """Arguments for a key that `key_of_tensors` made. What is no tensor comes from `example`, or is the default.
+
+    `sizes` may give, for some of the key's buckets, the size to draw.
+    """
     generator = torch.Generator(device).manual_seed(seed)
-    models = dict(_named_tensors(parameters, example)) if example is not None else {}
+    models = dict(named_tensors(parameters, example)) if example is not None else {}
     # The example's own sizes may be the only legal ones of their buckets, as a head of 64 is.
-    exact = {keys.bucket(size): size for model in models.values() for size in model.shape}
+    exact = {keys.bucket(size): size for model in models.values() for size in model.shape} | dict(sizes)
 
     def draw(name: str) -> torch.Tensor:
         dtype = keys.dtype_named(key[name])

@@ -4,12 +4,14 @@ A key maps names to strings, which must match exactly (dtype, layout), and to in
 """
 
 import math
-from collections.abc import Mapping
-from typing import TypeAlias
+from collections.abc import Collection, Mapping
+from typing import TypeAlias, TypeGuard
 
 import torch
 
 Key: TypeAlias = dict[str, int | str | bool]
+# The field that lists which sizes are multiples of 16. Triton compiles other code for those.
+MULTIPLES = "multiples-of-16"
 
 
 def bucket(size: int) -> int:
@@ -17,6 +19,11 @@ def bucket(size: int) -> int:
     if size <= 4:
         return size
     return 1 << ((size * size).bit_length() // 2)
+
+
+def bucket_ends(size: int) -> tuple[int, int]:
+    """The least and the greatest size in a bucket of 4 or more."""
+    return max(math.isqrt(size * size // 2) + 1, 4), math.isqrt(2 * size * size)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -30,12 +37,21 @@ def dtype_named(name: object) -> torch.dtype:
     return dtype
 
 
-def as_key(values: Mapping[str, object]) -> Key:
-    """A key from any arguments: ints are bucketed, and None, floats and dtypes become text."""
-    return {
-        name: bucket(value) if type(value) is int else value if type(value) is bool else str(value)
-        for name, value in values.items()
-    }
+def as_key(values: Mapping[str, object], exact: Collection[str] = ()) -> Key:
+    """A key from any plain values. Sizes are bucketed, and all else must match exactly.
+
+    A small integer is as likely a flag or a count as a size, so it is exact, like those named in `exact`.
+    """
+    sizes = {name: value for name, value in values.items() if name not in exact and is_size(value)}
+    key: Key = {name: value if type(value) is bool else str(value) for name, value in values.items()}
+    key |= {name: bucket(size) for name, size in sizes.items()}
+    if sizes:
+        key[MULTIPLES] = ",".join(name for name, size in sizes.items() if size % 16 == 0) or "none"
+    return key
+
+
+def is_size(value: object) -> TypeGuard[int]:
+    return type(value) is int and value >= 16
 
 
 def check_key(key: object) -> None:
@@ -50,7 +66,7 @@ def describe(key: Key) -> str:
 
 
 def distance(first: Key, second: Key) -> float:
-    """How many doublings apart the sizes are; infinite where anything else differs."""
+    """How many doublings apart the sizes are, and one more for other multiples of 16. Infinite if the rest differs."""
     if first.keys() != second.keys():
         return math.inf
     doublings = 0.0
@@ -58,6 +74,8 @@ def distance(first: Key, second: Key) -> float:
         other = second[name]
         if type(value) is int and type(other) is int:
             doublings += abs(math.log2(max(value, 0.5)) - math.log2(max(other, 0.5)))
+        elif value != other and name == MULTIPLES:
+            doublings += 1
         elif value != other:
             return math.inf
     return doublings

@@ -3,17 +3,22 @@
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache
+from itertools import chain
 from pathlib import Path
+from typing import TypeAlias
 
 from tkernels.core import keys, tables
 from tkernels.core.declaration import Declaration
 from tkernels.core.files import FileError
 from tkernels.core.keys import Key
-from tkernels.core.space import Config, Point, Tunable, config_at, point_of, space_hash
-from tkernels.core.tables import Entry, Timing
+from tkernels.core.space import Config, Point, Space, config_at, point_of
+from tkernels.core.tables import Entry
+
+# An entry, and the table that holds it.
+Stored: TypeAlias = tuple[Entry, Path]
 
 # A config that an entry does not list is taken to reach this share of the speed of the slowest that it does.
 _UNLISTED_SPEED = 0.5
@@ -39,6 +44,10 @@ def triton_version() -> str:
     return str(triton.__version__)
 
 
+def is_for_this_triton(entry: Entry) -> bool:
+    return tables.minor_version(entry.triton) == tables.minor_version(triton_version())
+
+
 _warned: set[Path] = set()
 
 
@@ -49,7 +58,8 @@ def warn_once(path: Path, message: str) -> None:
 
 
 @cache
-def all_entries() -> list[tuple[Entry, Path]]:
+def _tables() -> list[tuple[tables.Table, Path]]:
+    """The user's, and then the shipped ones."""
     found = []
     for folder in (tables.user_folder(), tables.SHIPPED_FOLDER):
         try:
@@ -59,96 +69,75 @@ def all_entries() -> list[tuple[Entry, Path]]:
             continue
         for path in paths:
             try:
-                found += [(entry, path) for entry in tables.read_table(path)]
+                found.append((tables.table_at(path), path))
             except FileError as error:
                 warn_once(path, f"{error}; this tuning table is ignored")
     return found
 
 
-def why_stale(entry: Entry, kernel: Tunable) -> str | None:
-    if entry.kernel_hash != kernel.kernel_hash:
-        return f"the kernel of {kernel.name} has changed since it was tuned"
-    if entry.triton.split(".")[:2] != triton_version().split(".")[:2]:
-        return f"it was tuned with Triton {entry.triton}, and this is {triton_version()}"
-    if not any(config in kernel.space for config in _best_first(entry)):
-        return f"{entry.config} is not in the search space of {kernel.name}"
+def all_entries() -> list[Stored]:
+    return [(entry, path) for table, path in _tables() for entry in table.entries]
+
+
+def entries_of(name: str, *hashes: str) -> list[Stored]:
+    """Those with this name, or with one of these hashes, on any device."""
+    return [(entry, path) for table, path in _tables() for entry in table.entries_of(name, *hashes)]
+
+
+def _speeds(entry: Entry, space: Space) -> dict[Point, float]:
+    """Those of an entry's configs that the space has, best first, each with its speed over the winner's.
+
+    They are points, because a JSON tool may have written 512 as 512.0, which is no block size.
+    """
+    timings = [timing for timing in entry.timings if timing.config in space]
+    speeds = {point_of(space, entry.config): 1.0} if entry.config in space else {}
+    for timing in timings:
+        speeds.setdefault(point_of(space, timing.config), timings[0].us / (timing.us or 1) or 1.0)
+    return speeds
+
+
+def own_choices(stored: Iterable[Stored], space: Space, key: Key) -> Iterator[Choice]:
+    """The configs of the entries for this very key, best first."""
+    for entry, path in stored:
+        if entry.key == key:
+            yield from (Choice(config_at(space, point), entry.kind, entry, path) for point in _speeds(entry, space))
+
+
+def nearest_choices(stored: Iterable[Stored], space: Space, key: Key) -> Iterator[Choice]:
+    """The configs of other keys' entries, by their summed speeds. A key's weight halves for each doubling away."""
+    near = [(keys.distance(key, entry.key), entry, path) for entry, path in stored if entry.key != key]
+    scores: dict[Point, float] = defaultdict(float)
+    nearest: dict[Point, Stored] = {}
+    for distance, entry, path in sorted(near, key=lambda each: each[0]):
+        if distance < math.inf and (speeds := _speeds(entry, space)):
+            unlisted = _UNLISTED_SPEED * min(speeds.values())
+            for point, speed in speeds.items():
+                scores[point] += 2**-distance * (speed - unlisted)
+                nearest.setdefault(point, (entry, path))
+    for point in sorted(scores, key=scores.__getitem__, reverse=True):
+        yield Choice(config_at(space, point), "nearest", *nearest[point])
+
+
+def _why_stale(entry: Entry, op: Declaration) -> str | None:
+    # A built-in op is right in every config, so its entries outlive an edit.
+    if not op.is_built_in and entry.kernel_hash != op.kernel_hash and entry.kernel_hash != op.released_hash:
+        return f"the kernel of {op.name} has changed since it was tuned"
+    if not any(config in op.space for config in entry.configs):
+        return f"{entry.config} is not in the search space of {op.name}"
     return None
 
 
-def _best_first(entry: Entry) -> list[Config]:
-    return [entry.config, *(timing.config for timing in entry.timings if timing.config != entry.config)]
-
-
-def _within_space(entry: Entry, kernel: Tunable) -> Entry:
-    """Less the configs that are no longer listed. A JSON tool may have written 512 as 512.0, which is no block size."""
-    space = kernel.space
-    best = next(config for config in _best_first(entry) if config in space)
-    timings = [Timing(config_at(space, point_of(space, t.config)), t.us) for t in entry.timings if t.config in space]
-    return replace(entry, config=config_at(space, point_of(space, best)), timings=timings)
-
-
 @cache
-def fresh_entries(kernel: Tunable, device: str) -> list[tuple[Entry, Path]]:
-    """The usable entries for a GPU model or an architecture, the user's before the shipped ones."""
-    fresh = []
-    for entry, path in all_entries():
-        if entry.op != kernel.name or entry.device != device:
-            continue
-        reason = why_stale(entry, kernel)
-        if reason is None:
-            fresh.append((_within_space(entry, kernel), path))
-        elif path.parent != tables.SHIPPED_FOLDER:  # A user cannot mend a shipped table.
+def fresh_entries(op: Declaration, device: str) -> Sequence[Stored]:
+    """An op's usable entries for a GPU model or an architecture: the user's first, and of those this Triton's."""
+    own = [(entry, path) for entry, path in entries_of(op.name) if entry.device == device]
+    fresh = [(entry, path) for entry, path in own if _why_stale(entry, op) is None]
+    for entry, path in own:
+        # Tuning replaces neither a shipped entry nor that of another Triton.
+        can_be_replaced = path.parent != tables.SHIPPED_FOLDER and (is_for_this_triton(entry) or not fresh)
+        if can_be_replaced and (reason := _why_stale(entry, op)):
             warn_once(path, f"{path}: {reason}; stale entries are ignored until `tkernels tune` replaces them")
-    return fresh
-
-
-def is_tuned(kernel: Tunable, key: Key, model: str, trials: int) -> bool:
-    """Whether the key has an entry that was chosen from today's space, in at least this many trials."""
-    return any(
-        entry.key == key and (entry.trials or 0) >= trials and entry.space_hash == space_hash(kernel.space)
-        for entry, _ in fresh_entries(kernel, model)
-    )
-
-
-def candidates(kernel: Tunable, key: Key, model: str) -> Sequence[Choice]:
-    """The configs measured on this GPU model, best first: the key's own, then its neighbours'. Some may be illegal."""
-    return _candidates(kernel, tuple(key.items()), model)
-
-
-@lru_cache(maxsize=4096)
-def _candidates(kernel: Tunable, items: tuple[tuple[str, int | str], ...], model: str) -> Sequence[Choice]:
-    """Neighbours' configs go by their summed speeds at the nearest keys, each key's halved for each doubling away."""
-    key = dict(items)
-    own: dict[Point, Choice] = {}
-    near = []
-    for entry, path, speeds in _speeds(kernel, model):
-        if entry.key == key:
-            for point in speeds:
-                own.setdefault(point, Choice(config_at(kernel.space, point), "measured", entry, path))
-        elif (distance := keys.distance(key, entry.key)) < math.inf:
-            near.append((distance, entry, path, speeds))
-    scores: dict[Point, float] = defaultdict(float)
-    nearest: dict[Point, tuple[Entry, Path]] = {}
-    for distance, entry, path, speeds in sorted(near, key=lambda each: each[0]):
-        unlisted = _UNLISTED_SPEED * min(speeds.values())
-        for point, speed in speeds.items():
-            scores[point] += 2**-distance * (speed - unlisted)
-            nearest.setdefault(point, (entry, path))
-    ranked = sorted((point for point in scores if point not in own), key=scores.__getitem__, reverse=True)
-    return (*own.values(), *(Choice(config_at(kernel.space, point), "nearest", *nearest[point]) for point in ranked))
-
-
-@cache
-def _speeds(kernel: Tunable, model: str) -> list[tuple[Entry, Path, dict[Point, float]]]:
-    """The measured entries, each with its configs, best first, and their speeds over its winner's."""
-    found = []
-    for entry, path in fresh_entries(kernel, model):
-        if entry.kind == "measured":
-            speeds = {point_of(kernel.space, entry.config): 1.0}
-            for timing in entry.timings:
-                speeds.setdefault(point_of(kernel.space, timing.config), entry.timings[0].us / (timing.us or 1))
-            found.append((entry, path, speeds))
-    return found
+    return sorted(fresh, key=lambda each: (each[1].parent == tables.SHIPPED_FOLDER, not is_for_this_triton(each[0])))
 
 
 def choose(op: Declaration, key: Key, model: str, arch: str) -> Choice:
@@ -158,16 +147,19 @@ def choose(op: Declaration, key: Key, model: str, arch: str) -> Choice:
 @lru_cache(maxsize=4096)
 def _choose(op: Declaration, items: tuple[tuple[str, int | str], ...], model: str, arch: str) -> Choice:
     key = dict(items)
+    measured = [each for each in fresh_entries(op, model) if each[0].kind == "measured"]
+    estimated = [each for each in fresh_entries(op, arch) if each[0].kind == "estimated"]
+    # Without `fits`, nothing says that a config is right in a bucket where it was never compared.
+    neighbours = measured if op.is_built_in or op.fits is not None else []
+    choices = chain(
+        own_choices(measured, op.space, key),
+        nearest_choices(neighbours, op.space, key),
+        own_choices(estimated, op.space, key),
+    )
     legal = op.space_for(key)
-    for choice in candidates(op, key, model):
-        if choice.config in legal:
-            return choice
-    for entry, path in fresh_entries(op, arch):
-        if entry.kind == "estimated" and entry.key == key and entry.config in legal:
-            return Choice(entry.config, "estimated", entry, path)
-    return Choice(op.default_for(key), "default")
+    return next((each for each in choices if each.config in legal), None) or Choice(op.default_for(key), "default")
 
 
 def forget() -> None:
-    for memo in (all_entries, fresh_entries, _speeds, _candidates, _choose):
+    for memo in (_tables, fresh_entries, _choose):
         memo.cache_clear()

@@ -3,20 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from tkernels.core import arguments, lookup
+from tkernels.core.agreement import poison
 from tkernels.core.arguments import Declined
 from tkernels.core.backends import check_backend
+from tkernels.core.borrowing import Borrowing
 from tkernels.core.context import CallContext, context_with, current_context, enter_context, leave_context, observers
 from tkernels.core.declaration import Declaration, Function
 from tkernels.core.devices import Device, device_of, why_no_device
 from tkernels.core.dispatch import Decided, Routes, blame_kernels
 from tkernels.core.inference import listed
+from tkernels.core.keys import Key
 from tkernels.core.replay import Replay, Trace
 from tkernels.core.routing import LAUNCH_BOUND, TRIVIAL_BYTES, Decision, decide
 from tkernels.core.space import Config
@@ -41,6 +44,9 @@ class _Plan:
     outputs: Any
     may_replay: bool
     replay: Replay | None = None
+    # False while its config awaits a check, which the next call with this signature then tries again.
+    is_settled: bool = True
+    poisons_outputs: bool = False
 
 
 class PublicFunction(NamedTuple):
@@ -75,6 +81,7 @@ class Op(Declaration, Routes, ABC):
         # Whether `auto` takes the kernels under `torch.use_deterministic_algorithms`, whatever the tables say.
         self.replaces_atomics = False
         self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._borrowing = Borrowing(self)
 
     @abstractmethod
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
@@ -153,7 +160,7 @@ class Op(Declaration, Routes, ABC):
     def _remember(self, identity: tuple[Any, ...], plan: _Plan, context: CallContext) -> None:
         if context.trace is not None:  # Another op's launcher makes this call, and so cannot be replayed.
             context.trace.is_complete = False
-        elif identity:
+        elif identity and plan.is_settled:
             # Emptying is atomic, needs no lock, and costs a shape that is still in use two ordinary calls.
             if len(self._plans) >= MAX_PLANS:
                 self._plans.clear()
@@ -183,11 +190,31 @@ class Op(Declaration, Routes, ABC):
         except Exception as error:
             blame_kernels(error)
             raise
+        plan = _Plan(decision, outputs, device.replays and decision.route == "triton")
+        if decision.route == "triton" and decision.key is not None:
+            if context.choose_config is not None and not context.explains:
+                decision.config = context.choose_config(self, decision.key)
+            elif not self.is_built_in and decision.table is not None and device.runs_kernels:
+                self._check_config(plan, decision.key, args, device, context.explains)
         if context.explains:
             raise Decided(decision)
-        if context.choose_config is not None and decision.route == "triton" and decision.key is not None:
-            decision.config = context.choose_config(self, decision.key)
-        return _Plan(decision, outputs, device.replays and decision.route == "triton")
+        return plan
+
+    def _check_config(self, plan: _Plan, key: Key, args: Sequence[Any], device: Device, explains: bool) -> None:
+        """Give the plan the default config, unless its tuned one is known to be right for this call."""
+
+        def launch(config: Config, args: Sequence[Any]) -> Any:
+            trial = _Plan(replace(plan.decision, config=config), plan.outputs, may_replay=False, poisons_outputs=True)
+            return self._launch(trial, args, arguments.tensors_in(args), device, None)
+
+        choice = lookup.choose(self, key, device.model, device.arch)
+        with torch.no_grad():
+            ruling = self._borrowing.ruling(choice, key, args, None if explains else launch)
+        plan.is_settled = ruling.is_final
+        if explains and not ruling.is_final:
+            plan.decision.source = f"{choice.source}, to be checked against the default"
+        elif not ruling.may_serve:
+            plan.decision.config, plan.decision.source, plan.decision.table = self.default_for(key), "default", None
 
     def _record_replay(self, plan: _Plan, args: Sequence[Any], device: Device) -> Any:
         # A trace knows tensors by identity, and the next call may not repeat the one that this call repeats.
@@ -217,6 +244,8 @@ class Op(Declaration, Routes, ABC):
                 outputs = (
                     (device.empty(metas[0], where),) if is_single else tuple([device.empty(m, where) for m in metas])
                 )
+                if plan.poisons_outputs:
+                    outputs = tuple(map(poison, outputs))
                 result = outputs[0] if is_single else outputs or None
                 launcher = self._launch_on_contiguous if self.infers_meta else self.launcher
                 if trace is None:

@@ -3,17 +3,26 @@
 import json
 import os
 import re
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeAlias
 
-from tkernels.core.files import read_list, write_document
+from tkernels.core import files
 from tkernels.core.keys import Key
 from tkernels.core.space import Config
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SHIPPED_FOLDER = Path(__file__).parent.parent / "tables"
+# An entry remembers this many of the calls at which it was checked. Any other is checked again in each process.
+MOST_TRUSTED = 64
+
+# What is known of a call beyond its key, such as its exact sizes and its flags.
+Facts: TypeAlias = dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,10 @@ class Timing:
     def __post_init__(self) -> None:
         if self.us < 0:
             raise ValueError("us must not be negative")
+
+
+def minor_version(version: str) -> str:
+    return ".".join(version.split(".")[:2])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +58,12 @@ class Entry:
     trials: int | None = None
     space_hash: str | None = None
     timings: list[Timing] = field(default_factory=list)
+    # Since version 3. The config was found right for the calls that have all the facts of one of these.
+    trusted: list[Facts] = field(default_factory=list)
+    # Only for a `triton.autotune` kernel: whether the configs' results can be compared, as borrowing needs, and the
+    # configs furthest from the winner that agreed with it.
+    is_comparable: bool | None = None
+    witnesses: list[Config] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         for name in ("tuned_us", "default_us", "torch_us"):
@@ -54,8 +73,23 @@ class Entry:
             raise ValueError(f"an entry of kind {self.kind!r} cannot have the winner {self.winner!r}")
 
     @property
-    def identity(self) -> tuple[str, str, str]:
-        return self.device, self.op, json.dumps(self.key, sort_keys=True)
+    def configs(self) -> list[Config]:
+        """Best first."""
+        return [self.config, *(timing.config for timing in self.timings if timing.config != self.config)]
+
+    def is_trusted_for(self, facts: Mapping[str, str]) -> bool:
+        return any(needed.items() <= facts.items() for needed in self.trusted)
+
+    @cached_property
+    def slot(self) -> tuple[str, ...]:
+        """A table holds one entry for each. An op's name is unique, but several autotuners may share theirs."""
+        autotuner = () if self.is_comparable is None else (self.kernel_hash, self.space_hash or "")
+        return self.device, self.op, json.dumps(self.key, sort_keys=True), minor_version(self.triton), *autotuner
+
+    def line(self) -> bytes:
+        stored = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        stored["timings"] = [vars(timing) for timing in self.timings]
+        return files.render({name: value for name, value in stored.items() if value not in (None, [])})
 
 
 def user_folder() -> Path:
@@ -73,8 +107,68 @@ def table_paths(folder: Path) -> list[Path]:
     return sorted(folder.glob("[!.]*.table.json"))
 
 
+def _merged(earlier: Entry, entry: Entry) -> Entry:
+    if (earlier.kind, entry.kind) == ("measured", "estimated"):
+        return earlier
+    if (earlier.config, earlier.kernel_hash) != (entry.config, entry.kernel_hash):
+        return entry
+    trusted = [*earlier.trusted, *(facts for facts in entry.trusted if facts not in earlier.trusted)]
+    return replace(entry, trusted=trusted[:MOST_TRUSTED])
+
+
+class Table:
+    """A table as it was last read or written. Adding an entry, as tuning does for each key, takes no pass over it."""
+
+    def __init__(self, stored: bytes, entries: list[Entry]) -> None:
+        self.stored, self.entries = stored, entries
+        # Each entry stands under its name and under its hash.
+        self._index: dict[str, list[Entry]] = defaultdict(list)
+        for entry in entries:
+            self._note(entry)
+        # Each entry's line, once they are in the order of their slots.
+        self._lines: list[bytes] | None = None
+
+    def _note(self, entry: Entry) -> None:
+        for word in {entry.op, entry.kernel_hash}:
+            self._index[word].append(entry)
+
+    def entries_of(self, name: str, *hashes: str) -> list[Entry]:
+        """Those with this name, or with one of these hashes."""
+        others = (entry for each in dict.fromkeys(hashes) for entry in self._index.get(each, ()) if entry.op != name)
+        return [*self._index.get(name, ()), *others]
+
+    def add(self, entry: Entry) -> None:
+        if self._lines is None:
+            self.entries.sort(key=_slot)
+            self._lines = [each.line() for each in self.entries]
+        start, end = bisect_left(self.entries, entry.slot, key=_slot), bisect_right(self.entries, entry.slot, key=_slot)
+        for earlier in self.entries[start:end]:
+            entry = _merged(earlier, entry)
+            for word in {earlier.op, earlier.kernel_hash}:
+                self._index[word] = [each for each in self._index[word] if each is not earlier]
+        self.entries[start:end], self._lines[start:end] = [entry], [entry.line()]
+        self._note(entry)
+
+    def write(self, path: Path) -> None:
+        lines = [entry.line() for entry in self.entries] if self._lines is None else self._lines
+        self.stored = files.write_document(path, "table", FORMAT_VERSION, {"entries": lines})
+
+
+_slot = attrgetter("slot")
+_tables: dict[Path, Table] = {}
+
+
+def table_at(path: Path) -> Table:
+    """Raises `FileError`. The file is parsed only if its bytes have changed."""
+    stored, table = files.read_bytes(path), _tables.get(path)
+    if table is None or table.stored != stored:
+        entries = files.read_list(path, "table", FORMAT_VERSION, "entries", list[Entry], stored)
+        table = _tables[path] = Table(stored, entries)
+    return table
+
+
 def read_table(path: Path) -> list[Entry]:
-    return read_list(path, "table", FORMAT_VERSION, "entries", list[Entry])
+    return list(table_at(path).entries)
 
 
 def merge_into(path: Path, entries: Iterable[Entry]) -> None:
@@ -86,13 +180,9 @@ def merge_into(path: Path, entries: Iterable[Entry]) -> None:
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
-        merged: dict[tuple[str, str, str], Entry] = {}
-        for entry in (*(read_table(path) if path.exists() else ()), *entries):
-            earlier = merged.get(entry.identity)
-            if earlier is None or earlier.kind == "estimated" or entry.kind == "measured":
-                merged[entry.identity] = entry
-        listed = [
-            {name: value for name, value in asdict(merged[identity]).items() if value not in (None, [])}
-            for identity in sorted(merged)
-        ]
-        write_document(path, "table", FORMAT_VERSION, {"entries": listed})
+        table = table_at(path) if path.exists() else Table(b"", [])
+        _tables.pop(path, None)  # Until it is written, it is not what the file holds.
+        for entry in entries:
+            table.add(entry)
+        table.write(path)
+        _tables[path] = table

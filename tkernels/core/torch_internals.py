@@ -191,6 +191,12 @@ def mutates_data(overload: Any) -> bool:
     return bool(overload._schema.is_mutable)
 
 
+def written_arguments(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an aten op writes in place."""
+    declared = zip(overload._schema.arguments, all_arguments(overload, args, kwargs), strict=True)
+    return [value for argument, value in declared if argument.alias_info and argument.alias_info.is_write]
+
+
 def is_replicated_by_ddp(parameter: torch.Tensor) -> bool:
     """Whether the DDP module whose forward pass is running keeps it equal on all ranks."""
     ddp: Any = torch.nn.parallel.DistributedDataParallel._active_ddp_module

@@ -3,16 +3,18 @@
 tests/core/test_triton_internals.py fails when one changes. Import this module only where Triton is installed.
 """
 
-import copy
+import ast
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import triton
 import triton.language as tl
+
+from tkernels.core.torch_internals import break_graph, hidden_from_dynamo
 
 _ABSENT = object()
 
@@ -94,24 +96,57 @@ def bound_arguments(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 _signature = cache(inspect.signature)
 
 
-# What may be `Autotuner.run`, of which the last that is set is: Triton's own, a stand-in's, and the tables'.
-_OWN, STAND_IN, TABLES = range(3)
-_autotuner_runs: list[Any] = [None] * 3
+# It takes an `Autotuner`, and the `args` and `kwargs` of its call.
+Run: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+# What may stand over `Autotuner.run`: a stand-in GPU's way to choose a config, and above that the tables'.
+STAND_IN, TABLES = range(2)
 
 
-def put_autotuner_run(layer: int, run: Callable[..., Any] | None) -> Callable[..., Any] | None:
+class _Hook:
+    """What tkernels puts in `Autotuner.run`. `covered` is what was there: Triton's own, or a library's wrapper of it.
+
+    A library may wrap the hook in turn. It then cannot be taken out, so it stays, and passes every call on.
+    """
+
+    def __init__(self, covered: Callable[..., Any]) -> None:
+        self.covered = covered
+        self.layers: list[Run | None] = [None, None]
+        layers = self.layers
+
+        @hidden_from_dynamo
+        def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            break_graph("tkernels chooses a config")
+            if (tables := layers[TABLES]) is not None and len(tuner.configs) > 1:
+                return tables(tuner, args, kwargs)
+            return self.run_without_tables(tuner, args, kwargs)
+
+        self.run = run
+
+    def run_without_tables(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        stand_in = self.layers[STAND_IN]
+        return stand_in(tuner, args, kwargs) if stand_in else self.covered(tuner, *args, **kwargs)
+
+
+# The hook that was put in last.
+_hook = _Hook(triton.runtime.Autotuner.run)
+
+
+def put_autotuner_run(layer: int, run: Run | None) -> Run | None:
     """Set or clear one layer over `Autotuner.run`, and return what it held. Layers may come and go in any order."""
-    runs, autotuner = _autotuner_runs, triton.runtime.Autotuner
-    if not any(runs[STAND_IN:]):
-        runs[_OWN] = autotuner.run
-    previous: Callable[..., Any] | None = runs[layer]
-    runs[layer] = run
-    autotuner.run = runs[TABLES] or runs[STAND_IN] or runs[_OWN]
+    global _hook
+    autotuner = triton.runtime.Autotuner
+    if run is not None and not any(_hook.layers):
+        _hook = _Hook(autotuner.run)
+        autotuner.run = _hook.run
+    previous, _hook.layers[layer] = _hook.layers[layer], run
+    if not any(_hook.layers) and autotuner.run is _hook.run:
+        autotuner.run = _hook.covered
     return previous
 
 
 @contextmanager
-def autotuner_run(layer: int, run: Callable[..., Any] | None) -> Iterator[None]:
+def autotuner_run(layer: int, run: Run | None) -> Iterator[None]:
     previous = put_autotuner_run(layer, run)
     try:
         yield
@@ -120,47 +155,48 @@ def autotuner_run(layer: int, run: Callable[..., Any] | None) -> Iterator[None]:
 
 
 def run_without_tables(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return (_autotuner_runs[STAND_IN] or _autotuner_runs[_OWN])(tuner, *args, **kwargs)
+    return _hook.run_without_tables(tuner, args, kwargs)
 
 
-def pruned_configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The `triton.Config`s that an autotuned kernel's own pruning leaves for a call."""
-    tuner = copy.copy(tuner)  # Pruning reads the arguments from the tuner, which other threads may be using.
-    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-    return list(tuner.prune_configs(kwargs))
+def covered_wrapper() -> Callable[..., Any] | None:
+    """What a library had put in `Autotuner.run` before the hook came, if anything."""
+    is_tritons_own = getattr(_hook.covered, "__globals__", None) is vars(triton.runtime.autotuner)
+    return None if is_tritons_own else _hook.covered
 
 
-def run_config(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What `Autotuner.run` does once it has chosen."""
-    tuner.best_config, options = config, config.all_kwargs()
-    if config.pre_hook is not None:
-        config.pre_hook({**dict(zip(tuner.arg_names, args, strict=False)), **kwargs, **options})
-    return tuner.fn.run(*args, **kwargs, **options)
+def jit_source(candidate: object) -> str | None:
+    """The source that Triton compiles for a function under `triton.jit` or `triton.constexpr_function`."""
+    return str(candidate.src) if isinstance(candidate, triton.runtime.jit.JITCallable) else None
 
 
-def has_cached_choice(tuner: Any, arguments: dict[str, Any]) -> bool:
-    """Whether Triton's own autotuner would launch at once."""
-    arguments = {name: value for name, value in arguments.items() if name in tuner.arg_names}
-    dtypes = (str(value.dtype) for value in arguments.values() if hasattr(value, "dtype"))
-    return (*(arguments[name] for name in tuner.keys if name in arguments), *dtypes) in tuner.cache
+def referenced_values(tree: ast.AST, scope: dict[str, Any]) -> list[Any]:
+    """The values that a function's code refers to, in order, as found by the visitor behind Triton's `cache_key`.
+
+    The key itself will not do, as it also covers comments and line numbers. `scope` holds no local variable's name.
+    """
+    found: list[Any] = []
+
+    class Finder(triton.runtime.jit.DependenciesFinder):  # type: ignore[misc]
+        local_names: Collection[str] = ()
+
+        def record_reference(self, value: Any, *_: object) -> None:
+            found.append(value)
+
+        def visit_Attribute(self, node: ast.Attribute) -> Any:
+            with suppress(Exception):  # Plain Python may name an attribute that is not set yet.
+                return super().visit_Attribute(node)
+
+        # These track local variables, and refuse some plain Python.
+        visit_FunctionDef = visit_Assign = visit_AnnAssign = visit_For = ast.NodeVisitor.generic_visit
+
+    Finder("", scope, {}, "").visit(tree)
+    return found
 
 
-def own_benchmarker(tuner: Any) -> Callable[..., Any] | None:
-    """The `do_bench` that a kernel's author chose, if any."""
-    assigned = vars(tuner).get("do_bench")  # Triton also caches its default here.
-    is_default = getattr(assigned, "__module__", None) == "triton.testing"
-    chosen: Callable[..., Any] | None = tuner._do_bench if assigned is None or is_default else assigned
-    return chosen
-
-
-def own_hooks(tuner: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """The `pre_hook` and `post_hook` that a kernel's author gave to `triton.autotune`, to go around each trial."""
-
-    def nothing(arguments: object, **_: object) -> None:
-        pass
-
-    before, after = tuner.user_defined_pre_hook, tuner.user_defined_post_hook
-    return tuner.pre_hook if before else nothing, tuner.post_hook if after else nothing
+def aggregate_members(candidate: object) -> list[Any] | None:
+    """What Triton hashes of a class under `@aggregate`, or None for any other object."""
+    is_aggregate = isinstance(candidate, type) and getattr(candidate, "__triton_aggregate__", False)
+    return list(getattr(candidate, "hash_attrs", ())) if is_aggregate else None
 
 
 def is_compile_error(error: BaseException) -> bool:
@@ -171,6 +207,32 @@ def is_compile_error(error: BaseException) -> bool:
     return is_from_a_pass or isinstance(error, (triton.CompilationError, OutOfResources, PTXASError))
 
 
-def typed_ir(launched: object) -> str:
-    """The Triton IR of what a launch returned. An interpreted launch has none."""
-    return str(launched.asm.get("ttir", "")) if isinstance(launched, triton.compiler.CompiledKernel) else ""
+def ir_file(compiled: object) -> str | None:
+    """The path of a compiled kernel's Triton IR. An interpreted launch has none."""
+    files = compiled.metadata_group.values() if isinstance(compiled, triton.compiler.CompiledKernel) else ()
+    return next((str(path) for path in files if str(path).endswith(".ttir")), None)
+
+
+@contextmanager
+def parsed_ir(path: str) -> Iterator[tuple[Any, str, list[str]]]:
+    """The module in an IR file, the name of its kernel, and the type of each of the kernel's parameters."""
+    from triton._C.libtriton import ir
+
+    context = ir.context()  # It owns the module, and must outlive it.
+    ir.load_dialects(context)
+    module = ir.parse_mlir_module(path, context)
+    name = module.get_entry_func_name()
+    yield module, name, module.get_function_signature(module.get_function(name))
+
+
+def pointer_parameters(compiled: Any) -> list[str]:
+    """The names of a compiled kernel's pointers and descriptors, in order. A tuple's items are named as `x[0]`."""
+
+    def flattened(name: str, kind: Any) -> Iterator[str]:
+        if isinstance(kind, tuple):
+            for at, item in enumerate(kind):
+                yield from flattened(f"{name}[{at}]", item)
+        elif kind.startswith(("*", "tensordesc")):
+            yield name
+
+    return [each for name, kind in compiled.src.signature.items() for each in flattened(name, kind)]

@@ -9,16 +9,6 @@ import torch
 from tkernels.core.arguments import map_tensors
 from tkernels.core.dtypes import as_signed, has_few_torch_ops
 
-POISON_BYTE = 0xA5
-
-
-def poison(tensor: torch.Tensor) -> torch.Tensor:
-    """Fill freshly allocated memory with a pattern that no kernel is likely to write, so that a gap shows."""
-    if tensor.is_floating_point() and tensor.itemsize > 1:
-        return tensor.fill_(torch.nan)  # The pattern is a tiny number as a float, which a tolerance would forgive.
-    tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).fill_(POISON_BYTE)
-    return tensor
-
 
 def copy_of(args: Sequence[Any]) -> tuple[Any, ...]:
     """Arguments with the same strides and alignment that share no memory with these."""

@@ -14,12 +14,12 @@ import torch
 from numpy.typing import NDArray
 
 from tkernels.core import backends
+from tkernels.core.agreement import poison
 from tkernels.core.devices import Device
 from tkernels.core.op import DeviceAssertError
 from tkernels.core.optional_triton import HAS_TRITON
 from tkernels.shapes import TensorMeta
 from tkernels.testing import memory, ptx
-from tkernels.testing.comparing import poison
 from tkernels.testing.simulator import Grid, SimulationError
 from tkernels.testing.standin import RecordedLaunch, StandIn, check_target, installed
 from tkernels.testing.targets import cuda_answered_by
@@ -80,6 +80,7 @@ class Execution(memory.Watcher, StandIn):
     """What `execute` yields. `launches` lists the kernels that have run."""
 
     launches: list[ExecutedLaunch]  # type: ignore[assignment]
+    runs_kernels = True
 
     def __init__(
         self, target: str, seed: int, races: bool, tensors: list[torch.Tensor], programs: Programs | None, steps: int

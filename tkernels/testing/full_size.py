@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tkernels.core.arguments import tensors_in
+from tkernels.core.arguments import span, tensors_in
 from tkernels.core.inference import bytes_of_each_tensor
 from tkernels.core.op import Op
 from tkernels.core.space import Config
 from tkernels.testing.simulator import Grid, Launch, SimulationError, simulate
-from tkernels.testing.untouched import span
 
 _STEPS = 100_000
 

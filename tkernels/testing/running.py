@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from tkernels.core import backends
+from tkernels.core.agreement import poison
 from tkernels.core.arguments import map_tensors
 from tkernels.core.devices import Device, device_of
 from tkernels.core.op import Op
 from tkernels.core.space import Config
 from tkernels.shapes import TensorMeta
 from tkernels.testing import blame
-from tkernels.testing.comparing import poison
 from tkernels.testing.executor import EXECUTABLE_TARGETS, execute
 from tkernels.testing.simulator import Grid, simulate
 from tkernels.testing.standin import standin

@@ -14,13 +14,13 @@ import numpy as np
 import torch
 
 from tkernels.core import backends
+from tkernels.core.agreement import poison
 from tkernels.core.arguments import tensors_in
 from tkernels.core.devices import Interpreter, cpu_tensors_on
 from tkernels.core.op import DeviceAssertError
 from tkernels.core.optional_triton import HAS_TRITON, tl
 from tkernels.shapes import TensorMeta
 from tkernels.testing import memory
-from tkernels.testing.comparing import poison
 from tkernels.testing.memory import SimulationError as SimulationError
 from tkernels.testing.targets import DescribingDriver, cuda_answered_by
 

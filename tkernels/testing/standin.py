@@ -51,6 +51,8 @@ class RecordedLaunch:
 class StandIn(Gpu):
     """What `standin` yields. Set `current` and `streams` to play a program that switches GPUs and streams."""
 
+    runs_kernels = False
+
     def __init__(self, target: str, model: str, index: int, timer: Timer | None) -> None:
         def injected_timer(index: int) -> Timer:
             if timer is None:

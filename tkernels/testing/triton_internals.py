@@ -24,14 +24,8 @@ from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
 
-from tkernels.core.triton_internals import (
-    STAND_IN,
-    autotuner_run,
-    interpreter_asserts,
-    pruned_configs,
-    replaced,
-    run_config,
-)
+from tkernels.core.autotuner_internals import pruned_configs, run_config
+from tkernels.core.triton_internals import STAND_IN, autotuner_run, interpreter_asserts, replaced
 
 _KERNEL_TYPES = (JITFunction, interpreter.InterpretedFunction)
 
@@ -86,7 +80,7 @@ def first_viable(kernel: str, configs: Sequence[Any], run: Callable[[Any], Any])
 def autotuning_skipped(choose: Callable[..., Any] = first_viable) -> Iterator[None]:
     """Let `choose` run each `@triton.autotune` kernel with one of its configs. Nothing is timed, and nothing kept."""
 
-    def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         configs = pruned_configs(tuner, args, kwargs) if len(tuner.configs) > 1 else list(tuner.configs)
         return choose(tuner.base_fn.__name__, configs, lambda config: run_config(tuner, config, args, kwargs))
 

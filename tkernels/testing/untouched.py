@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tkernels.core.arguments import map_tensors, tensors_in
+from tkernels.core.arguments import map_tensors, span, tensors_in
 from tkernels.core.torch_internals import TorchDispatchMode, mutates_data, only_views
 
 _LARGE_BYTES = 2**20
@@ -14,12 +14,6 @@ _LARGE_BYTES = 2**20
 _AFFORDABLE_BYTES = 2**28
 # Linux's MAP_NORESERVE, which Python names only from 3.13 on. Without it no more than the machine has can be mapped.
 _NO_RESERVE = 0x4000
-
-
-def span(tensor: torch.Tensor) -> int:
-    """The bytes from the first element to the end of the last."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.itemsize if tensor.numel() else 0
 
 
 def _zeros_like(meta: torch.Tensor) -> torch.Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from tkernels.core.agreement import poison
 from tkernels.core.arguments import map_tensors, tensors_in
-from tkernels.testing.comparing import poison
 
 Arguments = tuple[Any, ...]
 

@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tkernels.triton.serving import OnMiss, Server, Settings, install
+from tkernels.triton.serving import Server, install
+from tkernels.triton.settings import OnMiss, Settings
 from tkernels.triton.summary import Summary
 
 __all__ = ["disable", "enable", "enabled"]
 
 
-def enable(on_miss: OnMiss = "nearest", budget: int = 20, *, storage: str | None = None, seed: int = 0) -> Summary:
+def enable(
+    on_miss: OnMiss = "nearest", budget: int = 20, *, storage: str | None = None, seed: int = 0, trust: bool = False
+) -> Summary:
     """Give each `triton.autotune` kernel of this process, on every thread, its config from the tuning tables.
 
     Returns a summary of what has been tuned and served so far, to print.
@@ -20,8 +23,9 @@ def enable(on_miss: OnMiss = "nearest", budget: int = 20, *, storage: str | None
         budget: The most configs to time for one key, those of earlier runs and of other processes included.
         storage: A database URL or a journal's path, for the studies. By default, a journal beside the tables.
         seed: Seeds the search.
+        trust: Skip the check of a borrowed config. Set it only for a library whose configs are right at every size.
     """
-    server = Server(Settings(on_miss, budget, storage, seed), Summary())
+    server = Server(Settings(on_miss, budget, storage, seed, trust), Summary())
     install(server)
     return server.summary
 
@@ -33,10 +37,10 @@ def disable() -> None:
 
 @contextmanager
 def enabled(
-    on_miss: OnMiss = "nearest", budget: int = 20, *, storage: str | None = None, seed: int = 0
+    on_miss: OnMiss = "nearest", budget: int = 20, *, storage: str | None = None, seed: int = 0, trust: bool = False
 ) -> Iterator[Summary]:
     """`enable` for the length of a block, after which the earlier setting holds again."""
-    server = Server(Settings(on_miss, budget, storage, seed), Summary())
+    server = Server(Settings(on_miss, budget, storage, seed, trust), Summary())
     previous = install(server)
     try:
         yield server.summary

@@ -1,75 +1,21 @@
-"""A call of another library's kernel, in the terms of the tables: a name, a hash, a key and configs of plain values."""
+"""One call of another library's kernel: its key, its legal configs, and the facts on which trust in a config rests."""
 
-import inspect
-import numbers
-import sys
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
-from functools import cache, cached_property
-from pathlib import Path
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
 
 import torch
 
-from tkernels.core import keys, lookup
-from tkernels.core.kernel_hash import kernel_hash
+from tkernels.core import keys, lookup, tables
+from tkernels.core.identity import digest, identity_of
 from tkernels.core.keys import Key
 from tkernels.core.optional_triton import HAS_TRITON, tl
-from tkernels.core.space import Config, Space, listed_space
+from tkernels.core.space import Config, space_hash
+from tkernels.triton.kernels import Autotuned, Items, Kernel, items_of, plain
 
 if HAS_TRITON:
-    from tkernels.core import triton_internals
-
-_Items: TypeAlias = tuple[tuple[str, Any], ...]
-
-
-@dataclass(frozen=True)
-class Kernel:
-    name: str
-    kernel_hash: str
-    listed: tuple[_Items, ...]
-
-    @cached_property
-    def space(self) -> Space:
-        return listed_space(map(dict, self.listed))
-
-
-def _plain(value: Any) -> Any:
-    """As JSON can hold it, and the same in every process: no address."""
-    value = value.value if isinstance(value, tl.constexpr) else value
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if isinstance(value, numbers.Real):
-        return int(value) if isinstance(value, numbers.Integral) else float(value)
-    if isinstance(value, (tuple, list)):
-        return str(tuple(map(_plain, value)))
-    text = str(getattr(value, "__name__", value))
-    return type(value).__name__ if " at 0x" in text else text
-
-
-def _items(config: Config) -> _Items:
-    return tuple(sorted((name, _plain(value)) for name, value in config.items()))
-
-
-@cache
-def identity(function: Callable[..., Any]) -> tuple[str, str]:
-    """The name and the hash of a kernel's Python function."""
-    module = function.__module__
-    if module in ("__main__", "__mp_main__"):  # A script has one name in itself and another in what it spawns.
-        spec = getattr(sys.modules.get(module), "__spec__", None)
-        module = spec.name if spec else Path(function.__code__.co_filename).stem
-    # The kernels that one factory makes differ in what they enclose.
-    enclosed = inspect.getclosurevars(function).nonlocals if function.__closure__ else {}
-    variant = ",".join(f"{name}={_plain(value)}" for name, value in enclosed.items() if not inspect.ismodule(value))
-    return f"{module}.{function.__name__}" + (f"[{variant}]" if variant else ""), kernel_hash(function)
-
-
-def _stored_name(name: str, digest: str, listed: Collection[_Items]) -> str:
-    """A kernel that has only moved to another module keeps its entries."""
-    alike = [entry for entry, _ in lookup.all_entries() if entry.kernel_hash == digest]
-    if any(entry.op == name for entry in alike):
-        return name
-    return next((entry.op for entry in alike if _items(entry.config) in listed), name)
+    from tkernels.core import autotuner_internals
 
 
 def pointers(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -88,37 +34,108 @@ def _key_parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         for at, item in enumerate(value):
             yield from _key_parts(f"{name}[{at}]", item)
     elif not any(pointers(name, value)):
-        yield name, _plain(value)
+        yield name, plain(value)
+
+
+def _without_data(value: Any, keeps_floats: bool) -> Any:
+    """All of an argument but a tensor's contents. A float that is neither in the key nor a constexpr is data too."""
+    value = value.value if isinstance(value, tl.constexpr) else value
+    if isinstance(value, (tuple, list)):
+        return [_without_data(item, keeps_floats) for item in value]
+    for _, tensor in pointers("", value):
+        layout = (tuple(tensor.shape), tensor.stride()) if isinstance(tensor, torch.Tensor) else None
+        return str(tensor.dtype), layout
+    if isinstance(value, float) and not keeps_floats:
+        return "float"
+    return identity_of(value).whole if callable(value) else plain(value)
 
 
 class Call:
     """The kernel's pruning runs when this is made."""
 
-    def __init__(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.tuner, self.args, self.kwargs = tuner, args, kwargs
+    def __init__(self, autotuned: Autotuned, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        tuner = autotuned.tuner
+        self.autotuned, self.tuner, self.args, self.kwargs = autotuned, tuner, args, kwargs
         self.arguments = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}
-        self._live: dict[_Items, Any] = {}
-        for config in triton_internals.pruned_configs(tuner, args, kwargs):
-            self._live.setdefault(_items(config.all_kwargs()), config)
-        name, digest = identity(tuner.base_fn)
-        # Pruning may also make configs of its own.
-        listed = dict.fromkeys([*(_items(config.all_kwargs()) for config in tuner.configs), *self._live])
-        self.kernel = Kernel(_stored_name(name, digest, listed), digest, tuple(listed))
+        self._live: dict[Items, Any] = {}
+        for config in autotuner_internals.pruned_configs(tuner, args, kwargs):
+            self._live.setdefault(items_of(config.all_kwargs()), config)
+        listed = dict.fromkeys([*(items_of(config.all_kwargs()) for config in tuner.configs), *self._live])
+        self.kernel = Kernel(autotuned.name, autotuned.kernel_hash, tuple(listed))
         self.legal: list[Config] = [dict(items) for items in listed if items in self._live]
+        self._tilings: dict[Items, Items] = {}
 
     @cached_property
-    def key(self) -> Key:
-        given = {name: self.arguments[name] for name in self.tuner.arg_names if name in self.arguments}
-        parts = dict(part for name in self.tuner.keys if name in given for part in _key_parts(name, given[name]))
+    def _given(self) -> dict[str, Any]:
+        return {name: self.arguments[name] for name in self.tuner.arg_names if name in self.arguments}
+
+    @cached_property
+    def _key_values(self) -> dict[str, Any]:
+        """The arguments that the kernel names in `key=`, and the dtypes of its tensors."""
+        given = self._given
+        values = dict(part for name in self.tuner.keys if name in given for part in _key_parts(name, given[name]))
         for name, value in given.items():
             typed = [value] if hasattr(value, "data_ptr") else [each for _, each in pointers(name, value)]
             if dtypes := dict.fromkeys(str(each.dtype).removeprefix("torch.") for each in typed):
-                parts[name] = ",".join(dtypes)
-        return keys.as_key(parts)
+                values[name] = ",".join(dtypes)
+        return values
+
+    @cached_property
+    def key(self) -> Key:
+        constexprs = [name for name in self._key_values if name.partition("[")[0] in self.autotuned.constexprs]
+        return keys.as_key(self._key_values, exact=constexprs)
+
+    @cached_property
+    def released_key(self) -> Key:
+        """The key of table formats 1 and 2, which took every integer for a size."""
+        return {
+            name: keys.bucket(value) if type(value) is int else value if type(value) is bool else str(value)
+            for name, value in self._key_values.items()
+        }
+
+    def exact_sizes(self) -> Key:
+        return {name: value for name, value in self._key_values.items() if type(value) is int}
+
+    @cached_property
+    def space_hash(self) -> str:
+        return space_hash(self.kernel.space)
 
     def live(self, config: Config) -> Any:
         """The kernel's own `triton.Config` for a stored one, or None if it has none or pruned it."""
-        return self._live.get(_items(config))
+        return self._live.get(items_of(config))
+
+    def tiling(self, config: Config) -> Items:
+        """What a legal config passes to the kernel's code: its constants, and what heuristics derive from them.
+
+        Options such as `num_warps` only steer the compiler, so they are no part of it unless the kernel takes them.
+        """
+        items = items_of(config)
+        if items not in self._tilings:
+            constants = {name: value for name, value in items if name in self.tuner.arg_names}
+            named = self.arguments | self.live(config).all_kwargs()
+            for name, heuristic in autotuner_internals.heuristics_of(self.tuner):
+                with suppress(Exception):  # The launch will raise it, unless the config's `pre_hook` must run first.
+                    named[name] = heuristic(dict(named))
+                    if name in self.tuner.arg_names:
+                        constants[name] = plain(_without_data(named[name], keeps_floats=True))
+            self._tilings[items] = tuple(sorted(constants.items()))
+        return self._tilings[items]
+
+    @cached_property
+    def has_one_tiling(self) -> bool:
+        first = self.tiling(self.legal[0])
+        return all(self.tiling(config) == first for config in self.legal)
+
+    def facts(self, config: Config) -> tables.Facts:
+        """What must be the same for a finding on this call and config to hold for another.
+
+        It covers the arguments outside `key=` too. Triton times the configs on whichever values a process meets first.
+        """
+        exact_names = self.autotuned.exact_names
+        arguments = {name: _without_data(value, name in exact_names) for name, value in self._given.items()}
+        grid = None if callable(self.kwargs.get("grid")) else plain(self.kwargs.get("grid"))
+        code = self.kernel.kernel_hash, self.space_hash, tables.minor_version(lookup.triton_version())
+        return {"call": digest(code, arguments, grid, items_of(config), self.tiling(config))}
 
     def __str__(self) -> str:
         return f"{self.kernel.name} with {keys.describe(self.key)}"

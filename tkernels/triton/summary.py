@@ -25,7 +25,9 @@ class Source(enum.IntEnum):
     ENTRY, NEIGHBOUR, TRITON, CAPTURE = range(4)
 
 
-_COUNTS = struct.Struct(f"{len(Source)}q")
+# After the calls of each source, a kernel's counts hold how often a borrowed config was checked.
+CHECKS = len(Source)
+_COUNTS = struct.Struct(f"{CHECKS + 1}q")
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,9 @@ class TunedKey:
 
 @dataclass
 class KernelSummary:
-    """`calls` is indexed by `Source`. `notes` say what could not be done, and why."""
+    """`calls` is indexed by `Source` and `CHECKS`. `notes` say what could not be done, and why."""
 
-    calls: MutableSequence[int] = field(default_factory=lambda: [0] * len(Source))
+    calls: MutableSequence[int] = field(default_factory=lambda: [0] * (CHECKS + 1))
     tuned: list[TunedKey] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     file: Path | None = field(default=None, repr=False)
@@ -57,7 +59,7 @@ class KernelSummary:
 
     def by_key(self) -> list[TunedKey]:
         """One for each key, though several processes may have shared it."""
-        fullest = sorted(self.tuned, key=lambda each: len(each.study.trials))
+        fullest = sorted(self.tuned, key=lambda each: (len(each.study.trials), each.study.failure is not None))
         return list({(each.study.device, keys.describe(each.study.key)): each for each in fullest}.values())
 
     def lines(self) -> Iterator[str]:
@@ -74,7 +76,9 @@ class KernelSummary:
                     sizes = keys.describe({name: size for name, size in each.study.key.items() if type(size) is int})
                     yield f"rejected {keys.describe(trial.config)}{sizes and ' at '}{sizes}: {trial.failure}"
         yield from self.notes
-        entry, neighbour, triton, capture = self.calls
+        entry, neighbour, triton, capture, checks = self.calls
+        if checks:
+            yield f"checks of a borrowed config: {checks}"
         captured = f", {capture} by its first config during graph capture" if capture else ""
         yield f"calls served: {entry} by an entry, {neighbour} by a neighbour, {triton} by Triton{captured}"
 

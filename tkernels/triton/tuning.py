@@ -1,218 +1,181 @@
 """Tuning a call there and then, on its own arguments, inside the program that made it."""
 
-import os
-import statistics
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
-import torch
 
 from tkernels.autotune import studying
-from tkernels.autotune.measuring import trials
 from tkernels.autotune.measuring.judges import Verdict
-from tkernels.autotune.measuring.timing import FINALISTS
-from tkernels.autotune.measuring.workers import Failure, one_line
+from tkernels.autotune.measuring.racing import FINALISTS, SHORTEST_US, winner_of
+from tkernels.autotune.measuring.workers import Failure
+from tkernels.autotune.storing import entries
+from tkernels.autotune.storing.studies import SharedStudy as SharedStudy  # So that importing this module loads Optuna.
 from tkernels.autotune.storing.summary import StudySummary, TrialSummary
-from tkernels.core import keys, lookup, tables, torch_internals, triton_internals
+from tkernels.core import keys, lookup, tables
+from tkernels.core.agreement import Evidence
 from tkernels.core.devices import Device
 from tkernels.core.files import FileError
 from tkernels.core.space import Config, listed_space
+from tkernels.core.tables import Entry
 from tkernels.triton import voting
-from tkernels.triton.calls import Call, pointers
-from tkernels.triton.snapshot import Piece, Snapshot
+from tkernels.triton.calls import Call
+from tkernels.triton.entries import Entries
+from tkernels.triton.settings import Settings
 from tkernels.triton.summary import Summary, TunedKey, warn
-
-if TYPE_CHECKING:
-    from tkernels.triton.serving import Settings
-
-# The least time that a results file can hold.
-_SHORTEST_US = 0.001
-# One key at a time: the trials of two threads would be timed on top of each other.
-_lock = threading.RLock()
-os.register_at_fork(after_in_child=lambda: globals().update(_lock=threading.RLock()))
+from tkernels.triton.timing import stopwatch_for
+from tkernels.triton.trials import CannotTry, ConfigFailed, DeviceLost, Trials, trials_of
+from tkernels.triton.witnesses import witnesses_of
 
 
-class _CannotTune(Exception):
-    """No config is to blame."""
+@dataclass(frozen=True)
+class Tuned:
+    """`evidence` is that of a vote on this very call. It is None if the verdict is another call's."""
+
+    entry: Entry
+    evidence: Evidence | None
 
 
-def tune(call: Call, device: Device | None, settings: "Settings", summary: Summary) -> list[Config]:
-    """The configs that passed, best first, with the arguments as they were. If none did, a warning says why."""
+class _TimeAll(Exception):
+    """The configs cannot be compared, so the choice must be Triton's: the fastest of them all."""
+
+
+def tune(call: Call, device: Device | None, settings: Settings, summary: Summary, votes_anew: bool) -> Tuned | None:
+    """Tune and store the call's key, and leave its arguments as they were. If that fails, a warning says why."""
     note = partial(warn, summary, call.kernel.name)
-    # A mode, such as selective checkpointing's, would take the copies and comparisons for the program's own ops.
-    with _lock, torch_internals.without_dispatch_modes():
-        try:
-            if device is None:
-                raise _CannotTune("there is no GPU, and this is outside `execute()` and `simulate()`")
-            trial = _Trials(call, device, note)
-            with studying.open_storage(settings.storage) as storage:
-                study = studying.run_study(
-                    trial.task(), storage, budget=settings.budget, seed=settings.seed, deadline=settings.deadline
-                )
-        except studying.Fatal as error:
-            raise RuntimeError(f"tuning {call}: {error}; run again, and tuning goes on without that config") from error
-        except (_CannotTune, ImportError, OSError, ValueError, RuntimeError) as error:  # The rest are the storage's.
-            note(f"not tuned, so Triton's own autotuner runs: {error}")
-            return []
-        summary.of(call.kernel.name).add(TunedKey(study, trial.timed, len(call.legal)))
-        if study.best_config is None:
-            note(f"not tuned, so Triton's own autotuner runs: {study.failure or 'time ran out'}")
-            return []
-        _store(call, study, note)
-    passed = sorted((each for each in study.trials if each.cost is not None), key=lambda each: each.cost or 0.0)
-    return [study.best_config, *(each.config for each in passed)]
-
-
-def _store(call: Call, study: StudySummary, note: Callable[[str], None]) -> None:
     try:
-        studying.store(call.kernel, study, was_pruned=lambda config: call.live(config) is None)
+        if device is None:
+            raise CannotTry("there is no GPU, and this is outside `execute()` and `simulate()`")
+        with trials_of(call) as trials:
+            tuning = _Tuning(trials, device, note)
+            study, verdict = tuning.run(settings, votes_anew)
+    except (studying.Fatal, DeviceLost) as error:
+        # Putting the arguments back fails too, and the first error is the one that names the config.
+        cause = error.__context__ if isinstance(error.__context__, studying.Fatal) else error
+        raise RuntimeError(f"tuning {call}: {cause}; run again, and a config that does so twice is left out") from error
+    except (CannotTry, OSError, ValueError, RuntimeError) as error:  # The rest are the storage's.
+        note(f"not tuned, so Triton's own autotuner runs: {error}")
+        return None
+    summary.of(call.kernel.name).add(TunedKey(study, tuning.timed, len(call.legal)))
+    if verdict is None:
+        note(f"not tuned, so Triton's own autotuner runs: {study.failure or 'time ran out'}")
+        return None
+    entry = entries.entry_of(call.kernel, study, verdict)
+    store(Entries(call, device.model).with_pruned_configs(entry), summary)
+    return Tuned(entry, tuning.evidence)
+
+
+def store(entry: Entry, summary: Summary) -> None:
+    try:
+        entries.store(entry)
     except FileError as error:
-        lookup.warn_once(tables.table_path(tables.user_folder(), study.device), f"{error}; nothing is stored in it")
+        lookup.warn_once(tables.table_path(tables.user_folder(), entry.device), f"{error}; nothing is stored in it")
     except OSError as error:
-        note(f"tuned, but not stored: {error}")
+        warn(summary, entry.op, f"tuned, but not stored: {error}")
 
 
-class _Trials:
-    """The launches of one call's configs. Each begins with the arguments as the program gave them."""
+class _Tuning:
+    """The functions of one call's `Task`."""
 
-    def __init__(self, call: Call, device: Device, note: Callable[[str], None]) -> None:
-        self._call, self._device, self._note = call, device, note
-        self._do_bench = triton_internals.own_benchmarker(call.tuner)
-        self._before, self._after = triton_internals.own_hooks(call.tuner)
-        self._tensors = dict(each for name, value in call.arguments.items() for each in pointers(name, value))
+    def __init__(self, trials: Trials, device: Device, note: Callable[[str], None]) -> None:
+        self._trials, self._call, self._device, self._note = trials, trials.call, device, note
+        self._stopwatch = stopwatch_for(trials, device)
         self.timed = 0
-        for name, value in self._tensors.items():
-            if not isinstance(value, torch.Tensor):
-                raise _CannotTune(f"{name} is a {type(value).__name__}, which cannot be copied as a tensor can")
-        if self._do_bench is None:
-            try:
-                self._timer = device.timer()
-            except torch.OutOfMemoryError:
-                raise _CannotTune("there is no memory for the timer to clear the GPU's cache with") from None
-            except RuntimeError as error:
-                raise _CannotTune(f"there is no GPU, and the kernel has no do_bench: {error}") from error
-        self._space = call.kernel.space.restricted(listed_space(call.legal).__contains__)
+        self.evidence: Evidence | None = None
 
-    def task(self) -> studying.Task:
-        """Not an attribute, since a reference cycle would keep the tensors and their copies alive after the call."""
-        return studying.Task(
-            kernel=self._call.kernel,
-            key=self._call.key,
+    def run(self, settings: Settings, votes_anew: bool) -> tuple[StudySummary, Verdict | None]:
+        call = self._call
+        task = studying.Task(
+            kernel=call.kernel,
+            key=call.key,
             device=self._device.model,
-            space=self._space,
-            default=self._call.legal[0],
-            begin=self._copy_arguments,
+            space=call.kernel.space.restricted(listed_space(call.legal).__contains__),
+            default=call.legal[0],
             measure=self._measure,
             decide=self._decide,
+            released=lambda: {"key": call.released_key, "kernel_hash": call.autotuned.released_hash},
+            decides_anew=votes_anew,
         )
-
-    def _wait(self) -> None:
-        """For all streams, as another may still be writing beside an argument."""
-        for device in {tensor.device for tensor in self._tensors.values() if tensor.is_cuda}:
-            torch.cuda.synchronize(device)
-
-    def _copy_arguments(self) -> None:
-        self._wait()
-        try:
-            self._snapshot = Snapshot(self._tensors)
-        except (RuntimeError, MemoryError) as error:
-            raise _CannotTune(f"there is no memory for copies of its arguments ({one_line(error)})") from None
-
-    def _launch(self, config: Config) -> Any:
-        call, live = self._call, self._call.live(config)
-        named = {**call.arguments, **live.all_kwargs()}
-        self._before(named)
-        try:
-            launched = triton_internals.run_config(call.tuner, live, call.args, call.kwargs)
-        except Exception as error:
-            self._after(named, exception=error)
-            raise
-        self._after(named, exception=None)
-        return launched
+        with studying.open_storage(settings.storage) as storage:
+            study = partial(studying.run_study, task, storage, seed=settings.seed, deadline=settings.deadline)
+            for budget in (settings.budget, len(call.legal)):
+                with suppress(_TimeAll):
+                    return study(budget=budget)
+        raise CannotTry("time ran out")
 
     @contextmanager
-    def _undone(self, doing: str) -> Iterator[None]:
-        """Put the arguments back after the block, whatever ends it."""
+    def _as_trial(self, doing: str) -> Iterator[None]:
+        """Puts the arguments back after the block, and tells the study in its own terms what went wrong."""
         try:
-            yield
-            last = self._call.tuner.best_config.all_kwargs()
-            self._before({**self._call.arguments, **last}, reset_only=True)  # As Triton does before the real launch.
-        except (torch.OutOfMemoryError, MemoryError) as error:
-            raise _CannotTune(f"there is no memory for {doing} ({one_line(error)})") from None
-        except Exception as error:
-            raise Failure(one_line(error)) from None
-        finally:
             try:
-                self._wait()
-                self._snapshot.restore()
-            except RuntimeError as error:  # After a device fault every call of CUDA fails.
-                raise studying.Fatal(f"{doing} left the GPU unusable ({one_line(error)})") from error
-
-    def _resetter(self, configs: Sequence[Config]) -> Callable[[], None]:
-        """What puts back all that these configs write. A kernel that advances an index could not run twice without."""
-        written: dict[Piece, None] = {}
-        for config in configs:
-            self._launch(config)
-            written |= dict.fromkeys(self._snapshot.written())
-            self._snapshot.restore()
-
-        def reset() -> None:
-            for piece in written:
-                piece.restore()
-
-        return reset
+                yield
+            finally:
+                self._trials.restore()
+        except ConfigFailed as failure:
+            raise Failure(str(failure)) from None
+        except DeviceLost as error:
+            raise studying.Fatal(f"after {doing}, {error}") from error
 
     def _measure(self, config: Config, best_us: float) -> float:
         self.timed += 1
-        with self._undone(f"the trial of {keys.describe(config)}"):
-            reset, launch = self._resetter([config]), partial(self._launch, config)
-            if self._do_bench is None:
-                return max(trials.median_us(partial(self._timer, reset=reset), launch, best_us), _SHORTEST_US)
-            milliseconds = self._do_bench(lambda: (reset(), launch())[1], quantiles=(0.5, 0.2, 0.8))
-            return max(1e3 * float(np.ravel(milliseconds)[0]), _SHORTEST_US)
+        with self._as_trial(f"the trial of {keys.describe(config)}"), self._trials.blaming(config):
+            return max(self._stopwatch.time(config, best_us), SHORTEST_US)
 
-    def _decide(self, ranked: Sequence[TrialSummary], default: Config) -> Verdict:
+    def _decide(self, ranked: Sequence[TrialSummary], default: Config, failed: Sequence[Config]) -> Verdict:
+        call, timed = self._call, [trial.config for trial in ranked]
+        untimed = [config for config in call.legal if config not in timed and config not in failed]
+        with self._as_trial("comparing the configs"):
+            try:
+                majority = self._vote(timed, untimed)
+            except voting.NoVerdict as disagreement:
+                raise Failure(f"its configs give different results: {disagreement}") from None
+            except voting.Incomparable as reason:
+                if untimed:
+                    raise _TimeAll from None
+                self._note(f"its configs are not compared, and its entries never borrowed, as {reason}")
+                self.evidence = Evidence.FULL
+                return replace(studying.cheapest(ranked, default), trusted=[call.facts(timed[0])], is_comparable=False)
+            right = [trial for trial in ranked if trial.config in majority.right]
+            if not right:
+                raise Failure("the configs that were timed give other results than the rest; raise the budget")
+            verdict = self._race(right, default)
+        if majority.wrong:
+            wrong = "; ".join(keys.describe(config) for config, _ in majority.wrong)
+            self._note(f"results differ from those of most other tilings, so these never win: {wrong}")
+        self.evidence = Evidence.FULL if call.has_one_tiling else majority.evidence
+        return replace(
+            verdict,
+            rejected=[
+                TrialSummary(config=config, failure=f"a wrong result: {name} differs from that of most other tilings")
+                for config, name in majority.wrong
+            ],
+            trusted=[call.facts(verdict.best_config)] if self.evidence is Evidence.FULL else [],
+            is_comparable=True,
+            witnesses=witnesses_of(call, verdict.best_config, majority.right),
+        )
+
+    def _vote(self, timed: list[Config], untimed: list[Config]) -> voting.Majority:
+        """The search crowds around what is fast, and skipping work is fast. So the fastest's witnesses vote too."""
+        untimed = list(untimed)
+        while True:
+            witnesses = witnesses_of(self._call, timed[0], [*timed, *untimed])
+            voters = [*timed, *(config for config in witnesses if config in untimed)]
+            fastest = None if untimed else timed[0]
+            try:
+                with self._trials.blaming(timed[0]):
+                    return self._stopwatch.within_benchmarker(partial(voting.vote, self._trials, voters, fastest))
+            except ConfigFailed as failure:
+                if failure.config not in untimed:
+                    raise
+                untimed.remove(failure.config)
+
+    def _race(self, ranked: Sequence[TrialSummary], default: Config) -> Verdict:
         if len(ranked) == 1:
             return studying.cheapest(ranked, default)
-        with self._undone("comparing the configs"):
-            rejected = self._outvoted([each.config for each in ranked])
-            right = [each for each in ranked if all(each.config != wrong.config for wrong in rejected)]
-            if self._do_bench is None and len(right) > 1:
-                finalists = [each for at, each in enumerate(right) if at < FINALISTS or each.config == default]
-                right = self._raced([each.config for each in finalists])
-        return replace(studying.cheapest(right, default), rejected=rejected)
-
-    def _raced(self, configs: Sequence[Config]) -> list[TrialSummary]:
-        """Timed again in turns, since the trials lay seconds apart, and perhaps on several GPUs."""
-        self._snapshot.restore()
-        calls = {str(at): partial(self._launch, config) for at, config in enumerate(configs)}
-        samples = self._timer(calls, trials.FINAL_ROUNDS, reset=self._resetter(configs))
-        costs = [max(round(statistics.median(samples[name].device_us), 3), _SHORTEST_US) for name in calls]
-        return [TrialSummary(config=configs[at], cost=costs[at]) for at in np.argsort(costs, kind="stable")]
-
-    def _outvoted(self, passed: Sequence[Config]) -> list[TrialSummary]:
-        voters = [config for config in self._call.legal if config in passed]
-        launch = self._launch
-        vote = voting.Vote(
-            self._snapshot, lambda config: triton_internals.typed_ir(launch(config)), self._call.tuner.reset_to_zero
-        )
-        outcome = vote.hold(voters, voting.weights(voters, self._space))
-        if outcome.unsteady:
-            self._note(f"not compared, as one config gives differing results: {', '.join(sorted(outcome.unsteady))}")
-        others = "most other configs"
-        if not outcome.has_majority:
-            kept = next(config for at, config in enumerate(voters) if at not in outcome.dissenters)
-            others = keys.describe(kept)
-            self._note(f"its configs give different results, and none has a majority; {others} is taken to be right")
-        elif outcome.dissenters:
-            wrong = "; ".join(keys.describe(voters[at]) for at in outcome.dissenters)
-            self._note(f"results differ from most other configs', so these never win: {wrong}")
-        return [
-            TrialSummary(config=voters[at], failure=f"a wrong result: {name} differs from that of {others}")
-            for at, name in outcome.dissenters.items()
-        ]
+        finalists = [trial.config for at, trial in enumerate(ranked) if at < FINALISTS or trial.config == default]
+        with self._trials.blaming(finalists[0]):
+            times = self._stopwatch.race(finalists)
+        costs = [max(round(time.us, 3), SHORTEST_US) for time in times]
+        best = winner_of(finalists, times, default)
+        default_cost = costs[finalists.index(default)] if default in finalists else None
+        return Verdict(best_config=finalists[best], best_cost=costs[best], default_cost=default_cost)

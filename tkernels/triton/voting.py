@@ -1,128 +1,107 @@
-"""Which configs are wrong. Another library's kernel has no reference, so its configs are held against each other."""
+"""Which configs are right. Another library's kernel has no reference, so its configs are held against each other."""
 
-import re
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-import numpy as np
 import torch
 
-from tkernels.core.dtypes import as_signed
-from tkernels.core.space import Config, Space, point_of
-from tkernels.triton.snapshot import Piece, Snapshot, same_bits
+from tkernels.core import keys
+from tkernels.core.agreement import Evidence
+from tkernels.core.space import Config
+from tkernels.testing.comparing import copy_of
+from tkernels.triton.results import Result
+from tkernels.triton.trials import Finding, Trials
 
-# The share of a value that counts as rounding, by the name in Triton's IR of the coarsest type that a kernel uses.
-_ROUNDING = {"f64": 1e-10, "f32": 1e-4, "tf32": 4e-3, "f16": 4e-3, "bf16": 3e-2, "f8": 3e-2}
-_TYPE_IN_IR = re.compile(r"(?<=[ x<])(?:tf32|bf16|f16|f32|f8)(?=E\d|x\d|\b)")
-_TYPE_NAMES = {torch.float64: "f64", torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
-# Larger values are masks, and say nothing of the size of the rest.
-_LARGEST_TYPICAL = 1e30
-
-
-def weights(voters: Sequence[Config], space: Space) -> list[float]:
-    """How many configs of the space each voter stands for: those nearest to it.
-
-    The search crowds around what is fast, and a config that skips work is fast. By heads, such configs could win.
-    """
-    sizes = [len(values) for values in space.choices.values()]
-    points = np.array([point_of(space, config) for config in voters]) / sizes
-    total = np.zeros(len(voters))
-    for config in space:
-        distances = np.abs(points - np.divide(point_of(space, config), sizes)).sum(axis=1)
-        nearest = np.isclose(distances, distances.min())
-        total += nearest / nearest.sum()
-    return list(map(float, total))
+# A message names this many configs of a group.
+_MOST_NAMED = 4
+# Added to an input, it shows in a result beside any rounding. Every float type can hold it.
+_LARGE_STEP = 64
 
 
-def _rounding_of(dtype: torch.dtype) -> float:
-    return _ROUNDING[_TYPE_NAMES.get(dtype, "f8")] if dtype.is_floating_point else 0.0
+class Incomparable(Finding):
+    """The configs' results say nothing of which is right. The message says why."""
 
 
-def _is_within_rounding(piece: Piece, expected: torch.Tensor, rounding: float, is_accumulator: bool) -> bool:
-    """A sum's error follows the size of its terms, so a value may be off by a share of the typical value too."""
-    if not expected.is_floating_point():
-        return False
-    share = max(rounding, 2 * torch.finfo(expected.dtype).eps)
-    actual, wanted = piece.live.double(), expected.double()
-    written = wanted[(as_signed(expected) != as_signed(piece.saved)) & (wanted.abs() < _LARGEST_TYPICAL)]
-    norm = float(written.norm())
-    if torch.allclose(actual, wanted, share, share * norm / max(len(written), 1) ** 0.5, equal_nan=True):
+class NoVerdict(Finding):
+    """The configs disagree, and no group of them can be taken to be right."""
+
+
+@dataclass(frozen=True)
+class Majority:
+    right: list[Config]
+    # Each config outside it, with an output in which it differs.
+    wrong: list[tuple[Config, str]]
+    evidence: Evidence
+
+
+def _named(group: Sequence[Config]) -> str:
+    rest = f"; and {len(group) - _MOST_NAMED} more" if len(group) > _MOST_NAMED else ""
+    return "[" + "; ".join(map(keys.describe, group[:_MOST_NAMED])) + rest + "]"
+
+
+def _groups_by_result(trials: Trials, voters: Sequence[Config]) -> list[list[Config]]:
+    """Those with the most tilings come first. Warp counts of one tiling share its faults, so they count once."""
+    groups, left = [], list(voters)
+    while left:
+        result = Result(trials, left[0])
+        groups.append([left[0], *(config for config in left[1:] if result.difference(config) is None)])
+        left = [config for config in left if config not in groups[-1]]
+        del result  # Before the next one takes its memory.
+    return sorted(groups, key=lambda group: -_tilings_in(trials, group))
+
+
+def _tilings_in(trials: Trials, group: Sequence[Config]) -> int:
+    return len({trials.call.tiling(config) for config in group})
+
+
+def _does_less(trials: Trials, result: Result, other: Config) -> bool:
+    """Whether a config leaves out work that another does: it writes less, or it ignores the end of an input."""
+    if result.is_part_of_the_work_of(other):
         return True
-    # Partial sums, one for each block, as in Liger's DyT: their number follows the config, and their total does not.
-    if is_accumulator and actual.count_nonzero() != wanted.count_nonzero():
-        share = _rounding_of(expected.dtype)
-        return torch.allclose(actual.sum(), wanted.sum(), share, share * norm)
+    for name in sorted(trials.read & trials.call.arguments.keys()):
+        given = trials.call.arguments[name]
+        if isinstance(given, torch.Tensor) and given.is_floating_point() and given.numel() > 1:
+            trials.restore()
+            (altered,) = copy_of([given.detach()])
+            last = altered[(-1,) * altered.ndim]
+            last.copy_(last.double().abs() + _LARGE_STEP)
+            is_ignored = result.difference(result.config, {name: altered}) is None
+            if is_ignored and Result(trials, other).difference(other, {name: altered}) is not None:
+                return True
     return False
 
 
-@dataclass
-class Outcome:
-    """`dissenters` maps a voter's position to an argument in which it differs from the largest group."""
-
-    dissenters: dict[int, str]
-    has_majority: bool
-    # The arguments that differ between two launches of one config, and so were left out.
-    unsteady: set[str]
+def _share_a_constant(trials: Trials, group: Sequence[Config], others: Sequence[Config]) -> bool:
+    """Whether all of a group have one value of some constant that none of the others has. It may be their fault."""
+    shared = set.intersection(*(set(trials.call.tiling(config)) for config in group))
+    return bool(shared.difference(*map(trials.call.tiling, others)))
 
 
-@dataclass
-class Vote:
-    """`launch` runs a config on the snapshot's tensors, and returns the Triton IR of its kernel if there is one."""
+def vote(trials: Trials, voters: Sequence[Config], fastest: Config | None) -> Majority:
+    """A group is right if it has at least two tilings, and more than any other. Raises if there is no such group.
 
-    snapshot: Snapshot
-    launch: Callable[[Config], str]
-    accumulators: Collection[str]
-    _unsteady: set[str] = field(default_factory=set)
-    _scrambles: bool = False
+    Tilings can be wrong alike, so a majority is not believed if it does less work than another group. Nor does it
+    overrule Triton's own choice if it may owe its agreement to one constant. That choice is the `fastest`, if known.
+    """
+    if any(accesses.writes_through_addresses for accesses in [*map(trials.prepare, voters)]):
+        raise Incomparable("it writes through addresses")
+    best, *others = _groups_by_result(trials, voters)
+    result = Result(trials, best[0])
+    if others and (name := result.difference(best[0])) is not None:
+        raise Incomparable(f"{name} differs between two launches of one config")
 
-    def hold(self, voters: Sequence[Config], votes: Sequence[float]) -> Outcome:
-        """Group the voters by their results. The heaviest group is right, and of equal ones the earliest."""
-        left, best, best_weight = list(range(len(voters))), [], 0.0
-        dissenters: dict[int, str] = {}
-        while sum(votes[at] for at in left) > best_weight + 1e-9:
-            differences = self._differences(voters[left[0]], [voters[at] for at in left[1:]])
-            group = [left[0], *(at for at, names in zip(left[1:], differences, strict=True) if not names)]
-            if (weight := sum(votes[at] for at in group)) > best_weight + 1e-9:
-                best, best_weight = group, weight
-            left = [at for at in left if at not in group]
-        if others := [at for at in range(len(voters)) if at not in best]:
-            again, *differences = self._differences(voters[best[0]], [voters[at] for at in (best[0], *others)])
-            if again:
-                self._unsteady |= {*again}
-                return self.hold(voters, votes)
-            dissenters = {at: names[0] for at, names in zip(others, differences, strict=True) if names}
-        return Outcome(dissenters, best_weight > sum(votes[at] for at in dissenters) + 1e-9, self._unsteady)
+    def outvotes(group: list[Config]) -> bool:
+        if _tilings_in(trials, best) <= _tilings_in(trials, group) or _does_less(trials, result, group[0]):
+            return False
+        if (fastest is None or fastest in group) and _share_a_constant(trials, best, group):
+            return _does_less(trials, Result(trials, group[0]), best[0])
+        return True
 
-    def _run(self, config: Config) -> float:
-        """Returns the share of a value that this config's rounding may cost."""
-        self.snapshot.restore()
-        pieces = self.snapshot.arguments
-        if self._scrambles:
-            for at, piece in enumerate(pieces):
-                if piece.live.dtype in _TYPE_NAMES:
-                    piece.live.div_(at + 2)
-        in_ir = (_ROUNDING[name] for name in _TYPE_IN_IR.findall(self.launch(config)))
-        return max(*in_ir, *(_rounding_of(piece.live.dtype) for piece in pieces), 0.0, 0.0)
-
-    def _differences(self, leader: Config, others: Sequence[Config]) -> list[list[str]]:
-        """For each of `others`, the arguments that it leaves otherwise than `leader` does."""
-        rounding = self._run(leader)
-        if not self._scrambles and not self.snapshot.written():
-            self._scrambles = True  # The outputs held the answer already, which would hide a config that skips work.
-            rounding = self._run(leader)
-        expected = {
-            piece: piece.saved if same_bits(piece.live, piece.saved) else piece.live.clone()
-            for piece in self.snapshot.arguments
-            if piece.name not in self._unsteady
-        }
-        differences = []
-        for config in others:
-            share = max(rounding, self._run(config))
-            differing = [
-                piece.name
-                for piece, result in expected.items()
-                if not same_bits(piece.live, result)
-                and not _is_within_rounding(piece, result, share, piece.name in self.accumulators)
-            ]
-            differences.append(differing)
-        return differences
+    wrong = []
+    for group in others:
+        if not outvotes(group):
+            name = result.difference(group[0]) or "its output"
+            raise NoVerdict(f"{_named(best)} and {_named(group)} differ in {name}, and either may be right")
+        wrong += [(config, result.difference(config) or "its output") for config in group]
+    trials.restore()
+    return Majority(best, wrong, result.evidence())

@@ -11,6 +11,8 @@ blocks = []
 
 def made_up_ms(launch, quantiles):
     launch()
+    blocks.clear()
+    launch()  # A comparison of configs runs only once, and so leaves no block to time.
     os.write(1, f"timed {blocks[-1]}\n".encode())
     return 1 / blocks[-1]
 
@@ -28,9 +30,9 @@ def increment(x, n, BLOCK: tl.constexpr):
 
 
 os.chdir("/")
-x = torch.zeros(100)
+x = torch.arange(100.0)
 for _ in range(3):
     increment[grid](x, 100)
-assert x.tolist() == [3] * 100
+assert x.tolist() == [*range(3, 103)]
 os.write(1, f"chose {blocks[-1]}\n".encode())
 os._exit(0)

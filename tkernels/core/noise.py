@@ -1,12 +1,9 @@
-"""The one rule by which two times differ: for wins, losses and regressions alike."""
+"""The one rule by which two times differ: for a tuner's race, and for a dashboard's wins, losses and regressions."""
 
-import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import geometric_mean
 from typing import Literal, NamedTuple
-
-from tkernels.perf.results import Row
 
 Clock = Literal["device", "wall"]
 
@@ -15,11 +12,22 @@ LEAST_SHARE: dict[Clock, float] = {"device": 0.03, "wall": 0.10}
 _LEAST_US = 1.0
 
 
+def interquartile_range(samples: Sequence[float]) -> float:
+    if len(samples) < 2:
+        return 0.0
+    lower, _, upper = statistics.quantiles(samples, method="inclusive")
+    return upper - lower
+
+
 class Time(NamedTuple):
     """A median and its interquartile range."""
 
     us: float
     spread_us: float = 0.0
+
+    @classmethod
+    def of(cls, samples_us: Sequence[float]) -> "Time":
+        return cls(statistics.median(samples_us), interquartile_range(samples_us))
 
 
 @dataclass(frozen=True)
@@ -37,31 +45,11 @@ class Speedup:
     @classmethod
     def mean(cls, speedups: Sequence["Speedup"]) -> "Speedup":
         """Geometric, of the noise too, so that a mean of ties is a tie."""
-        noise = geometric_mean(1 + each.noise for each in speedups) - 1
-        return cls(geometric_mean(each.value for each in speedups), noise)
+        noise = statistics.geometric_mean(1 + each.noise for each in speedups) - 1
+        return cls(statistics.geometric_mean(each.value for each in speedups), noise)
 
     @property
     def verdict(self) -> Literal["win", "tie", "loss"]:
         if round(max(self.value, 1 / self.value) - 1 - self.noise, 9) <= 0:
             return "tie"
         return "win" if self.value > 1 else "loss"
-
-
-def clocks_of(is_gpu: bool, *rows: Row) -> tuple[Clock, ...]:
-    """Those on which all the rows were timed. Speed-ups are taken from the first."""
-    has_device_times = is_gpu and not any(row.group == "host" or row.waits for row in rows)
-    return ("device", "wall") if has_device_times else ("wall",)
-
-
-def time_of(row: Row, variant: str, clock: Clock) -> Time | None:
-    if row.failure is not None or (timing := row.timings.get(variant)) is None:
-        return None
-    if clock == "device":
-        return Time(timing.device_us, timing.device_spread_us)
-    return Time(timing.wall_us, timing.wall_spread_us)
-
-
-def net_of(time: Time, rival: Time, earlier_rival: Time) -> Time:
-    """`time`, had the machine been as fast as when the rival took `earlier_rival`. It is as uncertain as both."""
-    us = time.us * earlier_rival.us / rival.us
-    return Time(us, us * math.hypot(time.spread_us / time.us, rival.spread_us / rival.us))

@@ -1,4 +1,7 @@
-"""A digest of a launcher and the kernels that it reaches, which tells whether a tuned entry is still theirs."""
+"""The `kernel_hash` of table formats 1 and 2, by which their entries and studies find the kernel that they are for.
+
+It misses many edits, so a match never makes an entry trusted. It must not change: stored files depend on it.
+"""
 
 import hashlib
 import inspect
@@ -9,20 +12,10 @@ from typing import Any
 
 from tkernels.core.optional_triton import HAS_TRITON, tl
 
-# Built-in launchers that were reworded since a release and still launch the same code keep that release's digest.
-_AS_RELEASED = {
-    "26d8300aec975290": "57102135b8e71597",  # cat
-    "d472ea6209dbd256": "83d392c719d4b72e",  # gather
-    "8d30baca004138a2": "b303f104159d2549",  # gather_cat
-    "290179ab57aa17db": "ce6cf11f5667e6fe",  # gather_nd
-    "25b68df9324d2110": "8e937e71361d1785",  # index_select
-}
 
-
-def kernel_hash(launcher: Callable[..., None]) -> str:
-    sources = sorted(set(_sources(inspect.unwrap(launcher), set())))
-    digest = hashlib.sha256("\n".join(sources).encode()).hexdigest()[:16]
-    return _AS_RELEASED.get(digest, digest)
+def released_hash(function: Callable[..., None]) -> str:
+    sources = sorted(set(_sources(inspect.unwrap(function), set())))
+    return hashlib.sha256("\n".join(sources).encode()).hexdigest()[:16]
 
 
 def _code_lines(function: Callable[..., Any]) -> str:
@@ -55,12 +48,6 @@ def _named_by(function: Callable[..., Any]) -> list[tuple[str, Any]]:
     return named
 
 
-def _helper_packages(module: str) -> tuple[str, ...]:
-    """Where the Python helpers live that count as part of a function. The launch machinery does not."""
-    built_in = ("tkernels.ops.", "tkernels.language.addressing.")
-    return built_in if f"{module}.".startswith(built_in) else (f"{module.rpartition('.')[0] or module}.",)
-
-
 def _sources(function: Callable[..., Any], seen: set[Callable[..., Any]]) -> Iterator[str]:
     """Of `function`, the Triton functions and constants that it names, and its own package's helpers on the way."""
     seen.add(function)
@@ -73,7 +60,7 @@ def _sources(function: Callable[..., Any], seen: set[Callable[..., Any]]) -> Ite
 
     from tkernels.core.triton_internals import python_function
 
-    packages = _helper_packages(function.__module__)
+    package = f"{function.__module__.rpartition('.')[0] or function.__module__}."
     for name, value in _named_by(function):
         if isinstance(value, tl.constexpr):
             yield f"{name} = {value.value}"
@@ -83,7 +70,7 @@ def _sources(function: Callable[..., Any], seen: set[Callable[..., Any]]) -> Ite
             value = value.fn  # Under `triton.heuristics`.
         if hasattr(value, "cache_clear"):
             value = inspect.unwrap(value)
-        is_helper = inspect.isfunction(value) and f"{value.__module__}.".startswith(packages)
+        is_helper = inspect.isfunction(value) and f"{value.__module__}.".startswith(package)
         found = value if is_helper else python_function(value)
         if found is not None and found not in seen and not found.__module__.startswith("triton."):
             yield from _sources(found, seen)

@@ -1,0 +1,41 @@
+"""From a finished study to its entry in the user's table."""
+
+from tkernels.autotune.measuring.judges import Verdict
+from tkernels.autotune.measuring.workers import may_not_recur
+from tkernels.autotune.storing.summary import StudySummary
+from tkernels.core import lookup, tables
+from tkernels.core.op import reload_tables
+from tkernels.core.space import Tunable, space_hash
+
+KEPT_TIMINGS = 8
+
+
+def entry_of(kernel: Tunable, study: StudySummary, verdict: Verdict) -> tables.Entry:
+    is_measured = study.kind == "measured"
+    timings = [tables.Timing(trial.config, trial.cost) for trial in study.trials if trial.cost is not None]
+    return tables.Entry(
+        op=kernel.name,
+        key=study.key,
+        device=study.device,
+        kind=study.kind,
+        config=verdict.best_config,
+        winner=verdict.winner,
+        triton=lookup.triton_version(),
+        kernel_hash=kernel.kernel_hash,
+        tuned_us=verdict.best_cost if is_measured else None,
+        default_us=verdict.default_cost if is_measured else None,
+        torch_us=verdict.torch_cost if is_measured else None,
+        # A trial that the next run repeats does not count, or the key would pass for finished.
+        trials=sum(not may_not_recur(trial.failure or "") for trial in study.trials),
+        space_hash=space_hash(kernel.space),
+        timings=sorted(timings, key=lambda timing: timing.us)[:KEPT_TIMINGS] if is_measured else [],
+        trusted=verdict.trusted,
+        is_comparable=verdict.is_comparable,
+        witnesses=verdict.witnesses,
+    )
+
+
+def store(entry: tables.Entry) -> None:
+    """Write an entry to the user's table, and serve it from now on."""
+    tables.merge_into(tables.table_path(tables.user_folder(), entry.device), [entry])
+    reload_tables()

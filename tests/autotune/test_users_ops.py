@@ -1,0 +1,123 @@
+"""Tuning or estimating never turns a right op into a wrong one."""
+
+import pytest
+import torch
+from sized_ops import row_sums
+
+import tkernels as tk
+from tkernels.autotune.measuring import compilers
+from tkernels.autotune.measuring.bucket_ends import BucketEnds
+from tkernels.autotune.measuring.workers import Failure
+from tkernels.core import agreement, keys, lookup, tables
+from tkernels.core.borrowing import Borrowing
+from tkernels.core.op import registry, reload_tables
+from tkernels.testing import execute
+
+pytestmark = [pytest.mark.usefixtures("tuning_dir"), pytest.mark.filterwarnings("error::RuntimeWarning")]
+
+MODEL, DEFAULT = "stand-in sm_90", 8192
+
+
+@pytest.fixture(autouse=True)
+def declared(monkeypatch):
+    monkeypatch.setitem(registry, row_sums.name, row_sums)
+    monkeypatch.setattr(row_sums, "_borrowing", Borrowing(row_sums))
+
+
+def rows(width, count=4):
+    return torch.randn(count, width, generator=torch.Generator().manual_seed(width))
+
+
+def blocks_of_a_call(x, doubles=False):
+    """Those that were launched, of which the last gave the result."""
+    with execute(races=False) as run:
+        torch.testing.assert_close(row_sums(x, doubles), x.sum(1) * (1 + doubles))
+    return [launch.arguments["BLOCK"] for launch in run.launches]
+
+
+def store(block, **fields):
+    usual = {"op": row_sums.name, "key": row_sums.key(rows(100), False), "device": MODEL, "kind": "measured"}
+    usual |= {"config": {"BLOCK": block}, "triton": lookup.triton_version(), "kernel_hash": row_sums.kernel_hash}
+    tables.merge_into(tables.table_path(tables.user_folder(), MODEL), [tables.Entry(**usual | fields)])
+    reload_tables()
+
+
+def test_an_estimated_winner_must_be_right_at_both_ends_of_its_bucket(monkeypatch):
+    monkeypatch.setattr(compilers, "usable_cores", lambda: 1)
+    (study,) = tk.autotune.tune([(row_sums, row_sums.example_key(row_sums.examples[0]))], budget=3, target="sm_90")
+    failures = {trial.config["BLOCK"]: trial.failure for trial in study.trials}
+    assert failures[128].startswith("at an end of its bucket, with sizes of 181, 2896: a wrong result")
+    assert blocks_of_a_call(rows(160, count=1500)) == [256]
+    with pytest.warns(RuntimeWarning, match="BLOCK=256 does not give the default config's result.* doubles=True"):
+        assert blocks_of_a_call(rows(160, count=1500), doubles=True)[-1] == DEFAULT
+
+
+def test_an_entry_serves_other_buckets_only_if_the_op_declares_fits(monkeypatch):
+    store(256, trusted=[{}])
+    assert [blocks_of_a_call(rows(width)) for width in (100, 40, 500)] == [[256], [DEFAULT], [DEFAULT]]
+    monkeypatch.setattr(row_sums, "fits", lambda config, key: config["BLOCK"] >= 2 * key["x.1"])
+    reload_tables()
+    assert [blocks_of_a_call(rows(width)) for width in (40, 500)] == [[256], [DEFAULT]]
+
+
+@pytest.mark.parametrize("fields", [{}, {"trusted": [{"x.1": "99"}]}, {"trusted": [{}], "triton": "2.0.0"}])
+def test_a_call_that_the_entry_does_not_vouch_for_is_checked_once(fields):
+    store(128, **fields)
+    with execute():
+        assert "to be checked" in tk.explain(row_sums, rows(100)).source
+    assert [blocks_of_a_call(rows(100)) for _ in range(2)] == [[DEFAULT, 128, 128], [128]]
+    with pytest.warns(RuntimeWarning, match="so the default serves"):
+        assert [blocks_of_a_call(rows(160)) for _ in range(2)] == [[DEFAULT, 128, DEFAULT], [DEFAULT]]
+
+
+def test_a_warm_up_on_zeros_settles_nothing():
+    store(128)
+    with execute():
+        for _ in range(2):
+            assert not row_sums(torch.zeros(4, 160)).any()
+        with pytest.warns(RuntimeWarning, match="so the default serves"):
+            torch.testing.assert_close(row_sums(rows(160)), rows(160).sum(1))
+
+
+def test_with_no_check_to_be_had_the_default_serves(monkeypatch):
+    store(128)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        assert blocks_of_a_call(rows(100)) == [DEFAULT]
+    monkeypatch.setattr(agreement, "MOST_CHECKS", 1)
+    assert [blocks_of_a_call(rows(width))[-1] for width in (100, 101, 100)] == [128, DEFAULT, 128]
+
+
+def test_an_entry_goes_stale_when_its_op_is_edited():
+    store(128, trusted=[{}], kernel_hash="0")
+    with pytest.warns(lookup.TableWarning, match="the kernel of row_sums has changed"):
+        assert blocks_of_a_call(rows(100)) == [DEFAULT]
+
+
+@pytest.mark.parametrize("bucket", [4, 8, 128, 256, 2**20])
+def test_the_ends_of_a_bucket_are_its_last_sizes(bucket):
+    least, greatest = keys.bucket_ends(bucket)
+    assert [keys.bucket(size) == bucket for size in (least - 1, least, greatest, greatest + 1)] == [0, 1, 1, 0]
+
+
+def trusted_facts(is_right, key):
+    def compare(config, sizes):
+        call = {name: sizes.get(bucket, bucket) for name, bucket in key.items()}
+        if not is_right(config["name"], **call):
+            raise Failure("a wrong result")
+        return {"causal": "True"}, {name: str(size) for name, size in call.items()}
+
+    return BucketEnds(key, {"name": "default"}, compare).trusted_facts({"name": "tuned"})
+
+
+def test_a_size_that_the_op_takes_at_neither_end_is_vouched_for_only_as_it_was_tuned():
+    key = {"length": 1024, "head": 64}
+    assert trusted_facts(lambda name, length, head: True, key) == {"causal": "True"}
+    assert trusted_facts(lambda name, length, head: head == 64, key) == {"causal": "True", "head": "64"}
+    with pytest.raises(Failure, match="with sizes of 1448"):
+        trusted_facts(lambda name, length, head: head == 64 and (name == "default" or length <= 1024), key)
+
+
+def test_a_config_that_needs_an_even_size_is_found_where_both_ends_are_even():
+    with pytest.raises(Failure, match="with sizes of 183"):
+        trusted_facts(lambda name, length: name == "default" or length % 2 == 0, {"length": 256})

@@ -1,0 +1,146 @@
+"""Whether two configs of one kernel gave the same result, and how much it says if they did.
+
+`start` is always what an output held before the launch: its own values, or poison.
+"""
+
+import enum
+from collections.abc import Iterable
+
+import torch
+
+from tkernels.core.dtypes import as_signed
+
+POISON_BYTE = 0xA5
+# The share of a value that counts as rounding, by the name in Triton's IR of the coarsest type that a kernel uses.
+ROUNDING = {"f64": 1e-10, "f32": 1e-4, "tf32": 4e-3, "f16": 4e-3, "bf16": 3e-2, "f8": 3e-2}
+# Calls that settle nothing are checked this many times for one key. Each check costs a few launches and a wait.
+MOST_CHECKS = 100
+
+_TYPE_NAMES = {torch.float64: "f64", torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+# A value this many times the median says nothing of the size of the rest.
+_OUTLIER = 32
+_SAMPLED_VALUES = 2**16
+# A value may also be judged by the size of its neighbours, if no more than this many need that.
+_NEIGHBOURS, _MOST_JUDGED_LOCALLY = 32, 4096
+# One integer in this many may have been rounded the other way.
+_ROUNDED_INTEGERS = 200
+
+
+class Evidence(enum.IntEnum):
+    """What agreement on one call says about other calls."""
+
+    # No output varies, as on an empty grid or on inputs of zeros.
+    NONE = 0
+    # Some output varies, but another does not, or an input is all zeros. A fault may be hidden there.
+    WEAK = 1
+    FULL = 2
+
+
+def poison(tensor: torch.Tensor) -> torch.Tensor:
+    """Fill an output with a pattern that no kernel is likely to write, so that a gap shows."""
+    if tensor.is_floating_point() and tensor.itemsize > 1:
+        return tensor.fill_(torch.nan)  # The pattern is a tiny number as a float, which a tolerance would forgive.
+    bits = as_signed(as_real(tensor))
+    bits.fill_(int.from_bytes(bytes([POISON_BYTE] * bits.itemsize), signed=True))
+    return tensor
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch.equal(as_signed(first), as_signed(second))
+
+
+def changed(result: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
+    return as_signed(result) != as_signed(start)
+
+
+def rounding_of(dtype: torch.dtype) -> float:
+    return ROUNDING[_TYPE_NAMES.get(dtype, "f8")] if dtype.is_floating_point else 0.0
+
+
+def _typical(sizes: torch.Tensor) -> float:
+    """The root mean square of the distinct sizes, without NaNs and outliers. A mask's value thus counts for nothing."""
+    usable = sizes[sizes.isfinite() & (sizes > 0)]
+    distinct = usable[:: len(usable) // _SAMPLED_VALUES + 1].unique()
+    if not len(distinct):
+        return 0.0
+    return float(distinct[distinct <= _OUTLIER * distinct.median()].square().mean().sqrt())
+
+
+def _typical_near(sizes: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """For each place, the median of the distinct sizes around it. Rows may differ widely in scale."""
+    around = places[:, None] + torch.arange(-_NEIGHBOURS, _NEIGHBOURS + 1, device=places.device)
+    near = sizes[around.clamp(0, len(sizes) - 1)].sort(dim=1).values
+    is_repeat = torch.nn.functional.pad(near[:, 1:] == near[:, :-1], (1, 0))
+    return near.masked_fill(is_repeat | ~near.isfinite(), torch.nan).nanquantile(0.5, dim=1, interpolation="lower")
+
+
+def _floats_agree(actual: torch.Tensor, expected: torch.Tensor, start: torch.Tensor, rounding: float) -> bool:
+    """A sum's error follows the size of its terms, so a value may be off by a share of the typical value too."""
+    last_places = 2 * torch.finfo(expected.dtype).eps
+    share = max(rounding, last_places)
+    is_written = changed(expected, start).reshape(-1)
+    actual, expected, start = (each.double().reshape(-1) for each in (actual, expected, start))
+    gap = (actual - expected).abs()
+
+    # An update in place can be smaller than the rounding of the value, and skipping it is still wrong.
+    is_skipped_by_one = (actual == start) != (expected == start)
+    if (is_skipped_by_one & (gap > last_places * start.abs() + share * _typical((expected - start).abs()))).any():
+        return False
+
+    sizes = expected.abs().where(is_written, torch.nan)
+    is_close = torch.isclose(actual, expected, rtol=share, atol=share * _typical(sizes), equal_nan=True)
+    places = (~is_close).nonzero()[:, 0]
+    if not 0 < len(places) <= _MOST_JUDGED_LOCALLY:
+        return not len(places)
+    allowed = share * (expected[places].abs() + _typical_near(sizes, places))
+    return bool((gap[places].isfinite() & (gap[places] <= allowed)).all())
+
+
+def _rounded_integers_agree(actual: torch.Tensor, expected: torch.Tensor, start: torch.Tensor) -> bool:
+    differs = changed(actual, expected)
+    if differs.sum() * _ROUNDED_INTEGERS > changed(expected, start).sum():
+        return False
+    gap = as_signed(actual)[differs] - as_signed(expected)[differs]  # It wraps, as unsigned values need.
+    return bool(((gap == 1) | (gap == -1)).all())
+
+
+def agree(
+    actual: torch.Tensor, expected: torch.Tensor, start: torch.Tensor, rounding: float, rounds_to_integers: bool = False
+) -> bool:
+    """Whether two results differ by no more than rounding.
+
+    Args:
+        rounding: The share of a float that rounding may cost.
+        rounds_to_integers: Whether the kernel makes integers of floats. A few of them may then differ by 1.
+    """
+    if same_bits(actual, expected):
+        return True
+    if expected.is_floating_point():
+        return _floats_agree(actual, expected, start, rounding)
+    return rounds_to_integers and _rounded_integers_agree(actual, expected, start)
+
+
+def varies(result: torch.Tensor, start: torch.Tensor) -> bool:
+    """Whether a launch wrote two different finite values, or just one value that is not zero."""
+    is_written = changed(result, start)
+    if result.is_floating_point():
+        values = result.double()[is_written]
+        is_single, values = len(values) == 1, values[values.isfinite()]
+    else:
+        values = as_signed(result)[is_written]
+        is_single = len(values) == 1
+    return bool(len(values) and (values != (0 if is_single else values[0])).any())
+
+
+def evidence_of(outputs_vary: Iterable[bool], inputs: Iterable[torch.Tensor]) -> Evidence:
+    """`inputs` are the tensors that the kernel only reads."""
+    outputs_vary = list(outputs_vary)
+    if not any(outputs_vary):
+        return Evidence.NONE
+    floats = (each for each in inputs if each.is_floating_point() and each.numel() > 1)
+    has_zero_input = any(not as_signed(each).any() for each in floats)
+    return Evidence.FULL if all(outputs_vary) and not has_zero_input else Evidence.WEAK

@@ -1,0 +1,76 @@
+"""What one config leaves in a call's outputs, kept so that other configs can be held against it."""
+
+from collections.abc import Mapping
+
+import torch
+
+from tkernels.core import agreement
+from tkernels.core.agreement import Evidence
+from tkernels.core.dtypes import as_signed
+from tkernels.core.space import Config
+from tkernels.triton.snapshot import Piece
+from tkernels.triton.trials import Trials
+
+
+def _work_done(result: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
+    """Where a launch wrote something. Zeros do not count, as a hook may have cleared the output."""
+    return agreement.changed(result, start) & (as_signed(result) != 0)
+
+
+class Result:
+    """Every config that is to be compared must be prepared before this is made."""
+
+    def __init__(self, trials: Trials, config: Config) -> None:
+        self._trials, self.config = trials, config
+        self._starts = {piece: trials.start_of(piece) for piece in trials.outputs()}
+        with trials.launched(config):
+            self._values = {
+                piece: start if agreement.same_bits(piece.live, start) else piece.live.clone()
+                for piece, start in self._starts.items()
+            }
+
+    def _agrees_in(self, piece: Piece, other: Config) -> bool:
+        trials, expected = self._trials, self._values[piece]
+        both = [trials.prepare(config) for config in (self.config, other)]
+        of_arguments = (agreement.rounding_of(tensor.dtype) for tensor in trials.tensors.values())
+        rounding = max(*of_arguments, *(each.rounding for each in both))
+        if agreement.agree(
+            piece.live, expected, self._starts[piece], rounding, any(each.rounds_to_integers for each in both)
+        ):
+            return True
+        # Partial sums, one for each block, as in Liger's DyT: the config sets their number, but not their total.
+        if piece.name in trials.call.tuner.reset_to_zero and expected.is_floating_point():
+            actual, wanted = piece.live.double(), expected.double()
+            share = agreement.rounding_of(expected.dtype)
+            norm = float(wanted.nan_to_num(0, 0, 0).norm())
+            is_same_total = torch.allclose(actual.sum(), wanted.sum(), share, share * norm)
+            return is_same_total and bool(actual.count_nonzero() != wanted.count_nonzero())
+        return False
+
+    def difference(self, other: Config, inputs: Mapping[str, torch.Tensor] = {}) -> str | None:
+        """The name of an output that another config leaves otherwise, if there is one."""
+        with self._trials.launched(other, inputs):
+            return next((piece.name for piece in self._values if not self._agrees_in(piece, other)), None)
+
+    def is_part_of_the_work_of(self, other: Config) -> bool:
+        """Whether another config writes all the elements that this one does, and more."""
+        writes_more = False
+        with self._trials.launched(other):
+            for piece, start in self._starts.items():
+                ours, theirs = _work_done(self._values[piece], start), _work_done(piece.live, start)
+                if (ours & ~theirs).any():
+                    return False
+                writes_more = writes_more or bool((theirs & ~ours).any())
+        return writes_more
+
+    def evidence(self) -> Evidence:
+        """What it would show if another config agreed."""
+        trials = self._trials
+        varying: dict[str, bool] = {}
+        for piece, start in self._starts.items():
+            if self._values[piece] is not start:
+                varying[piece.name] = varying.get(piece.name, False) or agreement.varies(self._values[piece], start)
+        if varying and not trials.read:  # With no input, no other call can have a better one.
+            return Evidence.FULL
+        inputs = [trials.tensors[name] for name in trials.read - varying.keys()]
+        return agreement.evidence_of(varying.values(), inputs)
