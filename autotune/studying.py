@@ -3,14 +3,14 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from tkernels.autotune.measuring.estimating import ESTIMATE_VERSION
 from tkernels.autotune.measuring.judges import Verdict
-from tkernels.autotune.measuring.workers import Failure, WorkerLost
+from tkernels.autotune.measuring.workers import Failure, WorkerLost, has_lost_a_worker, may_not_recur
 from tkernels.autotune.searching.proposals import Proposer
 from tkernels.autotune.storing.earlier import nearest_earlier
 from tkernels.autotune.storing.summary import StudySummary, TrialSummary
@@ -188,7 +188,8 @@ def _search(
             study.finish(None, str(error), has_died=True)
             raise
         finally:
-            study.give_up()
+            with suppress(Exception):  # The storage's error must not take the place of Ctrl-C.
+                study.give_up()
     task.expect(())
     return progress
 
@@ -199,5 +200,8 @@ def _decide(task: Task, study: "SharedStudy", progress: "Progress") -> Verdict:
         raise Failure(f"all {len(progress.finished)} configs failed; {keys.describe(first.config)}: {first.failure}")
     failed = [trial.config for trial in progress.finished.values() if trial.cost is None]
     verdict = task.decide(progress.ranked, task.default, failed)
-    study.store_verdict(verdict, len(progress.finished))
+    # If a rejection may have been the machine's fault, the next run decides again.
+    causes = [trial.failure or "" for trial in verdict.rejected]
+    if not any(may_not_recur(cause) or has_lost_a_worker(cause) for cause in causes):
+        study.store_verdict(verdict, len(progress.finished))
     return verdict

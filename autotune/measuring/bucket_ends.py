@@ -1,29 +1,31 @@
 """Comparing a config of a user's op with the reference at both ends of its bucket, all of which its entry serves."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import TypeAlias
 
 from tkernels.autotune.measuring.workers import Failure
-from tkernels.core import keys
+from tkernels.core import call_facts, keys
 from tkernels.core.keys import Key
 from tkernels.core.space import Config
 from tkernels.core.tables import Facts
 
 # For some of a key's buckets, the size to take from each. With none, the inputs are those that were tuned on.
 Sizes: TypeAlias = Mapping[int, int]
-# Runs a config on inputs of these sizes. It returns the call's flags and sizes, or raises `Failure` if it is wrong.
-Compare: TypeAlias = Callable[[Config, Sizes], tuple[Facts, Facts]]
+# Runs a config on inputs of these sizes. It returns the call's facts, or raises `Failure` if it is wrong.
+Compare: TypeAlias = Callable[[Config, Sizes], Facts]
 
 
-def _ends_of(bucket: int) -> tuple[list[int], list[int]]:
-    """The sizes to try for the low end and for the high one. The first that the op's `inputs` can make is taken."""
+def _ends_of(bucket: int) -> tuple[int, int, int]:
+    """The least size, one further in, and the greatest.
+
+    The second is for an op whose `inputs` make a size a little smaller than they are asked for.
+    """
     least, greatest = keys.bucket_ends(bucket)
     if least % 2 == greatest % 2 == 0:  # An odd size divides by no block.
         least += 1
-    # `inputs` may make a size a little smaller than the one that it is asked for, and so leave the bucket.
-    return [*dict.fromkeys([least, (least + bucket) // 2])], [greatest]
+    return least, (least + bucket) // 2, greatest
 
 
 class BucketEnds:
@@ -31,48 +33,49 @@ class BucketEnds:
 
     def __init__(self, key: Key, default: Config, compare: Compare) -> None:
         self._default, self._compare = default, compare
+        self._taken: dict[tuple[tuple[int, int], ...], bool] = {}
         sizes = {value for value in key.values() if type(value) is int}
         self._buckets = sorted(size for size in sizes if size >= 4 and size == keys.bucket(size))
 
-    def _first_taken(self, candidates: Sequence[Sizes]) -> Sizes | None:
-        for sizes in candidates:
+    def _is_taken(self, sizes: Sizes) -> bool:
+        items = tuple(sizes.items())
+        if items not in self._taken:
+            self._taken[items] = False
             with suppress(Failure):
                 self._compare(self._default, sizes)
-                return sizes
-        return None
+                self._taken[items] = True
+        return self._taken[items]
 
-    def _both_ends(self, buckets: list[int]) -> list[Sizes]:
-        """The sizes with these buckets at their low ends, and at their high ones. None unless the op takes both."""
-        found = []
-        for side in (0, 1):
-            choices = {bucket: _ends_of(bucket)[side] for bucket in buckets}
-            outermost = {bucket: sizes[0] for bucket, sizes in choices.items()}
-            innermost = {bucket: sizes[-1] for bucket, sizes in choices.items()}
-            if (sizes := self._first_taken([outermost, innermost][: 1 + (outermost != innermost)])) is None:
-                return []
-            found.append(sizes)
-        return found
+    def _both_ends(self, buckets: list[int]) -> tuple[Sizes, Sizes] | None:
+        """The sizes with these buckets at their low ends, and at their high ones, if the op takes both."""
+        low, inner_low, high = ({bucket: _ends_of(bucket)[end] for bucket in buckets} for end in range(3))
+        taken_low = next((sizes for sizes in (low, inner_low) if self._is_taken(sizes)), None)
+        return (taken_low, high) if taken_low is not None and self._is_taken(high) else None
 
     @cached_property
-    def _ends(self) -> list[Sizes]:
-        if not self._buckets:
-            return []
-        if together := self._both_ends(self._buckets):
-            return together
-        apart = self._buckets if len(self._buckets) > 1 else []
-        return [sizes for bucket in apart for sizes in self._both_ends([bucket])]
+    def _corners(self) -> list[Sizes]:
+        """All sizes low, all high, and each one high or low against the rest. A size that cannot move stays."""
+        low: dict[int, int] = {}
+        high: dict[int, int] = {}
+        together = self._both_ends(self._buckets) if self._buckets else None
+        for ends in [together] if together else [self._both_ends([bucket]) for bucket in self._buckets]:
+            if ends is not None:
+                low, high = low | dict(ends[0]), high | dict(ends[1])
+        corners = [low, high]
+        for bucket in low:
+            corners += [low | {bucket: high[bucket]}, high | {bucket: low[bucket]}]
+        distinct = [sizes for at, sizes in enumerate(corners) if sizes and sizes not in corners[:at]]
+        return [*filter(self._is_taken, distinct)]
 
-    def trusted_facts(self, config: Config) -> Facts:
-        """What all the calls had in common at which the config was found right. Raises `Failure` if it is wrong."""
-        if config == self._default:  # It is what a call gets with no table.
-            return {}
-        flags, sizes = self._compare(config, {})
-        shared = sizes.items() | flags.items()
-        for end in self._ends:
+    def trusted_facts(self, config: Config) -> list[Facts]:
+        """The calls at which the config is known to be right, for `Entry.trusted`. Raises `Failure` if it is wrong."""
+        if config == self._default:  # It needs no trust for as long as it is the default.
+            return []
+        calls = [self._compare(config, {})]
+        for corner in self._corners:
             try:
-                end_flags, end_sizes = self._compare(config, end)
+                calls.append(self._compare(config, corner))
             except Failure as failure:
-                where = ", ".join(map(str, end.values()))
+                where = ", ".join(map(str, corner.values()))
                 raise Failure(f"at an end of its bucket, with sizes of {where}: {failure}") from None
-            shared &= end_sizes.items() | end_flags.items()
-        return dict(sorted(shared))
+        return [call_facts.spanned_by(calls)]

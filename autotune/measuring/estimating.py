@@ -62,7 +62,7 @@ def _estimate(target: str, config: Config) -> Estimate:
     return Estimate(estimated_cycles(*call, lenient=False), estimated_cycles(*call, lenient=True))
 
 
-def _compare(target: str, seed: int, config: Config, sizes: Sizes) -> tuple[Facts, Facts]:
+def _compare(target: str, seed: int, config: Config, sizes: Sizes) -> Facts:
     op, key, _ = _prepared[0]
     with execute(executed_target(target), races=False) as execution:
         try:
@@ -144,7 +144,7 @@ class Estimator:
         yield from (each for each in cheaper if self._estimate(each.config).beats(self._estimate(default)))
         yield usual
 
-    def _compare(self, config: Config, sizes: Sizes) -> tuple[Facts, Facts]:
+    def _compare(self, config: Config, sizes: Sizes) -> Facts:
         self._prepare()
         return self._worker.call(self._timeout, _compare, self.device, self._seed, config, sizes)
 
@@ -153,7 +153,7 @@ class Estimator:
         rejected = []
         for trial in self._preferred(ranked, default):
             try:
-                trusted = [] if self._source.op.is_built_in else [ends.trusted_facts(trial.config)]
+                trusted = [] if self._source.op.is_built_in else ends.trusted_facts(trial.config)
             except Failure as error:
                 rejected.append(TrialSummary(config=trial.config, failure=str(error)))
                 continue

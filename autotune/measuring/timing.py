@@ -89,7 +89,7 @@ class Measurer:
             self._compilers.wait_if_begun(config)
         return self._call(self._timeout, trials.measure, config, best)
 
-    def _compare(self, config: Config, sizes: Sizes) -> tuple[Facts, Facts]:
+    def _compare(self, config: Config, sizes: Sizes) -> Facts:
         return self._call(self._timeout, trials.compare_on_gpu, config, sizes, self._where, self._seed)
 
     def decide(self, ranked: Sequence[TrialSummary], default: Config) -> Verdict:
@@ -104,7 +104,7 @@ class Measurer:
                 try:
                     # Again, as the trial may be another run's, and a kernel with a race can be right by luck.
                     self._call(self._timeout, trials.check, trial.config)
-                    trusted[name] = [] if self._source.op.is_built_in else [ends.trusted_facts(trial.config)]
+                    trusted[name] = [] if self._source.op.is_built_in else ends.trusted_facts(trial.config)
                     finalists[name] = trial.config
                 except Failure as error:
                     rejected.append(TrialSummary(config=trial.config, failure=str(error)))

@@ -12,7 +12,7 @@ import torch
 from tkernels.autotune.measuring.bucket_ends import Sizes
 from tkernels.autotune.measuring.portable import OpSource, outline
 from tkernels.autotune.measuring.workers import Failure
-from tkernels.core.borrowing import flags_of, sizes_of
+from tkernels.core.call_facts import facts_of
 from tkernels.core.context import context_with
 from tkernels.core.devices import Device, device_of
 from tkernels.core.keys import Key
@@ -92,19 +92,17 @@ def check(config: Config) -> None:
     _check(config, copy_of(_prepared[0].args))
 
 
-def compare_at(
-    op: Op, key: Key, config: Config, sizes: Sizes, device: Device, where: torch.device, seed: int
-) -> tuple[Facts, Facts]:
+def compare_at(op: Op, key: Key, config: Config, sizes: Sizes, device: Device, where: torch.device, seed: int) -> Facts:
     """A `bucket_ends.Compare`."""
     args = op.inputs(key, where, seed, sizes)
     op.meta(*args)
     if sizes and op.key(*args) != key:
         raise Failure("its inputs have another key")
     _run_checked(op, config, copy_of(args), Oracle(op, args), device)
-    return flags_of(op, args), sizes_of(op, args)
+    return facts_of(op.parameters, args)
 
 
-def compare_on_gpu(config: Config, sizes: Sizes, where: torch.device, seed: int) -> tuple[Facts, Facts]:
+def compare_on_gpu(config: Config, sizes: Sizes, where: torch.device, seed: int) -> Facts:
     subject = _prepared[0]
     return compare_at(subject.op, subject.key, config, sizes, subject.device, where, seed)
 

@@ -30,6 +30,7 @@ SETUP_SECONDS = 600
 
 _BOOT = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as w; w.answer_calls(int(sys.argv[1]))"
 _LONGEST_MESSAGE = 300
+_HUNG, _CRASHED = "it hung:", "it crashed:"
 # A lack of disk or memory. The assembler and the C compiler have their own words for it, so all their failures count.
 _SHORTAGE = re.compile(
     r"OSError|MemoryError|Errno|no space left|disk quota|file too large|file size limit|out of memory|"
@@ -49,6 +50,11 @@ class WorkerLost(Failure):
 def may_not_recur(failure: str) -> bool:
     """Whether a failure may have been the machine's, and so says nothing about the config."""
     return _SHORTAGE.search(failure) is not None
+
+
+def has_lost_a_worker(failure: str) -> bool:
+    """That may have been the work of a kill from outside, or of a busy machine."""
+    return _HUNG in failure or _CRASHED in failure
 
 
 def one_line(error: BaseException) -> str:
@@ -98,11 +104,11 @@ class Worker:
             self._connection.send((function, args))
             if not self._connection.poll(timeout):
                 self._stop()
-                raise WorkerLost(f"it hung: no result after {timeout:g} s")
+                raise WorkerLost(f"{_HUNG} no result after {timeout:g} s")
             result: Result
             result, failure = self._connection.recv()
         except (EOFError, OSError):
-            raise WorkerLost(f"it crashed: {self._stop(grace=2)}") from None
+            raise WorkerLost(f"{_CRASHED} {self._stop(grace=2)}") from None
         if isinstance(failure, WorkerLost):
             self._stop()
         if failure is not None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from filelock import FileLock
+from optuna.exceptions import StorageInternalError
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend
 from sqlalchemy import make_url
@@ -157,8 +158,14 @@ def _database(location: str, earlier: Storage | None) -> Iterator[Storage]:
         finally:
             database.remove_session()
             database.engine.dispose()
-    except SQLAlchemyError as error:
-        raise RuntimeError(f"the storage cannot be used: {getattr(error, 'orig', error)}") from error
+    except (SQLAlchemyError, StorageInternalError) as error:
+        cause: BaseException = error
+        while cause.__context__ is not None and not isinstance(cause, KeyboardInterrupt):
+            cause = cause.__context__
+        if isinstance(cause, KeyboardInterrupt):  # It left a transaction half done, which then failed.
+            raise cause from None
+        first = error if isinstance(error, SQLAlchemyError) else error.__cause__ or error
+        raise RuntimeError(f"the storage cannot be used: {getattr(first, 'orig', first)}") from error
 
 
 @contextmanager

@@ -328,6 +328,20 @@ def test_an_unreadable_file_stops_the_run_before_any_trial_and_is_kept(judge, tu
     assert ((tuning_dir / name).read_text(), judge.measured) == (text, [])
 
 
+@pytest.mark.parametrize(
+    ("cause", "raised"), [(OSError("disk full"), RuntimeError), (KeyboardInterrupt(), KeyboardInterrupt)]
+)
+def test_a_database_that_cannot_be_written_is_named_and_hides_no_ctrl_c(tmp_path, cause, raised):
+    def fail_to_commit():
+        try:
+            raise cause
+        finally:
+            raise optuna.exceptions.StorageInternalError("An exception is raised during the commit.")
+
+    with pytest.raises(raised), storages.opened(f"sqlite:///{tmp_path}/studies.db"):
+        fail_to_commit()
+
+
 def test_an_unusable_database_is_named_without_its_password(judge):
     with pytest.raises(RuntimeError, match="the storage cannot be used") as raised:
         tune(storage="nosuchdatabase://me:secret@/tuning")

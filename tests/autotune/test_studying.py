@@ -147,6 +147,14 @@ def test_a_config_that_fails_or_is_found_wrong_later_is_never_served():
     assert tune()[1] == summary
 
 
+@pytest.mark.parametrize("cause", ["it crashed: Killed", "OSError: No space left on device"])
+def test_a_kill_or_a_full_disk_during_the_verdict_rejects_a_config_for_one_run_only(cause):
+    def decide(ranked, default, failed):
+        return replace(studying.cheapest(ranked[1:], default), rejected=[replace(ranked[0], cost=None, failure=cause)])
+
+    assert [tune(decide=decide)[1].best_config["B"], tune()[1].best_config["B"]] == [32, 16]
+
+
 GRID = [{"B": 2**b, "K": k} for b in range(10) for k in range(20)]
 
 

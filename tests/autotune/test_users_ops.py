@@ -8,9 +8,10 @@ import tkernels as tk
 from tkernels.autotune.measuring import compilers
 from tkernels.autotune.measuring.bucket_ends import BucketEnds
 from tkernels.autotune.measuring.workers import Failure
-from tkernels.core import agreement, keys, lookup, tables
+from tkernels.core import agreement, call_facts, keys, lookup, tables
 from tkernels.core.borrowing import Borrowing
 from tkernels.core.op import registry, reload_tables
+from tkernels.core.parameters import Parameters
 from tkernels.testing import execute
 
 pytestmark = [pytest.mark.usefixtures("tuning_dir"), pytest.mark.filterwarnings("error::RuntimeWarning")]
@@ -35,6 +36,10 @@ def blocks_of_a_call(x, doubles=False):
     return [launch.arguments["BLOCK"] for launch in run.launches]
 
 
+def trusting(width):
+    return [call_facts.facts_of(row_sums.parameters, (rows(width), False))]
+
+
 def store(block, **fields):
     usual = {"op": row_sums.name, "key": row_sums.key(rows(100), False), "device": MODEL, "kind": "measured"}
     usual |= {"config": {"BLOCK": block}, "triton": lookup.triton_version(), "kernel_hash": row_sums.kernel_hash}
@@ -53,18 +58,20 @@ def test_an_estimated_winner_must_be_right_at_both_ends_of_its_bucket(monkeypatc
 
 
 def test_an_entry_serves_other_buckets_only_if_the_op_declares_fits(monkeypatch):
-    store(256, trusted=[{}])
-    assert [blocks_of_a_call(rows(width)) for width in (100, 40, 500)] == [[256], [DEFAULT], [DEFAULT]]
-    monkeypatch.setattr(row_sums, "fits", lambda config, key: config["BLOCK"] >= 2 * key["x.1"])
+    store(128, trusted=trusting(100))
+    assert [blocks_of_a_call(rows(width)) for width in (100, 40, 500)] == [[128], [DEFAULT], [DEFAULT]]
+    monkeypatch.setattr(row_sums, "fits", lambda config, key: config["BLOCK"] >= key["x.1"])
     reload_tables()
-    assert [blocks_of_a_call(rows(width)) for width in (40, 500)] == [[256], [DEFAULT]]
+    assert [blocks_of_a_call(rows(width))[-1] for width in (40, 500)] == [128, DEFAULT]
+    with pytest.warns(RuntimeWarning, match="so the default serves"):  # `fits` has overlooked that keys are rounded.
+        assert blocks_of_a_call(rows(150))[-1] == DEFAULT
 
 
-@pytest.mark.parametrize("fields", [{}, {"trusted": [{"x.1": "99"}]}, {"trusted": [{}], "triton": "2.0.0"}])
-def test_a_call_that_the_entry_does_not_vouch_for_is_checked_once(fields):
-    store(128, **fields)
+@pytest.mark.parametrize(("width", "fields"), [(None, {}), (99, {}), (100, {"triton": "2.0.0"})])
+def test_a_call_that_the_entry_does_not_vouch_for_is_checked_once(width, fields):
+    store(128, trusted=trusting(width) if width else [], **fields)
     with execute():
-        assert "to be checked" in tk.explain(row_sums, rows(100)).source
+        assert "first checked against the default" in tk.explain(row_sums, rows(100)).reason
     assert [blocks_of_a_call(rows(100)) for _ in range(2)] == [[DEFAULT, 128, 128], [128]]
     with pytest.warns(RuntimeWarning, match="so the default serves"):
         assert [blocks_of_a_call(rows(160)) for _ in range(2)] == [[DEFAULT, 128, DEFAULT], [DEFAULT]]
@@ -85,11 +92,15 @@ def test_with_no_check_to_be_had_the_default_serves(monkeypatch):
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         assert blocks_of_a_call(rows(100)) == [DEFAULT]
     monkeypatch.setattr(agreement, "MOST_CHECKS", 1)
-    assert [blocks_of_a_call(rows(width))[-1] for width in (100, 101, 100)] == [128, DEFAULT, 128]
+    assert blocks_of_a_call(rows(100))[-1] == 128
+    with pytest.warns(RuntimeWarning, match="after 1 checks .* declare fits="):
+        assert blocks_of_a_call(rows(101)) == [DEFAULT]
+    monkeypatch.setattr(row_sums, "fits", lambda config, key: True)
+    assert [blocks_of_a_call(rows(width)) for width in (100, 102)] == [[128], [128]]
 
 
 def test_an_entry_goes_stale_when_its_op_is_edited():
-    store(128, trusted=[{}], kernel_hash="0")
+    store(128, trusted=trusting(100), kernel_hash="0")
     with pytest.warns(lookup.TableWarning, match="the kernel of row_sums has changed"):
         assert blocks_of_a_call(rows(100)) == [DEFAULT]
 
@@ -100,24 +111,55 @@ def test_the_ends_of_a_bucket_are_its_last_sizes(bucket):
     assert [keys.bucket(size) == bucket for size in (least - 1, least, greatest, greatest + 1)] == [0, 1, 1, 0]
 
 
-def trusted_facts(is_right, key):
+def trusted_facts(is_right, key, config="tuned"):
     def compare(config, sizes):
         call = {name: sizes.get(bucket, bucket) for name, bucket in key.items()}
         if not is_right(config["name"], **call):
             raise Failure("a wrong result")
-        return {"causal": "True"}, {name: str(size) for name, size in call.items()}
+        return {name: str(size) for name, size in call.items()}
 
-    return BucketEnds(key, {"name": "default"}, compare).trusted_facts({"name": "tuned"})
+    return BucketEnds(key, {"name": "default"}, compare).trusted_facts({"name": config})
 
 
 def test_a_size_that_the_op_takes_at_neither_end_is_vouched_for_only_as_it_was_tuned():
-    key = {"length": 1024, "head": 64}
-    assert trusted_facts(lambda name, length, head: True, key) == {"causal": "True"}
-    assert trusted_facts(lambda name, length, head: head == 64, key) == {"causal": "True", "head": "64"}
+    key, length = {"length": 1024, "head": 64}, "725 to 1448 by 1"
+    assert trusted_facts(lambda name, length, head: True, key) == [{"length": length, "head": "47 to 90 by 1"}]
+    assert trusted_facts(lambda name, length, head: head == 64, key) == [{"length": length, "head": "64"}]
     with pytest.raises(Failure, match="with sizes of 1448"):
         trusted_facts(lambda name, length, head: head == 64 and (name == "default" or length <= 1024), key)
 
 
-def test_a_config_that_needs_an_even_size_is_found_where_both_ends_are_even():
-    with pytest.raises(Failure, match="with sizes of 183"):
-        trusted_facts(lambda name, length: name == "default" or length % 2 == 0, {"length": 256})
+@pytest.mark.parametrize(
+    ("is_right", "sizes"), [(lambda m, n: n % 2 == 0, "91, 183"), (lambda m, n: 3 * m >= n, "91, 362")]
+)
+def test_a_config_that_needs_an_even_size_or_a_proportion_is_found(is_right, sizes):
+    with pytest.raises(Failure, match=f"with sizes of {sizes}:"):
+        trusted_facts(lambda name, m, n: name == "default" or is_right(m, n), {"m": 128, "n": 256})
+
+
+def test_the_default_is_vouched_for_nowhere_as_the_op_may_get_another():
+    assert trusted_facts(lambda name, n: True, {"n": 128}, config="default") == []
+
+
+def facts(x, scale=1.0, k=50):
+    return call_facts.facts_of(Parameters(lambda config, out, x, scale, k: None), (x, scale, k))
+
+
+@pytest.mark.parametrize(
+    ("call", "is_covered"),
+    [
+        (facts(torch.empty(96, 96)), True),
+        (facts(torch.empty(160, 160)), False),
+        (facts(torch.empty(80, 80)), False),
+        (facts(torch.empty(64, 128)), False),
+        (facts(torch.empty(96, 96).t()), False),
+        (facts(torch.empty(96 * 96 + 1)[1:].view(96, 96)), False),
+        (facts(torch.empty(96, 96).half()), False),
+        (facts(torch.empty(96, 96, 1)), False),
+        (facts(torch.empty(96, 96), scale=100.0), False),
+        (facts(torch.empty(96, 96), k=51), False),
+    ],
+)
+def test_compared_calls_vouch_only_for_those_between_them(call, is_covered):
+    spanned = call_facts.spanned_by([facts(torch.empty(size, size)) for size in (96, 64, 128)])
+    assert call_facts.covers(spanned, call) == is_covered

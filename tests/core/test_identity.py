@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+import tkernels as tk
 from tkernels import ops
 from tkernels.core.identity import identity_of
 from tkernels.triton.kernels import Autotuned
@@ -32,6 +33,16 @@ mode = tl.constexpr("fast")
 SHAPE = tl.constexpr((2, 4))
 STEP = 5
 log, calls = [], 0
+LIMITS = {"programs": 12}
+
+class Rounder:
+    def __init__(self, step):
+        self.step = step
+
+    def __call__(self, size):
+        return size // self.step * 13
+
+to_blocks = Rounder(14)
 
 @triton.jit
 def relu(x):
@@ -59,7 +70,7 @@ POWERS = {"first": square, "second": cube}
 def clear(arguments):
     global calls
     calls += 1
-    log.append(len(log))
+    log.append(to_blocks(len(log)) + LIMITS["programs"])
     arguments["out"].fill_(0)
 
 def make(scale, limit):
@@ -122,6 +133,9 @@ def hash_of(module):
         (", 100)", ", 200)"),
         ("% 2 == 0", "% 4 == 0"),
         ("size + 3", "size + 4"),
+        ('"programs": 12', '"programs": 24'),
+        ("step * 13", "step * 26"),
+        ("Rounder(14)", "Rounder(28)"),
         ("fill_(0)", "fill_(1)"),
         ("exception: 7", "exception: 8"),
         ('["n"], post', '["n"], restore_value=["out"], post'),
@@ -155,10 +169,25 @@ def test_nor_does_a_move_or_the_state_that_a_hook_keeps(load):
 
 
 def test_the_hash_of_a_built_in_op_covers_its_kernels_and_not_its_launcher():
-    launcher = ops.index_select._declared_launcher
+    launcher = ops.index_select.declared_launcher
 
     def wrapped(*args):
         launcher(*args)
 
     assert identity_of(wrapped).kernels == ops.index_select.kernel_hash != ops.bucketize.kernel_hash
     assert identity_of(wrapped).whole != ops.index_select.identity.whole
+
+
+def test_an_ops_identity_covers_the_launcher_of_an_op_that_it_calls(own_ops):
+    def outer_of(factor):
+        @tk.op(reference=torch.clone, space=tk.Space())
+        def inner(config, out, x):
+            out.copy_(x * factor)
+
+        @tk.op(reference=torch.clone, space=tk.Space())
+        def outer(config, out, x):
+            out.copy_(inner(x))
+
+        return outer
+
+    assert outer_of(1).kernel_hash == outer_of(1).kernel_hash != outer_of(2).kernel_hash

@@ -66,7 +66,7 @@ def test_a_users_op_keeps_its_config_where_that_is_right(library):
     with execute() as run:
         torch.testing.assert_close(library.released_row_sums(rows(100)), rows(100).sum(1))
         assert run.launches[-1].arguments["BLOCK"] == 128
-        with pytest.warns(RuntimeWarning, match="so the default serves calls with .*x.1=160"):
+        with pytest.warns(RuntimeWarning, match="so the default serves .*x.1=160"):
             torch.testing.assert_close(library.released_row_sums(rows(160)), rows(160).sum(1))
 
 

@@ -63,8 +63,8 @@ def op(
             outputs, it may return None to leave a call to the reference.
         fusable: Let `torch.compile` and other tracers see the reference, which Inductor can fuse, and not the kernel.
         name: The launcher's name by default.
-        fits: `(config, key)` to whether the config is right for all such calls. With it, a tuned config also serves
-            the keys near its own.
+        fits: `(config, key)` to whether the config is right for all calls with that key, whose sizes may be up to 1.42
+            times the key's. With it, a tuned config also serves the keys near its own.
         unsupported: `(*args)` to the reason why the kernel cannot serve a valid call, or None.
         prefer_torch: `(key, bytes_moved)` to the reason why `auto` should leave an unmeasured call to torch, or None.
     """

@@ -39,7 +39,7 @@ class Declaration:
     def __init__(self, launcher: Function, fields: SimpleNamespace) -> None:
         self.name: str = fields.name or launcher.__name__
         self.parameters = Parameters(launcher)
-        self._declared_launcher = launcher
+        self.declared_launcher = launcher
         self.is_built_in = launcher.__module__.startswith("tkernels.ops.")
         self.backward: Function | None = fields.backward
         self.setup_context: Function | None = fields.setup_context
@@ -174,7 +174,7 @@ class Declaration:
 
     @cached_property
     def identity(self) -> Identity:
-        return identity_of(self._declared_launcher)
+        return identity_of(self.declared_launcher)
 
     @cached_property
     def kernel_hash(self) -> str:
@@ -183,7 +183,7 @@ class Declaration:
 
     @cached_property
     def released_hash(self) -> str:
-        return released_hash(self._declared_launcher)
+        return released_hash(self.declared_launcher)
 
     def __repr__(self) -> str:
         return f"<tkernels op {self.name}>"

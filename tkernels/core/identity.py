@@ -32,6 +32,15 @@ _PLATFORM = sys.stdlib_module_names | {"torch", "triton", "numpy", "tkernels"}
 _BUILT_IN_LAUNCHERS = ("tkernels.ops.", "tkernels.language.addressing")
 
 
+def _is_followed(module: str) -> bool:
+    return module.partition(".")[0] not in _PLATFORM or module.startswith(_BUILT_IN_LAUNCHERS)
+
+
+def _can_change(value: object) -> bool:
+    is_instance = _is_followed(type(value).__module__) and not isinstance(value, type)
+    return is_instance or isinstance(value, (dict, list, set))
+
+
 class Identity(NamedTuple):
     """Three digests of what some functions reach."""
 
@@ -64,7 +73,7 @@ class _Walk:
 
     def describe(self, value: Any, in_kernel: bool) -> str:
         """Empty for a value that says nothing of what the code does, such as a tensor or a module."""
-        if value is None or isinstance(value, (numbers.Number, str, bytes, enum.Enum, torch.dtype)):
+        if value is None or isinstance(value, (numbers.Number, str, bytes, range, enum.Enum, torch.dtype)):
             return repr(value)
         place = (id(value), in_kernel)
         if place not in self._described:
@@ -85,13 +94,29 @@ class _Walk:
             return self._all(value, in_kernel)
         if isinstance(value, (dict, list, set, frozenset)):
             return self._describe_collection(value, in_kernel)
-        if isinstance(value, type) or inspect.isbuiltin(value):
+        if inspect.isbuiltin(value):
             return str(value.__qualname__)
+        if isinstance(value, type):
+            return self._describe_class(value)
         if dataclasses.is_dataclass(value) and (in_kernel or type(value).__hash__ is not None):
-            return self._all([getattr(value, field.name, None) for field in dataclasses.fields(value)], in_kernel)
+            fields = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+            return self._all([type(value), *fields], in_kernel)
         if callable(value) and hasattr(value, "cache_clear"):
             return self.describe(inspect.unwrap(value), in_kernel)
-        return ""
+        if "declared_launcher" in getattr(value, "__dict__", ()):  # Another op. A built-in one is right in any release.
+            return str(value.name) if value.is_built_in else self.describe(value.declared_launcher, in_kernel)
+        return self.describe(type(value), in_kernel) if _is_followed(type(value).__module__) else ""
+
+    def _describe_class(self, kind: type) -> str:
+        own = (vars(base) for base in kind.__mro__ if _is_followed(base.__module__))
+        members = {name: getattr(each, "__func__", each) for namespace in own for name, each in namespace.items()}
+        # Without those that a decorator has generated, which differ between versions of Python.
+        methods = {
+            name: each
+            for name, each in members.items()
+            if isinstance(each, FunctionType) and each.__qualname__.endswith(f".{name}") and sources.tree_of(each)
+        }
+        return digest(kind.__qualname__, self._all(methods.items(), in_kernel=False))
 
     def _all(self, values: Iterable[Any], in_kernel: bool) -> str:
         return digest([self.describe(value, in_kernel) for value in values])
@@ -129,7 +154,7 @@ class _Walk:
 
     def _describe_python(self, function: FunctionType) -> str:
         module = function.__globals__.get("__name__", "")
-        if module.partition(".")[0] not in _PLATFORM or module.startswith(_BUILT_IN_LAUNCHERS):
+        if _is_followed(module):
             return self._describe_function(function, sources.tree_of(function), in_kernel=False)
         if function.__module__ != module and hasattr(function, "__wrapped__"):  # Such as `torch.no_grad()` makes.
             return self.describe(function.__wrapped__, in_kernel=False)
@@ -143,8 +168,12 @@ class _Walk:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # Not assigned yet.
                 scope[name] = cell.cell_contents
-        if not in_kernel:  # What the program reassigns is its state, and differs from run to run.
-            scope = {name: value for name, value in scope.items() if name not in sources.reassigned_names(function)}
+        if not in_kernel:
+            # What a program changes as it runs differs between runs, so it counts by how the module first sets it.
+            reassigned = sources.reassigned_names(function)
+            changeable = [name for name, value in scope.items() if name in reassigned or _can_change(value)]
+            text += str([sources.assigned_text(function, name) for name in changeable if name not in code.co_freevars])
+            scope = {name: value for name, value in scope.items() if name not in reassigned}
         if tree is not None and HAS_TRITON:
             referenced = triton_internals.referenced_values(tree, scope)
         else:

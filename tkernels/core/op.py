@@ -212,7 +212,7 @@ class Op(Declaration, Routes, ABC):
             ruling = self._borrowing.ruling(choice, key, args, None if explains else launch)
         plan.is_settled = ruling.is_final
         if explains and not ruling.is_final:
-            plan.decision.source = f"{choice.source}, to be checked against the default"
+            plan.decision.reason += "; its config is first checked against the default"
         elif not ruling.may_serve:
             plan.decision.config, plan.decision.source, plan.decision.table = self.default_for(key), "default", None
 

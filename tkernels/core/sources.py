@@ -16,14 +16,24 @@ class _File:
     def __init__(self, text: str) -> None:
         # By the line that a code object gives, which is that of the first decorator.
         self.definitions: dict[int, list[_Definition]] = {}
-        # The names in `global` and `nonlocal` statements.
-        self.reassigned: set[str] = set()
-        for node in ast.walk(ast.parse(text)):
+        self.reassigned_globals: set[str] = set()
+        self.reassigned_enclosed: set[str] = set()
+        module = ast.parse(text)
+        for node in ast.walk(module):
             if isinstance(node, (ast.FunctionDef, ast.Lambda)):
                 first = next(iter(getattr(node, "decorator_list", ())), node)
                 self.definitions.setdefault(first.lineno, []).append(node)
-            elif isinstance(node, (ast.Global, ast.Nonlocal)):
-                self.reassigned.update(node.names)
+            elif isinstance(node, ast.Global):
+                self.reassigned_globals.update(node.names)
+            elif isinstance(node, ast.Nonlocal):
+                self.reassigned_enclosed.update(node.names)
+        # What the module's own statements assign to each name.
+        self.assigned: dict[str, list[ast.expr]] = {}
+        for statement in module.body:
+            if isinstance(statement, (ast.Assign, ast.AnnAssign)) and statement.value is not None:
+                targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+                for name in (each.id for target in targets for each in ast.walk(target) if isinstance(each, ast.Name)):
+                    self.assigned.setdefault(name, []).append(statement.value)
 
 
 _parsed = lru_cache(maxsize=16)(_File)
@@ -70,7 +80,13 @@ def tree_of_source(source: str) -> ast.AST:
 
 def reassigned_names(function: FunctionType) -> set[str]:
     """The global and enclosing variables that functions of this function's file assign to."""
-    return _file_of(function).reassigned
+    file, enclosed = _file_of(function), set(function.__code__.co_freevars)
+    return (file.reassigned_globals - enclosed) | (file.reassigned_enclosed & enclosed)
+
+
+def assigned_text(function: FunctionType, name: str) -> list[str]:
+    """The expressions that a function's module assigns to one of its globals."""
+    return [*map(ast.unparse, _file_of(function).assigned.get(name, ()))]
 
 
 def global_names(code: CodeType) -> Iterator[str]:

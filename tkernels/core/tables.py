@@ -5,7 +5,7 @@ import os
 import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import attrgetter
@@ -58,7 +58,7 @@ class Entry:
     trials: int | None = None
     space_hash: str | None = None
     timings: list[Timing] = field(default_factory=list)
-    # Since version 3. The config was found right for the calls that have all the facts of one of these.
+    # Since version 3. The config was found right for the calls that one of these describes.
     trusted: list[Facts] = field(default_factory=list)
     # Only for a `triton.autotune` kernel: whether the configs' results can be compared, as borrowing needs, and the
     # configs furthest from the winner that agreed with it.
@@ -76,9 +76,6 @@ class Entry:
     def configs(self) -> list[Config]:
         """Best first."""
         return [self.config, *(timing.config for timing in self.timings if timing.config != self.config)]
-
-    def is_trusted_for(self, facts: Mapping[str, str]) -> bool:
-        return any(needed.items() <= facts.items() for needed in self.trusted)
 
     @cached_property
     def slot(self) -> tuple[str, ...]:

@@ -161,7 +161,7 @@ class Chooser:
         call, config, entry = self._call, offer.config, offer.entry
         if offer.evidence is not None:
             return self._noted(config, offer.evidence)
-        if entry is not None and entry.is_trusted_for(call.facts(config)):
+        if entry is not None and call.facts(config) in entry.trusted:
             return Evidence.FULL
         if entry is not None and entry.is_comparable is False:
             raise Refused("its configs cannot be compared, so an entry serves only the call that it was tuned on")
