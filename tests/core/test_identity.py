@@ -57,6 +57,10 @@ def cube(x):
     return x * x * x
 
 @triton.jit
+def halve(x):
+    return x / 2
+
+@triton.jit
 def unused(x):
     return x + 11
 
@@ -74,7 +78,8 @@ def clear(arguments):
     arguments["out"].fill_(0)
 
 def make(scale, limit):
-    @triton.autotune([triton.Config({"BLOCK": 16}, pre_hook=clear)], ["n"], post_hook=lambda named, exception: 7)
+    @triton.autotune([triton.Config({"BLOCK": 16, "F": halve}, pre_hook=clear)], ["n"],
+                     post_hook=lambda named, exception: 7)
     @triton.heuristics({"EVEN": lambda a: a["n"] % 2 == 0, "LIMIT": lambda a: PACKAGE.helpers.rounded(limit)})
     @triton.jit
     def kernel(out, n, EVEN: tl.constexpr, LIMIT: tl.constexpr, BLOCK: tl.constexpr, step: tl.constexpr = STEP):
@@ -138,7 +143,8 @@ def hash_of(module):
         ("Rounder(14)", "Rounder(28)"),
         ("fill_(0)", "fill_(1)"),
         ("exception: 7", "exception: 8"),
-        ('["n"], post', '["n"], restore_value=["out"], post'),
+        ('["n"],', '["n"], restore_value=["out"],'),
+        ("x / 2", "x / 4"),
     ],
 )
 def test_an_edit_that_can_change_a_result_changes_the_identity(load, old, new):
@@ -155,7 +161,7 @@ def test_an_edit_that_can_change_a_result_changes_the_identity(load, old, new):
         ("tl.zeros(SHAPE, ACCUMULATOR)", "tl.zeros(\n            SHAPE,\n            ACCUMULATOR,\n        )"),
         (', "LIMIT": lambda', ',\n        "LIMIT": lambda'),
         ("x + 11", "x + 12"),
-        ('{"BLOCK": 16}', '{"BLOCK": 32}'),
+        ('"BLOCK": 16', '"BLOCK": 32'),
     ],
 )
 def test_prose_layout_other_code_and_the_list_of_configs_do_not(load, old, new):

@@ -243,3 +243,62 @@ def test_during_graph_capture_a_choice_that_triton_has_made_is_taken(double, mon
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         with tk.triton.enabled(), pytest.warns(RuntimeWarning, match="cannot be checked during graph capture"):
             assert double(110) == [128]
+
+
+@triton.jit
+def scaled(out, x, scales, lengths, alpha, GROUP: tl.constexpr, BLOCK: tl.constexpr):
+    """Wrong where BLOCK > GROUP, unless the scales are all the same or do not count. Also wrong past a length of 64."""
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    term = alpha * tl.load(scales + tl.program_id(0) * BLOCK // GROUP)
+    tl.store(out + at, tl.load(x + at) + term + (tl.load(lengths) > 64) * (BLOCK == 64))
+
+
+def scale(kernel, group, scales=None, alpha=1.0, length=64, out=None, x=None):
+    scales, x = randn(128 // group) if scales is None else scales, randn(128) if x is None else x
+    out, expected = torch.zeros(128) if out is None else out, x + alpha * scales.repeat_interleave(group)
+    kernel[over(128)](out, x, scales, torch.tensor([length]), alpha, group)
+    torch.testing.assert_close(out, expected)
+
+
+@pytest.mark.parametrize("warm_up", [{"scales": torch.ones(8)}, {"alpha": 0.0}])
+def test_scales_of_one_and_a_factor_of_zero_hide_a_fault_too(gpu, warm_up):
+    kernel = Clock().autotune(scaled, key=[])
+    with tk.triton.enabled("tune"):
+        scale(kernel, 64)
+    with tk.triton.enabled():
+        scale(kernel, 16, **warm_up)
+        with pytest.warns(RuntimeWarning, match="the borrowed BLOCK=64"):
+            scale(kernel, 16)
+
+
+def test_lengths_in_a_tensor_and_the_overlap_of_arguments_are_part_of_a_call(gpu):
+    kernel, x = Clock().autotune(scaled, key=[]), randn(128)
+    with tk.triton.enabled("tune"):
+        scale(kernel, 64)
+    for options, launches in (({}, 1), ({"length": 5}, 3), ({"out": x, "x": x}, 3)):
+        blocks_launched(gpu)
+        with tk.triton.enabled("error"):
+            scale(kernel, 64, **options)
+        assert len(blocks_launched(gpu)) == launches
+    with tk.triton.enabled("error"), pytest.warns(RuntimeWarning, match="the borrowed BLOCK=64"):
+        scale(kernel, 64, length=65)
+
+
+@triton.jit
+def histogram(counts, x, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.atomic_add(counts + tl.load(x + at).to(tl.int32), 1)
+
+
+def test_a_count_that_is_off_by_one_is_no_rounding(gpu):
+    def count(n):
+        kernel[lambda meta: (n // meta["BLOCK"],)](
+            counts := torch.zeros(n, dtype=torch.int32), torch.arange(n).float(), n
+        )
+        return counts.sum()
+
+    kernel = Clock().autotune(histogram)
+    with tk.triton.enabled("tune"):
+        count(8192)
+    with tk.triton.enabled(), pytest.warns(RuntimeWarning, match="the borrowed BLOCK=64"):
+        assert count(8208) == 8208

@@ -1,9 +1,11 @@
 """Which config a call of another library's kernel gets."""
 
+import gc
 import importlib.util
 import json
 import re
 import threading
+import weakref
 from pathlib import Path
 
 import pytest
@@ -227,6 +229,38 @@ def test_a_librarys_wrapper_of_run_sees_every_call_and_outlasts_the_block(wraps_
             assert [add(kernel, 64), add(kernel, 64)] == [64, 64]
         assert Autotuner.run is wrapper
     assert len(seen) == 4
+
+
+def test_a_pruner_may_need_what_a_wrapper_of_run_adds(monkeypatch):
+    inner, clock = Autotuner.run, Clock()
+    monkeypatch.setattr(Autotuner, "run", lambda *args, **kwargs: inner(*args, **kwargs, n=64))
+    kernel = clock.autotune(
+        library.add_into, prune_configs_by={"early_config_prune": lambda configs, _, n, **__: configs}
+    )
+    with simulate(), internals.autotuner_run(internals.STAND_IN, None), tk.triton.enabled():  # noqa: SIM117
+        with pytest.warns(RuntimeWarning, match="its pruning raised TypeError"):
+            kernel[over(64)](torch.zeros(64), randn(64))
+    assert clock.launched[-1] == 64
+
+
+def test_a_config_that_the_program_has_removed_is_not_served_again():
+    clock = Clock()
+    kernel = clock.autotune(library.add_into)
+    tune(kernel, 64)
+    with simulate(), tk.triton.enabled():
+        assert add(kernel, 64) == 64
+        kernel.configs = clock.configs(16, 32)
+        assert add(kernel, 64) == 32
+
+
+def test_a_tuner_that_the_program_drops_is_freed():
+    kernel = Clock().autotune(library.add_into)
+    with simulate(), tk.triton.enabled("tune"):
+        add(kernel, 64)
+        reference = weakref.ref(kernel)
+        del kernel
+        gc.collect()
+        assert reference() is None
 
 
 def test_a_warmup_under_heuristics_compiles_the_stored_config_and_times_nothing():

@@ -82,12 +82,15 @@ def test_tilings_that_share_a_constant_do_not_overrule_the_fastest_config(offset
 
 
 def test_partial_sums_that_a_hook_clears_get_no_verdict():
-    clock = Clock()
     configs = [triton.Config({"BLOCK": block}, pre_hook=lambda named: named["out"].zero_()) for block in (16, 64, 128)]
     kernel = triton.autotune(configs, ["n"], do_bench=lambda launch, quantiles: 1.0)(library.partial_totals)
     no_verdict(kernel, over(64), torch.zeros(4), randn(64), 64)
-    out = torch.zeros(4)
-    tuned(clock.autotune(library.partial_totals, reset_to_zero=["out"]), over(64), out, randn(64), 64)
+
+
+def test_partial_sums_in_reset_to_zero_get_tritons_choice_and_are_never_borrowed():
+    clock, out = Clock(), torch.zeros(4)
+    with pytest.warns(RuntimeWarning, match="never borrowed, as it leaves partial sums"):
+        tuned(clock.autotune(library.partial_totals, reset_to_zero=["out"]), over(64), out, randn(64), 64)
     assert (clock.launched[-1], out.count_nonzero()) == (64, 1)
 
 
@@ -183,10 +186,11 @@ def test_a_value_that_cancels_is_judged_by_the_size_of_its_row():
     assert not agree(expected + 100 * errors, expected)
 
 
-def test_a_skipped_update_shows_though_it_is_small_beside_the_value():
-    weights = 1 + randn(100).abs()
-    updated = weights + 1e-5 * randn(100)
-    assert not agree(torch.cat([updated[:90], weights[90:]]), updated, start=weights)
+@pytest.mark.parametrize("factor", [0, 0.5])
+def test_a_wrong_update_shows_though_it_is_small_beside_the_value(factor):
+    weights, steps = 1 + randn(100).abs(), 1e-5 * randn(100)
+    updated = weights + steps
+    assert not agree(torch.cat([updated[:90], (weights + factor * steps)[90:]]), updated, start=weights)
     assert agree(updated.nextafter(weights), updated, start=weights)
 
 

@@ -31,7 +31,7 @@ class Evidence(enum.IntEnum):
 
     # No output varies, as on an empty grid or on inputs of zeros.
     NONE = 0
-    # Some output varies, but another does not, or an input is all zeros. A fault may be hidden there.
+    # Some output varies, but another does not, or an input is constant. A fault may be hidden there.
     WEAK = 1
     FULL = 2
 
@@ -78,26 +78,30 @@ def _typical_near(sizes: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
     return near.masked_fill(is_repeat | ~near.isfinite(), torch.nan).nanquantile(0.5, dim=1, interpolation="lower")
 
 
-def _floats_agree(actual: torch.Tensor, expected: torch.Tensor, start: torch.Tensor, rounding: float) -> bool:
+def _is_within(gap: torch.Tensor, sizes: torch.Tensor, share: float, slack: torch.Tensor | float = 0.0) -> bool:
     """A sum's error follows the size of its terms, so a value may be off by a share of the typical value too."""
+    own = slack + share * sizes.nan_to_num(0, 0, 0)
+    places = (gap > own + share * _typical(sizes)).nonzero()[:, 0]
+    if not 0 < len(places) <= _MOST_JUDGED_LOCALLY:
+        return not len(places)
+    return bool((gap[places] <= own[places] + share * _typical_near(sizes, places)).all())
+
+
+def _floats_agree(actual: torch.Tensor, expected: torch.Tensor, start: torch.Tensor, rounding: float) -> bool:
     last_places = 2 * torch.finfo(expected.dtype).eps
     share = max(rounding, last_places)
     is_written = changed(expected, start).reshape(-1)
     actual, expected, start = (each.double().reshape(-1) for each in (actual, expected, start))
-    gap = (actual - expected).abs()
-
-    # An update in place can be smaller than the rounding of the value, and skipping it is still wrong.
-    is_skipped_by_one = (actual == start) != (expected == start)
-    if (is_skipped_by_one & (gap > last_places * start.abs() + share * _typical((expected - start).abs()))).any():
+    is_same = (actual == expected) | (actual.isnan() & expected.isnan())
+    gap = (actual - expected).abs().nan_to_num(torch.inf, torch.inf).masked_fill(is_same, 0)
+    if not _is_within(gap, expected.abs().where(is_written, torch.nan), share):
         return False
-
-    sizes = expected.abs().where(is_written, torch.nan)
-    is_close = torch.isclose(actual, expected, rtol=share, atol=share * _typical(sizes), equal_nan=True)
-    places = (~is_close).nonzero()[:, 0]
-    if not 0 < len(places) <= _MOST_JUDGED_LOCALLY:
-        return not len(places)
-    allowed = share * (expected[places].abs() + _typical_near(sizes, places))
-    return bool((gap[places].isfinite() & (gap[places] <= allowed)).all())
+    # An update in place can be far smaller than the value, and must agree by itself too.
+    is_update = start.isfinite() & (start != 0)
+    if not is_update.any():
+        return True
+    updates = (expected - start).abs().where(is_written & is_update, torch.nan)
+    return _is_within(gap * is_update, updates, share, slack=2 * last_places * start.abs().nan_to_num(0, 0, 0))
 
 
 def _rounded_integers_agree(actual: torch.Tensor, expected: torch.Tensor, start: torch.Tensor) -> bool:
@@ -136,11 +140,16 @@ def varies(result: torch.Tensor, start: torch.Tensor) -> bool:
     return bool(len(values) and (values != (0 if is_single else values[0])).any())
 
 
+def is_constant(tensor: torch.Tensor) -> bool:
+    """Whether it has several elements, all the same."""
+    bits = as_signed(tensor)
+    return bits.numel() > 1 and bool(bits.amin() == bits.amax())
+
+
 def evidence_of(outputs_vary: Iterable[bool], inputs: Iterable[torch.Tensor]) -> Evidence:
     """`inputs` are the tensors that the kernel only reads."""
     outputs_vary = list(outputs_vary)
     if not any(outputs_vary):
         return Evidence.NONE
-    floats = (each for each in inputs if each.is_floating_point() and each.numel() > 1)
-    has_zero_input = any(not as_signed(each).any() for each in floats)
-    return Evidence.FULL if all(outputs_vary) and not has_zero_input else Evidence.WEAK
+    has_flat_input = any(is_constant(each) for each in inputs if each.is_floating_point())
+    return Evidence.FULL if all(outputs_vary) and not has_flat_input else Evidence.WEAK

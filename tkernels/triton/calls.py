@@ -1,6 +1,7 @@
 """One call of another library's kernel: its key, its legal configs, and the facts on which trust in a config rests."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -12,10 +13,21 @@ from tkernels.core.identity import digest, identity_of
 from tkernels.core.keys import Key
 from tkernels.core.optional_triton import HAS_TRITON, tl
 from tkernels.core.space import Config, space_hash
+from tkernels.core.torch_internals import is_traceable_wrapper_subclass
 from tkernels.triton.kernels import Autotuned, Items, Kernel, items_of, plain
+from tkernels.triton.snapshot import overlap
 
 if HAS_TRITON:
     from tkernels.core import autotuner_internals
+
+
+# The fact that stands for all of a call but its tensors' contents. No argument can have this name.
+_CALL = "the call"
+_MOST_LENGTHS = 4096
+
+
+def has_own_memory(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not is_traceable_wrapper_subclass(value)
 
 
 def pointers(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -46,7 +58,7 @@ def _without_data(value: Any, keeps_floats: bool) -> Any:
         layout = (tuple(tensor.shape), tensor.stride()) if isinstance(tensor, torch.Tensor) else None
         return str(tensor.dtype), layout
     if isinstance(value, float) and not keeps_floats:
-        return "float"
+        return "a float" if value else "zero"  # Which can switch a term off, and hide a fault in it.
     return identity_of(value).whole if callable(value) else plain(value)
 
 
@@ -93,6 +105,9 @@ class Call:
             for name, value in self._key_values.items()
         }
 
+    def zero_floats(self) -> list[str]:
+        return [name for name, value in self._given.items() if isinstance(value, float) and not value]
+
     def exact_sizes(self) -> Key:
         return {name: value for name, value in self._key_values.items() if type(value) is int}
 
@@ -126,16 +141,36 @@ class Call:
         first = self.tiling(self.legal[0])
         return all(self.tiling(config) == first for config in self.legal)
 
-    def facts(self, config: Config) -> tables.Facts:
+    def _overlaps(self) -> list[tuple[str, str, int]]:
+        pairs = itertools.combinations(self.tensors.items(), 2)
+        return [(a, b, x.data_ptr() - y.data_ptr()) for (a, x), (b, y) in pairs if overlap(x, y)]
+
+    @cached_property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        found = (each for name, value in self._given.items() for each in pointers(name, value))
+        return {name: value for name, value in found if has_own_memory(value)}
+
+    def facts(self, config: Config, inputs: Collection[str] = ()) -> tables.Facts:
         """What must be the same for a finding on this call and config to hold for another.
 
-        It covers the arguments outside `key=` too. Triton times the configs on whichever values a process meets first.
+        It covers the arguments outside `key=` too, as Triton times the configs on whichever values a process meets
+        first. Of the tensors in `inputs` it covers the small ones of integers, which may hold lengths.
         """
         exact_names = self.autotuned.exact_names
         arguments = {name: _without_data(value, name in exact_names) for name, value in self._given.items()}
         grid = None if callable(self.kwargs.get("grid")) else plain(self.kwargs.get("grid"))
         code = self.kernel.kernel_hash, self.space_hash, tables.minor_version(lookup.triton_version())
-        return {"call": digest(code, arguments, grid, items_of(config), self.tiling(config))}
+        facts = {_CALL: digest(code, arguments, self._overlaps(), grid, items_of(config), self.tiling(config))}
+        for name, tensor in self.tensors.items():
+            if name in inputs and tensor.dtype in (torch.int32, torch.int64) and tensor.numel() <= _MOST_LENGTHS:
+                facts[name] = digest(tensor.tolist())
+        return facts
+
+    def is_trusted(self, config: Config, entry: tables.Entry, may_wait: bool) -> bool:
+        """Unless it `may_wait` for the GPU, it goes by all but the tensors' contents."""
+        call = self.facts(config)[_CALL]
+        alike = [facts for facts in entry.trusted if facts.get(_CALL) == call]
+        return any(not may_wait or facts == self.facts(config, inputs=facts) for facts in alike)
 
     def __str__(self) -> str:
         return f"{self.kernel.name} with {keys.describe(self.key)}"

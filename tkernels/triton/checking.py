@@ -1,11 +1,13 @@
 """The check of a borrowed config: on the call's own arguments, it must give what its witnesses give."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tkernels.core import keys
 from tkernels.core.agreement import Evidence
 from tkernels.core.devices import Device
 from tkernels.core.space import Config
+from tkernels.core.tables import Facts
 from tkernels.triton.calls import Call
 from tkernels.triton.results import Result
 from tkernels.triton.trials import CannotTry, ConfigFailed, Trials, trials_of
@@ -16,8 +18,15 @@ class Refused(Exception):
     """A config may not serve this call. The message says why."""
 
 
-def check(call: Call, device: Device | None, config: Config, agreed: Sequence[Config]) -> Evidence | None:
-    """How much the agreement shows, or None if the config does not compile for this call. Raises `Refused`.
+class Passed(NamedTuple):
+    """How much a check shows, and for which calls."""
+
+    evidence: Evidence
+    facts: Facts
+
+
+def check(call: Call, device: Device | None, config: Config, agreed: Sequence[Config]) -> Passed | None:
+    """None if the config does not compile for this call. Raises `Refused` if it does not pass.
 
     `agreed` holds the legal configs that agreed with it in tuning.
     """
@@ -27,7 +36,7 @@ def check(call: Call, device: Device | None, config: Config, agreed: Sequence[Co
             while True:
                 witnesses = witnesses_of(call, config, agreed, listed)
                 try:
-                    return _compare(trials, device, config, witnesses)
+                    return Passed(_compare(trials, device, config, witnesses), trials.facts(config))
                 except ConfigFailed as failure:
                     if not failure.is_compile_error:
                         raise Refused(f"{keys.describe(failure.config)} failed in a check: {failure}") from None

@@ -15,7 +15,7 @@ from tkernels.core.agreement import MOST_CHECKS, Evidence
 from tkernels.core.devices import Device, is_capturing
 from tkernels.core.imports import import_apart
 from tkernels.core.space import Config
-from tkernels.core.tables import MOST_TRUSTED, Entry
+from tkernels.core.tables import MOST_TRUSTED, Entry, Facts
 from tkernels.core.triton_internals import Run
 from tkernels.triton.calls import Call
 from tkernels.triton.checking import Refused, check
@@ -161,7 +161,7 @@ class Chooser:
         call, config, entry = self._call, offer.config, offer.entry
         if offer.evidence is not None:
             return self._noted(config, offer.evidence)
-        if entry is not None and call.facts(config) in entry.trusted:
+        if entry is not None and call.is_trusted(config, entry, may_wait=self._may_launch):
             return Evidence.FULL
         if entry is not None and entry.is_comparable is False:
             raise Refused("its configs cannot be compared, so an entry serves only the call that it was tuned on")
@@ -173,10 +173,11 @@ class Chooser:
         if self._is_capturing:
             return self._during_capture(config)
         self._summary.of(call.kernel.name).calls[CHECKS] += 1
-        evidence = check(call, self._device, config, self._agreed_with(offer))
-        if evidence is Evidence.FULL and self._tunes:
-            self._store_trust(config)
-        return None if evidence is None else self._noted(config, evidence)
+        if (passed := check(call, self._device, config, self._agreed_with(offer))) is None:
+            return None
+        if passed.evidence is Evidence.FULL and self._tunes:
+            self._store_trust(passed.facts)
+        return self._noted(config, passed.evidence)
 
     def _noted(self, config: Config, evidence: Evidence) -> Evidence:
         """A key is not checked for ever. Many weak checks count as a full one, and many empty ones as a failure."""
@@ -214,8 +215,8 @@ class Chooser:
             with suppress(Exception):  # The check will take another.
                 autotuner_internals.run_config(call.tuner, call.live(witness), call.args, call.kwargs)
 
-    def _store_trust(self, config: Config) -> None:
+    def _store_trust(self, facts: Facts) -> None:
         entry = self._entries.tuned()
         if entry is not None and len(entry.trusted) < MOST_TRUSTED:
-            trusting = replace(entry, trusted=[*entry.trusted, self._call.facts(config)])
+            trusting = replace(entry, trusted=[*entry.trusted, facts])
             import_apart("tkernels.triton.tuning").store(trusting, self._summary)

@@ -3,6 +3,7 @@
 import inspect
 import numbers
 import sys
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -53,22 +54,28 @@ class Autotuned:
     """What stays the same between the calls of one `triton.autotune` kernel. `tuner` is Triton's object for it."""
 
     def __init__(self, tuner: Any) -> None:
-        self.tuner = tuner
+        self._tuner = weakref.ref(tuner)  # A program may make a tuner for each call, whose hooks hold tensors.
         self.name = _name_of(tuner.base_fn)
         annotations = tuner.base_fn.__annotations__
         self.constexprs = [name for name in tuner.arg_names if "constexpr" in str(annotations.get(name))]
         # The arguments for each value of which a config is chosen anew.
         self.exact_names = [name for name in tuner.arg_names if name in tuner.keys or name in self.constexprs]
 
+    @property
+    def tuner(self) -> Any:
+        return self._tuner()
+
     @cached_property
     def kernel_hash(self) -> str:
         """The list of configs is no part of it, so that editing the list loses no trial."""
         tuner = self.tuner
-        config_hooks = frozenset(config.pre_hook for config in tuner.configs if config.pre_hook is not None)
+        of_configs = (value for config in tuner.configs for value in (config.pre_hook, *config.kwargs.values()))
+        functions = {id(value): value for value in of_configs if callable(value)}
+        config_functions = frozenset(identity_of(each).whole for each in functions.values())
         names = tuple(tuner.keys), tuple(tuner.reset_to_zero), tuple(tuner.restore_value)
         # The Python function is there for a wrapper between the tuner and the kernel that Triton does not know.
         function = None if autotuner_internals.is_tritons_own(tuner) else tuner.base_fn
-        return identity_of(tuner.fn, function, names, autotuner_internals.own_hooks(tuner), config_hooks).whole
+        return identity_of(tuner.fn, function, names, autotuner_internals.own_hooks(tuner), config_functions).whole
 
     @cached_property
     def released_hash(self) -> str:

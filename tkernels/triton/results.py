@@ -34,18 +34,22 @@ class Result:
         both = [trials.prepare(config) for config in (self.config, other)]
         of_arguments = (agreement.rounding_of(tensor.dtype) for tensor in trials.tensors.values())
         rounding = max(*of_arguments, *(each.rounding for each in both))
-        if agreement.agree(
-            piece.live, expected, self._starts[piece], rounding, any(each.rounds_to_integers for each in both)
-        ):
-            return True
-        # Partial sums, one for each block, as in Liger's DyT: the config sets their number, but not their total.
-        if piece.name in trials.call.tuner.reset_to_zero and expected.is_floating_point():
-            actual, wanted = piece.live.double(), expected.double()
-            share = agreement.rounding_of(expected.dtype)
-            norm = float(wanted.nan_to_num(0, 0, 0).norm())
-            is_same_total = torch.allclose(actual.sum(), wanted.sum(), share, share * norm)
-            return is_same_total and bool(actual.count_nonzero() != wanted.count_nonzero())
-        return False
+        # An integer that is read too is a count or an index, whatever else the kernel rounds.
+        is_rounded = any(each.rounds_to_integers for each in both) and not trials.is_read(piece.name)
+        return agreement.agree(piece.live, expected, self._starts[piece], rounding, is_rounded)
+
+    def _has_the_total_of(self, piece: Piece) -> bool:
+        expected = self._values[piece]
+        if piece.name not in self._trials.call.tuner.reset_to_zero or not expected.is_floating_point():
+            return False
+        actual, wanted = piece.live.double(), expected.double()
+        share, norm = agreement.rounding_of(expected.dtype), float(wanted.nan_to_num(0, 0, 0).norm())
+        return torch.allclose(actual.sum(), wanted.sum(), share, share * norm)
+
+    def differs_only_in_partial_sums(self, other: Config) -> bool:
+        """As in Liger's DyT, which leaves one for each block. Sums in the wrong places would look just the same."""
+        with self._trials.launched(other):
+            return all(self._agrees_in(piece, other) or self._has_the_total_of(piece) for piece in self._values)
 
     def difference(self, other: Config, inputs: Mapping[str, torch.Tensor] = {}) -> str | None:
         """The name of an output that another config leaves otherwise, if there is one."""

@@ -1,9 +1,10 @@
 """What takes the place of `Autotuner.run`. It chooses once for each exact key, and after that only launches."""
 
-from collections.abc import Iterator, MutableSequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -13,7 +14,7 @@ from tkernels.core.optional_triton import HAS_TRITON
 from tkernels.triton.calls import Call
 from tkernels.triton.kernels import Autotuned, plain
 from tkernels.triton.settings import Settings
-from tkernels.triton.summary import Source, Summary
+from tkernels.triton.summary import Source, Summary, warn
 
 if HAS_TRITON:
     from tkernels.core import triton_internals
@@ -28,46 +29,86 @@ def _device() -> Device | None:
     return placement.on_cpu or (real_gpu(torch.cuda.current_device()) if torch.cuda.is_initialized() else None)
 
 
+class _Chosen(NamedTuple):
+    run: "Run"
+    source: Source
+    # The float arguments that were zero when it was chosen. It holds for as long as they are.
+    zeros: Sequence[str]
+
+
+class _Choices:
+    """One tuner's choices, for as long as it has the same list of configs."""
+
+    def __init__(self, tuner: Any, summary: Summary) -> None:
+        self.configs, self.count = tuner.configs, len(tuner.configs)
+        self.kernel = Autotuned(tuner)
+        self.calls = summary.of(self.kernel.name).calls
+        # By exact key.
+        self.chosen: dict[tuple[Any, ...], _Chosen] = {}
+        self.unsettled: dict[tuple[Any, ...], OpenChecks] = {}
+
+
 class Server:
     def __init__(self, settings: Settings, summary: Summary) -> None:
         self.settings, self.summary = settings, summary
-        self._kernels: dict[Any, Autotuned] = {}
-        # For each exact key that is settled: what launches its calls, and where they are counted.
-        self._chosen: dict[tuple[Any, ...], tuple[Run, MutableSequence[int], Source]] = {}
-        self._unsettled: dict[tuple[Any, ...], OpenChecks] = {}
+        self._choices: WeakKeyDictionary[Any, _Choices] = WeakKeyDictionary()
 
     def run(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        choices = self._choices.get(tuner)
+        if choices is None or choices.configs is not tuner.configs or choices.count != len(tuner.configs):
+            choices = self._choices[tuner] = _Choices(tuner, self.summary)
         # As Triton's own key, but with the device and every constexpr, and without making text of each dtype.
-        kernel = self._kernels.get(tuner) or self._kernels.setdefault(tuner, Autotuned(tuner))
         named = dict(zip(tuner.arg_names, args), **kwargs)  # noqa: B905 (The keyword would cost 0.1 us.)
         dtypes = [getattr(value, "dtype", None) for value in named.values()]
         device = _device()
-        exact = (tuner, device and device.model, *map(named.get, kernel.exact_names), *kwargs, *dtypes)
+        exact = (device and device.model, *map(named.get, choices.kernel.exact_names), *kwargs, *dtypes)
         try:
-            chosen = self._chosen.get(exact)
+            chosen = choices.chosen.get(exact)
         except TypeError:  # A constexpr is a list.
-            exact = (tuner, *map(plain, exact[1:]))
-            chosen = self._chosen.get(exact)
+            exact = tuple(map(plain, exact))
+            chosen = choices.chosen.get(exact)
         if chosen is not None:
-            run, calls, source = chosen
+            run, source, zeros = chosen
             try:
-                launched = run(tuner, args, kwargs)
+                if not (zeros and any(map(named.get, zeros))):
+                    launched = run(tuner, args, kwargs)
+                    choices.calls[source] += 1
+                    return launched
             except Exception as error:  # Triton also specialises on alignment, which may change what compiles.
                 if source is Source.TRITON or not triton_internals.is_compile_error(error):
                     raise
-            else:
-                calls[source] += 1
-                return launched
-        return self._choose_and_run(Call(kernel, args, kwargs), device, exact)
+        return self._choose_and_run(choices, args, kwargs, device, exact)
 
-    def _choose_and_run(self, call: Call, device: Device | None, exact: tuple[Any, ...]) -> Any:
-        checks = self._unsettled.setdefault(exact, OpenChecks())
+    def _choose_and_run(
+        self,
+        choices: _Choices,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        device: Device | None,
+        exact: tuple[Any, ...],
+    ) -> Any:
+        try:
+            call = Call(choices.kernel, args, kwargs)
+        except (
+            Exception
+        ) as error:  # Its pruning may need what a wrapper of `Autotuner.run` adds. If not, Triton raises.
+            cause = f"{type(error).__name__}: {error}"
+            call = None
+        if call is None:
+            launched = triton_internals.run_without_tables(choices.kernel.tuner, args, kwargs)
+            warn(self.summary, choices.kernel.name, f"Triton's own autotuner runs, as its pruning raised {cause}")
+            choices.chosen[exact] = _Chosen(triton_internals.run_without_tables, Source.TRITON, ())
+            choices.calls[Source.TRITON] += 1
+            return launched
+        checks = choices.unsettled.setdefault(exact, OpenChecks())
         served = Chooser(call, device, self.settings, self.summary, checks).serve()
-        calls = self.summary.of(call.kernel.name).calls
-        calls[served.source] += not call.kwargs.get("warmup")
+        choices.calls[served.source] += not kwargs.get("warmup")
         if served.is_final:
-            self._chosen[exact] = served.run, calls, served.source
-            self._unsettled.pop(exact, None)
+            zeros = [] if served.source is Source.TRITON else call.zero_floats()
+            if (earlier := choices.chosen.get(exact)) is not None:  # Calls that take turns are not checked for ever.
+                zeros = [name for name in zeros if name in earlier.zeros]
+            choices.chosen[exact] = _Chosen(served.run, served.source, zeros)
+            choices.unsettled.pop(exact, None)
         return served.launched
 
 

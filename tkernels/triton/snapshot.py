@@ -10,9 +10,8 @@ from functools import cached_property
 
 import torch
 
-from tkernels.core.agreement import as_real, same_bits
+from tkernels.core.agreement import as_real, is_constant, same_bits
 from tkernels.core.arguments import span
-from tkernels.core.dtypes import as_signed
 
 # Memory is compared and put back in pieces. That bounds the scratch memory, and spares most of a large cache.
 _PIECE_BYTES = 2**24
@@ -28,9 +27,7 @@ class Piece:
 
     @cached_property
     def is_filled(self) -> bool:
-        """Whether it held several elements, all the same."""
-        bits = as_signed(self.saved)
-        return bits.numel() > 1 and bool((bits == bits[(0,) * bits.ndim]).all())
+        return is_constant(self.saved)
 
     def is_changed(self) -> bool:
         try:

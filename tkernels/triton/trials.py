@@ -12,8 +12,9 @@ import torch
 from tkernels.core import agreement, autotuner_internals, keys, torch_internals, triton_internals
 from tkernels.core.arguments import tensors_in
 from tkernels.core.space import Config
+from tkernels.core.tables import Facts
 from tkernels.triton.accesses import Accesses, accesses_of
-from tkernels.triton.calls import Call, pointers
+from tkernels.triton.calls import Call, has_own_memory, pointers
 from tkernels.triton.kernels import Items, items_of
 from tkernels.triton.snapshot import Piece, Snapshot, overlap
 from tkernels.triton.stack_limit import stack_limit_kept
@@ -73,9 +74,9 @@ class Trials:
 
     def __init__(self, call: Call) -> None:
         self.call = call
-        self.tensors = dict(each for name, value in call.arguments.items() for each in pointers(name, value))
-        for name, value in self.tensors.items():
-            if not isinstance(value, torch.Tensor) or torch_internals.is_traceable_wrapper_subclass(value):
+        self.tensors = call.tensors
+        for name, value in (each for argument in call.arguments.items() for each in pointers(*argument)):
+            if not has_own_memory(value):
                 raise CannotTry(f"{name} is a {type(value).__name__}, which cannot be copied as a tensor can")
         self.snapshot = Snapshot({})
         # What the prepared configs do between them.
@@ -142,6 +143,15 @@ class Trials:
     def is_read(self, name: str) -> bool:
         """Whether what an argument holds can affect a launch, under this name or another."""
         return any(overlap(self.tensors[name], self.tensors[other]) for other in self.read)
+
+    def facts(self, config: Config) -> Facts:
+        """Those of the call as the program made it."""
+        self.restore()
+        accesses = self.prepare(config)
+        # Addresses differ from run to run, and any tensor of int64 may hold them.
+        has_addresses = accesses.writes_through_addresses or (accesses.is_compiled and accesses.read is None)
+        inputs = [name for name in self.read if not (has_addresses and self.tensors[name].dtype == torch.int64)]
+        return self.call.facts(config, inputs)
 
     def outputs(self) -> list[Piece]:
         return [piece for piece in self.snapshot.arguments if piece.name in self.written]

@@ -134,7 +134,9 @@ class _Tuning:
                     raise _TimeAll from None
                 self._note(f"its configs are not compared, and its entries never borrowed, as {reason}")
                 self.evidence = Evidence.FULL
-                return replace(studying.cheapest(ranked, default), trusted=[call.facts(timed[0])], is_comparable=False)
+                return replace(
+                    studying.cheapest(ranked, default), trusted=[self._trials.facts(timed[0])], is_comparable=False
+                )
             right = [trial for trial in ranked if trial.config in majority.right]
             if not right:
                 raise Failure("the configs that were timed give other results than the rest; raise the budget")
@@ -149,7 +151,7 @@ class _Tuning:
                 TrialSummary(config=config, failure=f"a wrong result: {name} differs from that of most other tilings")
                 for config, name in majority.wrong
             ],
-            trusted=[call.facts(verdict.best_config)] if self.evidence is Evidence.FULL else [],
+            trusted=[self._trials.facts(verdict.best_config)] if self.evidence is Evidence.FULL else [],
             is_comparable=True,
             witnesses=witnesses_of(call, verdict.best_config, majority.right),
         )

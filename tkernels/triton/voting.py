@@ -90,6 +90,9 @@ def vote(trials: Trials, voters: Sequence[Config], fastest: Config | None) -> Ma
     if others and (name := result.difference(best[0])) is not None:
         raise Incomparable(f"{name} differs between two launches of one config")
 
+    if others and all(result.differs_only_in_partial_sums(group[0]) for group in others):
+        raise Incomparable("it leaves partial sums that follow the config")
+
     def outvotes(group: list[Config]) -> bool:
         if _tilings_in(trials, best) <= _tilings_in(trials, group) or _does_less(trials, result, group[0]):
             return False
