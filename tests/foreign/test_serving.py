@@ -238,7 +238,7 @@ def test_a_pruner_may_need_what_a_wrapper_of_run_adds(monkeypatch):
         library.add_into, prune_configs_by={"early_config_prune": lambda configs, _, n, **__: configs}
     )
     with simulate(), internals.autotuner_run(internals.STAND_IN, None), tk.triton.enabled():  # noqa: SIM117
-        with pytest.warns(RuntimeWarning, match="its pruning raised TypeError"):
+        with pytest.warns(RuntimeWarning, match="preparing the call raised TypeError"):
             kernel[over(64)](torch.zeros(64), randn(64))
     assert clock.launched[-1] == 64
 

@@ -89,14 +89,13 @@ class Server:
     ) -> Any:
         try:
             call = Call(choices.kernel, args, kwargs)
-        except (
-            Exception
-        ) as error:  # Its pruning may need what a wrapper of `Autotuner.run` adds. If not, Triton raises.
+        except Exception as error:
+            # Its pruning may need what a wrapper of `Autotuner.run` adds. If that is not the cause, Triton raises too.
             cause = f"{type(error).__name__}: {error}"
-            call = None
-        if call is None:
             launched = triton_internals.run_without_tables(choices.kernel.tuner, args, kwargs)
-            warn(self.summary, choices.kernel.name, f"Triton's own autotuner runs, as its pruning raised {cause}")
+            warn(
+                self.summary, choices.kernel.name, f"Triton's own autotuner runs, as preparing the call raised {cause}"
+            )
             choices.chosen[exact] = _Chosen(triton_internals.run_without_tables, Source.TRITON, ())
             choices.calls[Source.TRITON] += 1
             return launched
