@@ -34,21 +34,27 @@ def main(path=None):
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     edges = torch.from_numpy(np.load(path)["edge_index"]).long() if path else ring()
-    links = edges.sort(0).values.unique(dim=1)
+    links, nodes = edges.sort(0).values.unique(dim=1), int(edges.max()) + 1
     links = links[:, torch.randperm(links.shape[1])]
+    test, train = links.tensor_split([links.shape[1] // 50], dim=1)
+
+    def loader(known, predicted, **options):
+        data = Data(edge_index=to_undirected(known), num_nodes=nodes).to(device)
+        return LinkNeighborLoader(data, FANOUTS, predicted, neg_sampling="binary", batch_size=BATCH, **options)
+
     # A link that is predicted must not carry messages too, or the model would only learn to look it up.
-    test, train, messages = links.tensor_split([links.shape[1] // 50, links.shape[1] // 5], dim=1)
-    data = Data(edge_index=to_undirected(messages), num_nodes=int(edges.max()) + 1).to(device)
-    train_loader, test_loader = (
-        LinkNeighborLoader(data, FANOUTS, edge_label_index=part, neg_sampling="binary", batch_size=BATCH, shuffle=True)
-        for part in (train, test)
-    )
-    embedding, sage = torch.nn.Embedding(data.num_nodes, WIDTH), GraphSAGE(WIDTH, WIDTH, len(FANOUTS))
+    train_loader = loader(train, train[:, : train.shape[1] // 5], exclude_labels=True, shuffle=True)
+    # The two should agree: the test links hidden batch by batch, and removed from the graph beforehand.
+    test_loaders = loader(links, test, exclude_labels=True), loader(train, test)
+    embedding, sage = torch.nn.Embedding(nodes, WIDTH), GraphSAGE(WIDTH, WIDTH, len(FANOUTS))
     optimizer = torch.optim.Adam(torch.nn.ModuleList([embedding, sage]).to(device).parameters(), lr=0.01)
 
     def predict(batch):
         src, dst = sage(embedding(batch.n_id), batch.edge_index)[batch.edge_label_index]
         return (src * dst).sum(1), batch.edge_label
+
+    def evaluate(batches):
+        return area_under_curve(*map(torch.cat, zip(*map(predict, batches), strict=True)))
 
     for epoch in range(1, EPOCHS + 1):
         for batch in train_loader:
@@ -56,8 +62,8 @@ def main(path=None):
             torch.nn.functional.binary_cross_entropy_with_logits(*predict(batch)).backward()
             optimizer.step()
         with torch.no_grad():
-            scores, labels = map(torch.cat, zip(*map(predict, test_loader), strict=True))
-        print(f"epoch {epoch} on {device}: held-out AUC {area_under_curve(scores, labels):.3f}")
+            hidden, removed = map(evaluate, test_loaders)
+        print(f"epoch {epoch} on {device}: held-out AUC with the links hidden {hidden:.3f}, and removed {removed:.3f}")
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ class Prepared(NamedTuple):
 
 
 def prepare(graph: Graph, seeds: int, fanouts: Sequence[int], random_seed: int) -> Prepared:
+    graph = graph._plain  # Watched tensors would slow torch's ops.
     assert graph.edge_ids is not None
     uniforms, positions, width = [], 0, seeds
     for hop, fanout in enumerate(fanouts):

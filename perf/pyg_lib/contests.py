@@ -60,7 +60,8 @@ def _sampling(name: str, graph: tk.Graph, seeds: int, fanouts: list[int], times:
         edges_per_hop = tk.sample_neighbors(graph, batches[call], fanouts, seed_time=times).edges_per_hop
         return edges_per_hop[0], sum(edges_per_hop)
 
-    columns = {"colptr": graph.colptr, "row": graph.row.long(), "edge_time": graph.edge_time}
+    plain = graph._plain
+    columns = {"colptr": plain.colptr, "row": plain.row.long(), "edge_time": plain.edge_time}
     job = {"kind": "sample", **columns, "batches": batches, "seed_time": times, "fanouts": fanouts}
     return Contest(name, f"{seeds:,} seeds x {fanouts}; {_size_of(graph)}", job, ours, rounds, warms_up=True)
 

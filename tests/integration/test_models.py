@@ -1,5 +1,6 @@
 """Other people's models, unmodified, under `enabled()`; and the examples."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -102,7 +103,10 @@ def test_the_graphsage_example_learns_cora(capsys, shared_file):
 
 @pytest.mark.ecosystem
 def test_the_link_prediction_example_learns(capsys):
-    assert final_accuracy("link_prediction.py", capsys) > 0.8
+    runpy.run_path(str(EXAMPLES / "link_prediction.py"))["main"]()
+    hidden, removed = map(float, re.findall(r"0\.\d+", capsys.readouterr().out)[-2:])
+    assert removed > 0.8
+    assert hidden == pytest.approx(removed, abs=0.02)
 
 
 @pytest.mark.ecosystem

@@ -287,3 +287,9 @@ def test_workers_are_refused_for_edges_on_a_gpu(plain, monkeypatch):
     monkeypatch.setattr(tk.pyg.NeighborSampler, "device", torch.device("cuda:0"))
     with pytest.raises(ValueError, match="num_workers=2 is not served for edges on cuda:0"):
         node_loader(plain, num_workers=2)
+
+
+def test_a_bidirectional_sample_may_run_out_of_nodes(pyg):
+    graph = pyg.data.Data(edge_index=torch.tensor([[0, 0, 2], [1, 2, 3]]), num_nodes=4)
+    seeds = pyg.sampler.NodeSamplerInput(None, torch.tensor([1, 3]))
+    assert tk.pyg.BidirectionalNeighborSampler(graph, [2] * 4).sample_from_nodes(seeds).node.tolist() == [1, 3, 0, 2]

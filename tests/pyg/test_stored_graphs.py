@@ -1,4 +1,4 @@
-"""Graphs in the other forms that PyG's loaders take, and links that are kept out of their own batch."""
+"""Graphs in the other forms that PyG's loaders take."""
 
 # ruff: noqa: F811 (The fixtures are those of test_loaders.)
 import sys
@@ -108,45 +108,6 @@ def test_a_model_gives_the_same_on_a_batch_of_adj_t(pyg):
     batch = first(node_loader(whole, [-1, -1], batch_size=5))
     torch.testing.assert_close(model(batch.x, batch.adj_t)[:5], model(whole.x, edge_index)[:5])
     assert first(tk.pyg.LinkNeighborLoader(whole, [2], batch_size=7)).edge_label_index.shape == (2, 7)
-
-
-def pairs(batch, name):
-    sources, edges, targets = stores(batch, name)
-    return list(
-        zip(sources.n_id[edges.edge_index[0]].tolist(), targets.n_id[edges.edge_index[1]].tolist(), strict=True)
-    )
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"disjoint": True}, {"neg_sampling": "triplet"}, {"subgraph_type": "induced"}], ids=str
-)
-@pytest.mark.parametrize("reverse", [None, "rev_buys", "bought_by"])
-def test_a_batchs_links_and_their_reverses_are_left_out(pyg, reverse, options):
-    links = torch.randint(9, (2, 60))  # With parallel edges.
-    if reverse is None:
-        graph, buys, back, inputs, named = pyg.data.Data(edge_index=links, num_nodes=9), None, None, links, {}
-    else:
-        buys, back = ("user", "buys", "item"), ("item", reverse, "user")
-        edges = {buys: links, back: links.flip(0), ("item", "seen_by", "user"): links.flip(0)}
-        graph = pyg.data.HeteroData({name: {"edge_index": each} for name, each in edges.items()})
-        graph["user"].num_nodes = graph["item"].num_nodes = 9
-        inputs, named = buys, {} if reverse == "rev_buys" else {"reverse_edge_type": back}
-    whole, batch = (
-        first(tk.pyg.LinkNeighborLoader(graph, [4, 4], inputs, batch_size=8, **options, **excluding))
-        for excluding in ({}, {"exclude_labels": True, **named})
-    )
-    own = {tuple(link) for link in links[:, :8].T.tolist()}
-    banned = {name: set() for name in (graph.edge_types if reverse else [None])}
-    banned[buys] |= own
-    banned[back] |= {link[::-1] for link in own}
-    for name, left_out in banned.items():
-        assert pairs(batch, name) == [pair for pair in pairs(whole, name) if pair not in left_out]
-        assert (len(pairs(batch, name)) < len(pairs(whole, name))) == bool(left_out)
-        _, store, targets = stores(batch, name)
-        assert stores(graph, name)[1].edge_index[:, store.e_id].T.tolist() == [*map(list, pairs(batch, name))]
-        if "num_sampled_edges" in store:
-            of_seeds = int((store.edge_index[1] < targets.num_sampled_nodes[0]).sum())
-            assert store.num_sampled_edges == [of_seeds, len(store.e_id) - of_seeds]
 
 
 @pytest.mark.parametrize(

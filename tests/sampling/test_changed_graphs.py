@@ -63,14 +63,58 @@ def test_a_graph_keeps_the_node_times_that_it_was_given(build, array):
 
 
 @pytest.mark.parametrize("moved", [lambda graph: graph, copy.copy, lambda graph: graph.to("cpu")])
-def test_shared_edge_times_may_change_while_they_keep_their_order(moved):
-    time = T([10, 20, 30])
-    graph = moved(tk.Graph.from_csc(T([0, 3, 3, 3, 3]), STAR[0], edge_time=time))
-    time += 10
+def test_edge_times_may_change_while_they_keep_their_order(moved):
+    graph = moved(tk.Graph.from_csc(T([0, 3, 3, 3, 3]), STAR[0], edge_time=T([10, 20, 30])))
+    graph.edge_time += 10
     assert edges(graph, seed_time=T([25])) == [0]
-    time[0] = 35
+    graph.edge_time[0] = 35
     with pytest.raises(ValueError, match="no longer in order of edge_time"):
         edges(graph, seed_time=T([25]))
+
+
+def test_what_a_graph_was_built_of_may_change_afterwards():
+    colptr, time, weight = np.array([0, 3, 3, 3, 3]), np.array([10, 20, 30]), np.array([1.0, 0, 1])
+    graph = tk.Graph.from_csc(colptr, STAR[0], edge_time=time, edge_weight=weight)
+    colptr[1], time[:], weight[:] = 1, [30, 20, 10], 1
+    assert edges(graph, seed_time=T([25])) == [0]
+
+
+def test_an_array_that_replaced_an_attribute_may_change_afterwards():
+    graph, time = tk.Graph(STAR), np.array([10, 20, 30])
+    graph.edge_time = torch.from_numpy(time)
+    assert edges(graph, seed_time=T([25])) == [0, 1]
+    time[:] = [30, 20, 10]
+    assert edges(graph, seed_time=T([25])) == [0, 1]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("alias", [lambda time: time.data, lambda time: time[:].data, lambda time: time.detach().data])
+def test_a_write_that_torch_would_not_count_is_noticed(alias, mode):
+    with mode():
+        graph = tk.Graph(STAR, edge_time=T([10, 20, 30]))
+        alias(graph.edge_time)[0] = 35
+        with pytest.raises(ValueError, match="no longer in order of edge_time"):
+            edges(graph, seed_time=T([25]))
+
+
+def test_data_may_be_replaced():
+    graph = tk.Graph(STAR, edge_time=T([10, 20, 30]))
+    graph.edge_time.data = T([20, 30, 40])
+    assert edges(graph, seed_time=T([25])) == [0]
+
+
+@pytest.mark.parametrize("as_array", [lambda time: time.numpy(), np.asarray, lambda time: time[:2].cpu().numpy()])
+def test_numpy_may_read_and_not_write(as_array):
+    array = as_array(tk.Graph(STAR, edge_time=T([10, 20, 30])).edge_time)
+    assert array[1] == 20
+    with pytest.raises(ValueError, match="read-only"):
+        array[0] = 35
+
+
+def test_what_is_computed_from_an_attribute_is_a_plain_tensor():
+    time = tk.Graph(STAR, edge_time=T([10, 20, 30])).edge_time
+    for result in (time + 1, time[SEED], time.clone(), copy.deepcopy(time), pickle.loads(pickle.dumps(time))):
+        assert type(result) is torch.Tensor
 
 
 @pytest.mark.parametrize("moved", [lambda graph: graph, copy.deepcopy, lambda graph: pickle.loads(pickle.dumps(graph))])

@@ -90,7 +90,7 @@ def test_bad_values_are_errors_even_if_they_come_after_the_graph_was_made(kind, 
     graph = tk.Graph.from_csc(given["colptr"], given["row"], **extras)
     times = torch.ones(3, dtype=torch.int64) if graph.has_times else None
     assert tk.sample_neighbors(graph, given["seeds"], [2, 2], seed_time=times).edges_per_hop[0] == 4
-    given[where][-1] = value
+    (given["seeds"] if where == "seeds" else getattr(graph, where))[-1] = value
     with pytest.raises(IndexError if where == "seeds" else ValueError, match=where):
         tk.sample_neighbors(graph, given["seeds"], [2, 2], seed_time=times)
     with pytest.raises(IndexError if where == "seeds" else ValueError, match=where):

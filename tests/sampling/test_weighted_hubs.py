@@ -71,7 +71,7 @@ def test_the_reference_draws_for_few_of_a_hubs_edges(replace, monkeypatch):
 def test_the_loops_read_few_of_a_hubs_weights(replace):
     """Weights written behind the graph's back, in blocks whose sums are 0, would all be taken if they were read."""
     graph = hub(WEIGHTS)
-    graph.edge_weight.numpy()[608:1888].reshape(-1, 16)[:, 1:] = 1e9
+    graph._plain.edge_weight.numpy()[608:1888].reshape(-1, 16)[:, 1:] = 1e9
     edges = tk.sample_neighbors(graph, SEEDS[:1], [9], replace=replace).edges - 5
     assert len(edges) == (9 if replace else 6)
     assert torch.isin(edges, PLACES).all()

@@ -12,7 +12,7 @@ from torch_geometric.data import HeteroData
 from tkernels.ops.sampling.graph import unwrapped
 from tkernels.pyg.adjacency import with_edge_lists
 from tkernels.pyg.batches import typed_batch
-from tkernels.pyg.outputs import drop_links
+from tkernels.pyg.relations import is_reverse_by_name
 from tkernels.pyg.sampler import NeighborSampler
 
 _SAMPLER_ARGUMENTS = inspect.signature(NeighborSampler).parameters.keys()
@@ -54,9 +54,11 @@ class LinkNeighborLoader(loader.LinkNeighborLoader):  # type: ignore[misc]
     """`torch_geometric.loader.LinkNeighborLoader`, with its arguments and batches. It samples where the edges are.
 
     Args:
-        exclude_labels: Keep the links that a batch is given, and their reverses, out of its edges.
-        reverse_edge_type: The edge type that holds the reverses. By default one that runs back under the same name, or
-            with `rev_` added or taken away.
+        exclude_labels: Draw each batch as if its links and their reverses were not in the graph. With times, each tree
+            loses only its own link, at its own time.
+        reverse_edge_type: The edge type that holds the reverses, a list of them, or an empty list for none. By default,
+            those that run back under the same name, or with `rev_` added or taken away. If another runs back too, it
+            must be given.
     """
 
     neg_sampling: Any
@@ -70,7 +72,14 @@ class LinkNeighborLoader(loader.LinkNeighborLoader):  # type: ignore[misc]
         if reverse_edge_type is not None and not exclude_labels:
             raise ValueError("reverse_edge_type needs exclude_labels=True")
         self.exclude_labels, self.reverse_edge_type = exclude_labels, reverse_edge_type
-        self._reverse_types = _reverse_types(self.input_data.input_type, reverse_edge_type, edge_types)
+        self._sampling_options = {}
+        if exclude_labels:
+            if not isinstance(self.link_sampler, NeighborSampler):
+                raise TypeError("exclude_labels=True needs tkernels.pyg.NeighborSampler as its neighbor_sampler")
+            link_type, given = self.input_data.input_type, arguments.get("edge_label_index")
+            reverse_types = _reverse_types(link_type, reverse_edge_type, edge_types)
+            labels = self.link_sampler.labels_for(link_type, reverse_types, are_own_edges=not _has_links(given))
+            self._sampling_options = {"excluded": labels}
         if self.neg_sampling is not None:  # Negatives are drawn on the host, so their weights move there once.
             self.neg_sampling = copy.copy(self.neg_sampling)
             for name in ("src_weight", "dst_weight"):
@@ -78,12 +87,7 @@ class LinkNeighborLoader(loader.LinkNeighborLoader):  # type: ignore[misc]
                     setattr(self.neg_sampling, name, weight.cpu())
 
     def collate_fn(self, index: Any) -> Any:
-        links = self.input_data[index]
-        out = self.link_sampler.sample_from_edges(links, neg_sampling=self.neg_sampling)
-        if self.exclude_labels:
-            drop_links(out, links.input_type, links.row, links.col)
-            for name in self._reverse_types:
-                drop_links(out, name, links.col, links.row)
+        out = self.link_sampler.sample_from_edges(self.input_data[index], self.neg_sampling, **self._sampling_options)
         return self.filter_fn(out) if self.filter_per_worker else out
 
 
@@ -120,19 +124,32 @@ def _check_link_type(given: Any, edge_types: list[Any]) -> None:
         _edge_type("edge_label_index", "a tensor with no type" if isinstance(name, Tensor) else name, edge_types)
 
 
+def _has_links(edge_label_index: Any) -> bool:
+    """Otherwise it is None or names a type, and stands for the graph's own edges."""
+    parts = edge_label_index if isinstance(edge_label_index, (tuple, list)) else [edge_label_index]
+    return any(isinstance(part, Tensor) for part in parts)
+
+
 def _reverse_types(name: Any, given: Any, edge_types: list[Any]) -> list[Any]:
     if name is None:
-        if given is not None:
-            raise ValueError("reverse_edge_type needs a graph with edge types; in a plain one, reverses are left out")
-        return [None]
-    source, relation, target = name
+        if given:
+            raise ValueError("reverse_edge_type needs a graph with edge types; a plain one takes only [], for none")
+        return [None] if given is None else []
+    source, _, target = name
     if given is None:
-        other = relation.removeprefix("rev_") if relation.startswith("rev_") else f"rev_{relation}"
-        return [each for each in ((target, other, source), (target, relation, source)) if each in edge_types]
-    reverse = _edge_type("reverse_edge_type", given, edge_types)
-    if reverse[::2] != (target, source):
-        raise ValueError(f"reverse_edge_type must run from {target!r} to {source!r}, but is {reverse}")
-    return [reverse]
+        running_back = [each for each in edge_types if each[::2] == (target, source)]
+        if unknown := [each for each in running_back if not is_reverse_by_name(each, name)]:
+            raise ValueError(
+                f"{unknown[0]} may hold the reverses of the links of {name}, which would give the labels away; "
+                "pass reverse_edge_type with every type that holds them, or [] if none does"
+            )
+        return running_back
+    is_several = isinstance(given, list) and tuple(given) not in edge_types
+    reverses = [_edge_type("reverse_edge_type", each, edge_types) for each in (given if is_several else [given])]
+    for reverse in reverses:
+        if reverse[::2] != (target, source):
+            raise ValueError(f"reverse_edge_type must run from {target!r} to {source!r}, but is {reverse}")
+    return reverses
 
 
 def _plain(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """From the data that PyG's loaders take to a graph that can be sampled."""
 
+import itertools
 from collections.abc import Hashable
 from typing import Any
 
@@ -17,6 +18,11 @@ NODE = "node"
 EDGE = (NODE, "to", NODE)
 
 
+def is_reverse_by_name(name: Any, of: Any) -> bool:
+    """It runs the other way under the same name, or with `rev_` added or taken away, as PyG's transforms name it."""
+    return bool(name[::2] == of[::-2] and name[1].removeprefix("rev_") == of[1].removeprefix("rev_"))
+
+
 class Relations:
     """The edges of `data`, indexed on the device where they lie. With `backward`, each edge is turned round.
 
@@ -29,6 +35,7 @@ class Relations:
         if not isinstance(data, (Data, HeteroData)):
             given = type(data).__name__
             raise TypeError(f"data must be a Data, a HeteroData or a (FeatureStore, GraphStore) pair, not {given}")
+        self.is_backward = backward
         self.is_hetero = isinstance(data, HeteroData)
         node_stores = dict(data.node_items()) if self.is_hetero else {NODE: data}
         edge_stores = dict(data.edge_items()) if self.is_hetero else {EDGE: data}
@@ -69,6 +76,21 @@ class Relations:
                 raise type(error)(f"{where}{error}{given}") from None
             relations[name] = Relation(source, target, graph)
         self.graph = TypedGraph(self.num_nodes, relations)
+        self._check_reverses_are_timed(edges, time_attr)
+
+    def _check_reverses_are_timed(self, edges: dict[Any, Tensor], time_attr: str | None) -> None:
+        """A type with no times has no limit, so as the reverse of a timed one it would show that type's future."""
+        for timed, other in itertools.product(
+            self.edge_time.keys() & edges.keys(), edges.keys() - self.edge_time.keys()
+        ):
+            if other[::2] == timed[::-2] and edges[other].numel():
+                ends = (edges[other] if self.is_backward else edges[other].flip(0)).long()
+                mirrored = self.graph.link_index(timed).holds(*ends)
+                if is_reverse_by_name(other, timed) or 2 * mirrored.sum() > len(mirrored):
+                    raise ValueError(
+                        f"{other} holds the reverses of {timed}, but has no {time_attr}, so it would show every "
+                        f"seed the future; give it the same {time_attr}"
+                    )
 
     def _attribute(self, stores: dict[Any, Any], name: str | None) -> dict[Any, Tensor]:
         values = {kind: store[name] for kind, store in stores.items() if name in store}

@@ -1,17 +1,21 @@
 """The sampler that PyG's loaders call for each batch."""
 
+import math
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch_geometric.sampler import BaseSampler, HeteroSamplerOutput, SamplerOutput
 from torch_geometric.sampler.base import NumNeighbors, SubgraphType
 from torch_geometric.sampler.neighbor_sampler import edge_sample, node_sample
 
 from tkernels.core.backends import current_backend
 from tkernels.ops.sampling.graph import unwrapped
+from tkernels.ops.sampling.hiding import Hidden
 from tkernels.ops.sampling.sample_typed import check_typed_seeds, load_loops, sample_typed
+from tkernels.pyg.labels import Labels
 from tkernels.pyg.relations import EDGE, NODE, Relations
 from tkernels.shapes.sampling import TEMPORAL_STRATEGIES, checked_fanouts
 
@@ -68,6 +72,10 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
             for by_type in (relations.edge_time, relations.edge_weight)
         )
 
+    def labels_for(self, link_type: Any, reverse_types: list[Any], are_own_edges: bool) -> Labels:
+        """What `sample_from_edges` takes as `excluded`."""
+        return Labels(self._relations, link_type, reverse_types, are_own_edges)
+
     @property
     def device(self) -> torch.device:
         return self._relations.device
@@ -91,13 +99,37 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
     def sample_from_nodes(self, inputs: Any) -> Any:
         return self._finished(node_sample(inputs, self._sample))
 
-    def sample_from_edges(self, inputs: Any, neg_sampling: Any = None) -> Any:
+    def sample_from_edges(self, inputs: Any, neg_sampling: Any = None, *, excluded: Labels | None = None) -> Any:
         """PyG keeps the links on the host and draws the negatives there, so they are the same on every device."""
         if unknown := [kind for kind in (inputs.input_type or ())[::2] if kind not in self._relations.num_nodes]:
             raise ValueError(f"the links' type {inputs.input_type} needs the node type {unknown[0]!r}")
+
+        def sample(seeds: Any, seed_time: Any) -> Any:
+            if excluded is None:
+                return self._sample(seeds, seed_time)
+            if not self.is_temporal:
+                return self._sample(seeds, seed_time, excluded.of_all_trees(inputs))
+            return self._sample(
+                seeds, seed_time, excluded.of_each_tree(inputs, self._link_of_tree(inputs, neg_sampling))
+            )
+
         node_time = self._node_time_on_host if self.is_hetero else self._node_time_on_host.get(NODE)
         disjoint = self.disjoint or self.is_temporal
-        return self._finished(edge_sample(inputs, self._sample, self.num_nodes, disjoint, node_time, neg_sampling))
+        return self._finished(edge_sample(inputs, sample, self.num_nodes, disjoint, node_time, neg_sampling))
+
+    def _link_of_tree(self, inputs: Any, neg_sampling: Any) -> Tensor:
+        """PyG's seeds are the links' sources and then their targets, each followed by its negatives.
+
+        A triplet's negatives belong to its link. A binary negative is a link of its own, which is not in the graph.
+        """
+        sources = targets = links = torch.arange(len(inputs.row), device="cpu")
+        if neg_sampling is not None and neg_sampling.is_triplet():
+            targets = links.repeat(1 + neg_sampling.amount)
+        elif neg_sampling is not None:
+            sources = targets = pad(links, (0, math.ceil(len(links) * neg_sampling.amount)), value=-1)
+        source_type, _, target_type = inputs.input_type or EDGE
+        order = self._relations.graph.node_types
+        return torch.cat([sources, targets] if order[source_type] <= order[target_type] else [targets, sources])
 
     @cached_property
     def _node_time_on_host(self) -> dict[str, Tensor]:
@@ -109,7 +141,7 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
             return out.to_bidirectional(keep_orig_edges=self.keep_orig_edges)
         return out
 
-    def _sample(self, seeds: Any, seed_time: Any = None) -> Any:
+    def _sample(self, seeds: Any, seed_time: Any = None, hidden: Hidden | None = None) -> Any:
         """`seeds` and `seed_time` are on the host: tensors for a `Data`, and dicts by node type for a `HeteroData`."""
         if isinstance(seeds, dict) != self.is_hetero:
             raise ValueError("the seeds need a type just if the sampler was built for a HeteroData")
@@ -127,6 +159,7 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
             seed_time=seed_time,
             temporal_strategy=self.temporal_strategy,
             induced=is_induced,
+            hidden=hidden,
         )
         if self.sample_direction == "backward":  # The edges get the direction that they have in the data.
             row, col = col, row
@@ -138,7 +171,11 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
         return SamplerOutput(**{name: field and field.get(NODE, field.get(EDGE)) for name, field in fields.items()})
 
     def _by_type(self, given: Any) -> dict[str, Tensor]:
-        return {kind: unwrapped(tensor) for kind, tensor in (given if self.is_hetero else {NODE: given}).items()}
+        """PyG's bidirectional sampler makes an empty frontier from an empty list, which gives floats."""
+        by_type = given if self.is_hetero else {NODE: given}
+        return {
+            kind: unwrapped(tensor) if tensor.numel() else unwrapped(tensor).long() for kind, tensor in by_type.items()
+        }
 
     def _own_times(self, seeds: dict[str, Tensor]) -> dict[str, Tensor] | None:
         if not self.is_temporal:

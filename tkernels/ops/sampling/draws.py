@@ -14,8 +14,8 @@ SplitMix64 (Steele, Lea and Flood, 2014) started from `state`:
     below(j, n)  = (word(j) * n) >> 64                    in 128 bits; no chance is off by more than 2^-64
 
 Windows. A node's window is its column of the graph. With times it ends after the last edge that is no later than the
-limit, and with "last" and a fanout k >= 0 it also begins at most k edges before that end. For a window of d edges, the
-offsets in it that are taken are, in this order:
+limit, and with "last" and a fanout k >= 0 it also begins at most k edges before that end. Edges that are
+hidden (see `hiding`) are no part of any window. For a window of d edges, the offsets that are taken are, in this order:
 
     k = -1, or d <= k without replacement:  0, 1, ..., d - 1
     with replacement:                       below(j, d) for j in 0..k-1, and none if d = 0

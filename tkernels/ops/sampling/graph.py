@@ -2,7 +2,8 @@
 
 import copy
 import warnings
-from typing import Any, Self
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from tkernels.core.arguments import check_one_device
 from tkernels.core.torch_internals import version_of
 from tkernels.ops.sampling import csc, weight_sums
+from tkernels.ops.sampling.watched import Watched, private_copy
 from tkernels.shapes.sizes import as_int, require_index, require_rank, require_tensor
 
 Array = Tensor | np.ndarray[Any, Any]
@@ -20,6 +22,26 @@ NumNodes = int | tuple[int, int] | None
 MAX_NODES = 2**32
 
 _TENSORS = ("colptr", "row", "edge_ids", "edge_weight", "edge_time", "node_time")
+
+
+class _Indexed:
+    """An attribute that a graph's index may rest on. The graph then owns its tensor, and shows it as `Watched`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, graph: "Graph | None", owner: type) -> Any:
+        if graph is None:
+            return self
+        tensor = vars(graph)[self._name]
+        is_watched = isinstance(tensor, Tensor) and self._name in graph._plain._indexed()
+        return tensor.as_subclass(Watched) if is_watched else tensor
+
+    def __set__(self, graph: "Graph", value: Any) -> None:
+        plain = graph._plain
+        owned = set(plain._indexed()) - {self._name}
+        setattr(plain, self._name, value)
+        plain._own(set(plain._indexed()) - owned)
 
 
 class Graph:
@@ -43,16 +65,20 @@ class Graph:
         num_sources: The bound on `row`. It is `num_nodes` unless the graph is bipartite.
         max_degree: The most in-edges that a node has.
 
-    The tensors are contiguous vectors on one device. The first three are each int32 or int64. If one is replaced, or
-    weights or times are written in place, the next sample checks the graph again.
+    The tensors are contiguous vectors on one device. The first three are each int32 or int64. A graph has its own
+    copy of weights and times. They may be replaced, or written through these attributes, and the next sample then
+    checks the graph again. NumPy gets them read-only.
     """
 
-    colptr: Tensor
-    row: Tensor
+    if TYPE_CHECKING:
+        colptr: Tensor
+        row: Tensor
+        edge_weight: Tensor | None
+        edge_time: Tensor | None
+        node_time: Tensor | None
+    else:
+        colptr, row, edge_weight, edge_time, node_time = (_Indexed() for _ in range(5))
     edge_ids: Tensor | None
-    edge_weight: Tensor | None
-    edge_time: Tensor | None
-    node_time: Tensor | None
     num_sources: int
     max_degree: int
     # See `weight_sums`. None without weights or without hubs.
@@ -69,13 +95,17 @@ class Graph:
         edge_time: Array | None = None,
         node_time: Array | None = None,
     ) -> None:
+        self._plain._build(edge_index, num_nodes, edge_weight, edge_time, private_copy(node_time))
+
+    @torch.inference_mode(False)
+    def _build(self, edge_index: Array, num_nodes: NumNodes, *attributes: Array | None) -> None:
         edges = _as_tensor("edge_index", edge_index)
         require_index("edge_index", edges)
         if edges.ndim != 2 or edges.shape[0] != 2:
             raise ValueError(f"edge_index must have shape [2, edges], but has {list(edges.shape)}")
         source, target = edges
         self.edge_ids = None
-        self._take_attributes(source, edge_weight, edge_time, node_time)
+        self._take_attributes(source, *attributes)
         if num_nodes is None:
             largest = int(edges.max()) if edges.numel() else -1
             num_nodes = max(largest + 1, 0) if self.node_time is None else len(self.node_time)
@@ -100,11 +130,11 @@ class Graph:
     ) -> Self:
         """A graph in which node v has in-edges from `row[colptr[v]:colptr[v + 1]]`. Edges are numbered as in `row`.
 
-        Contiguous tensors and NumPy arrays, `node_time` aside, are not copied, so they may be memory-mapped. `row` is
-        read, and checked, only where it is sampled. Times are read once, and if a column is not oldest first, a sorted
-        copy is made.
+        A file that NumPy mapped read-only is not copied, nor is any contiguous `row` unless there is `node_time`. `row`
+        is read, and checked, only where it is sampled. If a column is not oldest first, a sorted copy is made.
         """
-        graph = cls.__new__(cls)
+        built = cls.__new__(cls)
+        graph = built._plain
         graph.edge_ids = None
         graph._take_columns(colptr, row)
         graph.num_sources, num_targets = _node_counts(graph.num_nodes if num_nodes is None else num_nodes)
@@ -115,8 +145,26 @@ class Graph:
         graph._check_node_time()
         if not graph._is_oldest_first():
             graph._sort_columns_by_time()
+        given = dict(zip(_TENSORS, (colptr, row, None, edge_weight, edge_time, node_time), strict=True))
+        graph._own(name for name in graph._indexed() if not _is_read_only_file(given[name]))
         graph._seal()
-        return graph
+        return built
+
+    @property
+    def _plain(self) -> "Graph":
+        """This very graph with plain tensors, for tkernels' own code, which writes none of them."""
+        plain = _PlainGraph.__new__(_PlainGraph)
+        object.__setattr__(plain, "__dict__", vars(self))
+        return plain
+
+    def _indexed(self) -> list[str]:
+        """The tensors on which the order of the times and the sums of the weights rest."""
+        given = [name for name in _TENSORS[3:] if getattr(self, name) is not None]
+        return [*given, *["colptr"] * self.has_times, *["row"] * (self.node_time is not None)]
+
+    def _own(self, names: Iterable[str]) -> None:
+        for name in names:
+            setattr(self, name, private_copy(getattr(self, name)))
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -124,13 +172,17 @@ class Graph:
             self._versions = None
 
     def __getstate__(self) -> dict[str, Any]:
-        self._check_if_changed()
+        self._plain._check_if_changed()
         return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if self._versions is not None:  # A copy of a tensor counts its versions anew.
-            self._versions = self._current_versions()
+            self._plain._count_versions_anew()
+
+    def _count_versions_anew(self) -> None:
+        self._own(name for name in self._indexed() if getattr(self, name).is_inference())  # Those count none.
+        self._versions = self._current_versions()
 
     def _current_versions(self) -> list[int]:
         """A hop checks the entries of `colptr` and `row` that it reads, but takes the order of their times on trust."""
@@ -141,6 +193,10 @@ class Graph:
         """Compiled code trusts the attributes' dtypes and lengths, the order of the times, and the sums of weights."""
         if self._versions is not None and self._versions == self._current_versions():
             return
+        self._check_again()
+
+    @torch.inference_mode(False)
+    def _check_again(self) -> None:
         self._take_columns(self.colptr, self.row)
         self.num_sources, _ = _node_counts((self.num_sources, self.num_nodes))
         self.edge_ids = None if self.edge_ids is None else _indices("edge_ids", self.edge_ids)
@@ -170,8 +226,7 @@ class Graph:
             raise ValueError("a graph takes edge_time or node_time, not both")
         self.edge_weight = None if weight is None else _weights(weight)
         self.edge_time = None if edge is None else _indices("edge_time", edge).long()
-        # Columns are sorted by it, so it must not follow the caller's later changes.
-        self.node_time = None if node is None else _indices("node_time", node).to(torch.int64, copy=True)
+        self.node_time = None if node is None else _indices("node_time", node).long()
         for name in ("edge_ids", "edge_weight", "edge_time"):
             if (values := getattr(self, name)) is not None and len(values) != len(source):
                 raise ValueError(f"{name} has {len(values)} entries, but there are {len(source)} edges")
@@ -229,16 +284,21 @@ class Graph:
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
         """This graph on `device`. Tensors that are already there are shared."""
         moved, where = copy.copy(self), torch.device(device)
+        plain = moved._plain
         for name in (*_TENSORS, "log_weight_sums"):
-            if (tensor := getattr(self, name)) is not None:
-                setattr(moved, name, tensor.to(where, non_blocking=non_blocking))
-        moved._versions = moved._current_versions()
+            if (tensor := getattr(plain, name)) is not None:
+                setattr(plain, name, tensor.to(where, non_blocking=non_blocking))
+        plain._count_versions_anew()
         return moved
 
     def __repr__(self) -> str:
         nodes = self.num_nodes if self.num_sources == self.num_nodes else (self.num_sources, self.num_nodes)
         extras = "".join(f", {name}" for name in _TENSORS[3:] if getattr(self, name) is not None)
         return f"Graph(num_nodes={nodes}, num_edges={self.num_edges}{extras}, device='{self.device}')"
+
+
+class _PlainGraph(Graph):
+    colptr = row = edge_weight = edge_time = node_time = None  # type: ignore[assignment]
 
 
 def require_inside(name: str, ids: Tensor, num_nodes: int, error: type[Exception] = ValueError) -> None:
@@ -270,6 +330,10 @@ def _longest_column(colptr: Tensor) -> int:
 def unwrapped(tensor: Tensor) -> Tensor:
     """PyG's `EdgeIndex` and `Index` are subclasses with no memory of their own."""
     return tensor.as_tensor() if hasattr(tensor, "as_tensor") else tensor
+
+
+def _is_read_only_file(value: Any) -> bool:
+    return isinstance(value, np.memmap) and value.mode == "r"
 
 
 def _as_tensor(name: str, value: Any) -> Tensor:
@@ -315,7 +379,7 @@ def _node_counts(num_nodes: Any) -> tuple[int, int]:
 
 def unchecked_graph(colptr: Tensor, row: Tensor, num_sources: int, max_degree: int, **others: Tensor | None) -> Graph:
     """A graph of attributes that the caller vouches for. `max_degree` only has to be a bound."""
-    graph = Graph.__new__(Graph)
+    graph = _PlainGraph.__new__(_PlainGraph)
     vars(graph).update(dict.fromkeys(_TENSORS) | others, colptr=colptr, row=row)
     graph.num_sources, graph.max_degree = num_sources, max_degree
     graph._seal()

@@ -31,16 +31,21 @@ class _Sampler:
         times = graph.edge_time if graph.node_time is None else graph.node_time
         vectors = map(_vector_or_nothing, (graph.colptr, graph.row, graph.edge_ids, times))
         self.graph = self.loops.Columns(*vectors, graph.node_time is not None, graph.num_sources)
+        hidden_keys, tree_stride = request.hidden or (None, 0)
+        hidden = _vector_or_nothing(hidden_keys), tree_stride
         self.weights = None
         if graph.edge_weight is not None:
-            self.weights = vector(graph.edge_weight), _vector_or_nothing(graph.log_weight_sums)
+            room = None if hidden_keys is None else hidden_keys.new_empty(graph.max_degree)
+            of_graph = vector(graph.edge_weight), _vector_or_nothing(graph.log_weight_sums)
+            self.weights = loops("sampling", "weighted").Weights(*of_graph, *hidden, _vector_or_nothing(room), NOTHING)
         hops, edge_types, _ = rules.table.shape
         self.call = self.loops.Call(
             *rules,
             np.zeros((hops + 1, len(rules.first_nodes) - 1), np.int64),
             np.zeros((hops, edge_types), np.int64),
             np.empty((edge_types, self.loops.SPAN_FIELDS), np.int64),
-            *(_vector_or_nothing(request.seed_time), request.random_seed, first_position, self.num_nodes.bit_length()),
+            *(_vector_or_nothing(request.seed_time), *hidden),
+            *(request.random_seed, first_position, self.num_nodes.bit_length()),
             *(request.replace, request.disjoint, request.latest),
         )
         self.found = self.seeds = request.seeds.numel()
@@ -67,12 +72,12 @@ class _Sampler:
         call = self.call
         if self.upcoming > 0 and self.weights is not None:
             of_hop = self.items, call.spans, call.rules[hop], call.replace
-            loops("sampling", "weighted").choose_places(*self.weights, *of_hop, out[2])
+            loops("sampling", "weighted").choose_places(self.weights, *of_hop, out[2])
         numbering = new_vector(self.keys), self.found, self.table, self.is_direct, SALT
         self.found, self.items, self.upcoming = self.loops.advance(self.graph, call, hop, self.items, *out, *numbering)
         if self.upcoming > 0 and self.weights is not None:
             of_hop = self.items, call.spans, call.rules[hop + 1], call.replace
-            self.upcoming = loops("sampling", "weighted").count_edges(*self.weights, *of_hop)
+            self.upcoming = loops("sampling", "weighted").count_edges(self.weights, *of_hop)
 
 
 def _cut(tensor: Tensor, length: int) -> Tensor:

@@ -38,6 +38,7 @@ def _request(
     break_graph("the size of a sample depends on the data")
     if not isinstance(graph, Graph):
         raise TypeError(f"graph must be a tkernels.Graph, not {type(graph).__name__}")
+    graph = graph._plain
     graph._check_if_changed()
     check_seeds(seeds, seed_time)
     hops, has_times = checked_fanouts(fanouts), check_times(graph, seed_time, temporal_strategy)
@@ -57,7 +58,7 @@ def _request(
 
 def _as_op(function: Any, *op_args: Any) -> Tensor:
     def route(request: Request, graph: Graph, _: None) -> Any:
-        seeds, fanouts, random_seed, replace, disjoint, seed_time, _latest = request
+        seeds, fanouts, random_seed, replace, disjoint, seed_time, *_rest = request
         return function(
             graph, seeds, fanouts, random_seed=random_seed, replace=replace, disjoint=disjoint, seed_time=seed_time
         )
@@ -96,7 +97,7 @@ def sample_neighbors(
     request = _request(graph, seeds, fanouts, random_seed, replace, disjoint, seed_time, temporal_strategy)
     if graph.num_sources != graph.num_nodes:
         raise ValueError(f"sample_neighbors needs sources and targets to be the same nodes, but got {graph}")
-    sample: Sample = sampling_op.routes.dispatch((request, graph, None))
+    sample: Sample = sampling_op.routes.dispatch((request, graph._plain, None))
     return sample
 
 
@@ -123,5 +124,5 @@ def sample_hop(
     if graph.has_times and frontier_time is None:
         raise ValueError("a graph with times needs frontier_time")
     request = _request(graph, frontier, [fanout], random_seed, replace, False, frontier_time, temporal_strategy)
-    hop: Hop = sampling_op.routes.dispatch((request, graph, (stream, first_position)))
+    hop: Hop = sampling_op.routes.dispatch((request, graph._plain, (stream, first_position)))
     return hop

@@ -11,6 +11,7 @@ from tkernels.cpu.loading import loops
 from tkernels.ops.sampling import sampling_op, typed_op
 from tkernels.ops.sampling.graph import Graph, require_inside, unchecked_graph
 from tkernels.ops.sampling.grouping import grouped_by_type
+from tkernels.ops.sampling.hiding import Hidden
 from tkernels.ops.sampling.rules import FANOUT, IS_TIMED, IS_WEIGHTED, Found, Rules, Table, on_device
 from tkernels.ops.sampling.sample_neighbors import draw_random_seed
 from tkernels.ops.sampling.samples import Request
@@ -40,7 +41,7 @@ def load_loops(typed: TypedGraph) -> None:
 @typed_op.sample_typed_op.function(checked_as=typed_op.written_by)
 def find_sample(request: Request, graph: Graph, rules: Rules, seed_counts: Table) -> Found:
     """What `tk.pyg` calls for each batch. The seeds are valid ids of the shared numbering, in order of type."""
-    if len(seed_counts) == rules.table.shape[1] == 1:
+    if len(seed_counts) == rules.table.shape[1] == 1 and request.hidden is None:
         fanouts = tuple(rules.table[:, 0, FANOUT].tolist())
         sample = sampling_op.routes.dispatch((request._replace(fanouts=fanouts), graph, None))
         node_counts, edge_counts = (np.array(counts, np.int64)[:, None] for counts in sample[4:6])
@@ -49,12 +50,12 @@ def find_sample(request: Request, graph: Graph, rules: Rules, seed_counts: Table
     return found
 
 
-def _induced(found: Found, graph: Graph, rules: Rules) -> Found:
+def _induced(found: Found, graph: Graph, rules: Rules, hidden: Hidden | None) -> Found:
     """Every edge among the nodes, even one of weight 0, as one hop from them all. It costs their degrees."""
     kinds = torch.bucketize(found.nodes, on_device(rules.first_nodes, graph.device), right=True)
     nodes, counts = found.nodes[kinds.argsort(stable=True)], found.node_counts.sum(0)
     bare = unchecked_graph(graph.colptr, graph.row, graph.num_sources, graph.max_degree, edge_ids=graph.edge_ids)
-    hop = find_sample(Request(nodes, (), 0, False, False, None, False), bare, rules, counts)
+    hop = find_sample(Request(nodes, (), 0, False, False, None, False, hidden), bare, rules, counts)
     kept = (hop.src < len(nodes)).nonzero()[:, 0]
     ends = torch.searchsorted(kept, on_device(hop.edge_counts.cumsum(), graph.device)).tolist()
     edge_counts = np.diff([[0, *ends]]).astype(np.int64)
@@ -86,6 +87,7 @@ def sample_typed(
     seed_time: Mapping[str, Tensor] | None = None,
     temporal_strategy: str = "uniform",
     induced: bool = False,
+    hidden: Hidden | None = None,
 ) -> TypedSample:
     """`sample_neighbors` for typed nodes and edges. Seeds are checked where they are, so best given on the host.
 
@@ -95,9 +97,11 @@ def sample_typed(
     Args:
         rules: From `typed.rules`.
         induced: Give every edge among the sampled nodes, as one hop. It needs a sample with no trees.
+        hidden: Edges to leave out of the graph. Its trees are the seeds in the order of `typed.node_types`.
     """
     check_typed_seeds(typed, seeds, seed_time)
     graph, first_nodes, seed_counts = typed.graph, typed.first_nodes.tolist(), np.zeros(len(typed.node_types), np.int64)
+    graph = graph if hidden is None else typed.with_edge_times
     kinds, ids = sorted(seeds, key=typed.node_types.__getitem__), []
     for kind in kinds:
         at = typed.node_types[kind]
@@ -109,11 +113,11 @@ def sample_typed(
     times = _joined([seed_time[kind] for kind in kinds], graph.device) if seed_time and graph.has_times else None
     random_seed = draw_random_seed() if random_seed is None else random_seed
     latest = temporal_strategy == "last" and times is not None
-    request = Request(_joined(ids, graph.device), (), random_seed, bool(replace), bool(disjoint), times, latest)
+    request = Request(_joined(ids, graph.device), (), random_seed, bool(replace), bool(disjoint), times, latest, hidden)
 
     found = find_sample(request, graph, rules, seed_counts)
     if induced:
-        found = _induced(found, graph, _every_edge(typed))
+        found = _induced(found, graph, _every_edge(typed), hidden)
     if found.tree is not None and kinds != list(seeds):
         trees = torch.arange(count, device="cpu").split([len(each) for each in seeds.values()])
         numbers = dict(zip(seeds, trees, strict=True))

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from tkernels.ops.sampling.hiding import Hidden
+
 
 class Request(NamedTuple):
     """The arguments of a call, with their types and shapes checked. Tensors are contiguous int64 vectors.
@@ -18,6 +20,7 @@ class Request(NamedTuple):
     disjoint: bool  # True whenever the graph has times.
     seed_time: Tensor | None  # Given just if the graph has times.
     latest: bool  # The temporal strategy is "last".
+    hidden: Hidden | None = None  # Only the typed sampler takes it.
 
 
 class Sample(NamedTuple):

@@ -193,7 +193,7 @@ def _inputs(key: Key, device: torch.device, seed: int) -> tuple[Any, ...]:
     targets = torch.cat([draw.indices((nodes * fanout,), nodes), draw.skewed_indices(nodes * fanout, nodes)])
     sizes = {"edge": len(targets), "node": nodes}
     times = {f"{kind}_time": draw.indices((size,), 1000) for kind, size in sizes.items() if kind == key["times"]}
-    graph = Graph(torch.stack([draw.indices(targets.shape, nodes), targets]), nodes, **times)
+    graph = Graph(torch.stack([draw.indices(targets.shape, nodes), targets]), nodes, **times)._plain
     graph.max_degree = graph.num_edges  # Or the capacities would depend on the seed.
     seed_time = draw.indices((count,), 1000) + 300 if times else None
     request = Request(draw.indices((count,), nodes), fanouts, seed, False, key["layout"] == "trees", seed_time, False)

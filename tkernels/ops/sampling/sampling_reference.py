@@ -68,21 +68,47 @@ def _uniform_offsets(states: Tensor, degree: Tensor, fanout: Tensor, replace: bo
     return owner, _floyd(torch.where(spare > 0, draws.below(words, spare + number + 1), number), number, spare, owner)
 
 
-def _expand(graph: Graph, request: Request, rules: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For each edge taken: its item, its source and its number. Each item has a seed, a rule and a position."""
+def _weighted_ranks(
+    graph: Graph, request: Request, states: Tensor, start: Tensor, degree: Tensor, fanout: Tensor, trees: Tensor
+) -> list[tuple[Tensor, Tensor]]:
+    """Items with hidden edges draw from a copy of the weights that are left to them."""
+    hidden, weights = request.hidden, graph.edge_weight
+    assert weights is not None
+    if hidden is None:
+        return weighted_reference.places(weights, graph.log_weight_sums, states, start, degree, fanout, request.replace)
+    first, last = hidden.places_of(start, trees), hidden.places_of(start + degree - 1, trees)
+    has_gaps = (last - first >= degree) & (degree > 0)
+    sums, whole, left = graph.log_weight_sums, degree * ~has_gaps, degree * has_gaps
+    parts = weighted_reference.places(weights, sums, states, first, whole, fanout, request.replace)
+    item, offset = spread(left)
+    copied, copy_start = weights[hidden.places_of(start[item] + offset, trees[item])], left.cumsum(0) - left
+    of_copy = weighted_reference.places(copied, None, states, copy_start, left, fanout, request.replace)
+    return [
+        *((item, start[item] + place - first[item]) for item, place in parts),
+        *((item, start[item] + place - copy_start[item]) for item, place in of_copy),
+    ]
+
+
+def _expand(
+    graph: Graph, request: Request, rules: Tensor, positions: Tensor, trees: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For each edge taken: its item, its source and its number. Each item has a seed, a rule, a position and a tree."""
     _, _, shift, stream, fanout, is_timed, is_weighted, _ = rules.T
     start, end = graph.colptr[request.seeds + shift].long(), graph.colptr[request.seeds + shift + 1].long()
     require_columns(start, end, graph.num_edges)
     if request.seed_time is not None:
         end = _end_by_time(graph, torch.where(is_timed > 0, start, end), end, request.seed_time)
+    if request.hidden is not None:
+        start, end = request.hidden.ranks_of(start, trees), request.hidden.ranks_of(end, trees)
     if request.latest:
         start = torch.where((is_timed > 0) & (fanout != EVERY_EDGE), start.maximum(end - fanout), start)
     states, degree = draws.node_states(request.random_seed, stream, positions), end - start
     item, offset = _uniform_offsets(states, degree * (1 - is_weighted), fanout, request.replace)
-    places = start[item] + offset
+    ranks = start[item] + offset
     if graph.edge_weight is not None:
-        by_weight = weighted_reference.places(graph, states, start, degree * is_weighted, fanout, request.replace)
-        item, places = merged((item, places), *by_weight)
+        by_weight = _weighted_ranks(graph, request, states, start, degree * is_weighted, fanout, trees)
+        item, ranks = merged((item, ranks), *by_weight)
+    places = ranks if request.hidden is None else request.hidden.places_of(ranks, trees[item])
     return item, _sources_at(graph, places), places if graph.edge_ids is None else graph.edge_ids[places].long()
 
 
@@ -91,7 +117,7 @@ def sample_hop(graph: Graph, request: Request, stream: int, first_position: int)
     seeds = request.seeds
     require_inside("seeds", seeds, graph.num_nodes, IndexError)
     rules = seeds.new_tensor(plain_rules(graph, request, stream).table[0]).expand(len(seeds), -1)
-    item, neighbors, edges = _expand(graph, request, rules, positions_in(seeds) + first_position)
+    item, neighbors, edges = _expand(graph, request, rules, positions_in(seeds) + first_position, positions_in(seeds))
     return Hop(torch.bincount(item, minlength=len(seeds)), neighbors, edges)
 
 
@@ -119,7 +145,7 @@ def sample_by(rules: Rules, graph: Graph, request: Request) -> Found:
         owner, positions = (nodes.new_tensor(firsts[kinds])[rule] + number for firsts in (begins, earlier))
         limits = None if request.seed_time is None else request.seed_time[tree[owner]]
         frontier = request._replace(seeds=nodes[owner], seed_time=limits)
-        item, neighbors, edges = _expand(graph, frontier, nodes.new_tensor(table)[rule], positions)
+        item, neighbors, edges = _expand(graph, frontier, nodes.new_tensor(table)[rule], positions, tree[owner])
         edge_counts[hop] = _counts(rule[item], torch.arange(edge_types + 1, device=nodes.device))
         require_sample_fits(len(request.seeds) + int(edge_counts.sum()))
         known, nodes, tree = len(nodes), torch.cat([nodes, neighbors]), torch.cat([tree, tree[owner[item]]])

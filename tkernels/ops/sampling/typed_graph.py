@@ -1,6 +1,7 @@
 """A graph with several node and edge types, indexed as `rules` describes."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ from torch import Tensor
 from tkernels.ops.sampling import csc_on_cpu
 from tkernels.ops.sampling.csc import narrowest_index
 from tkernels.ops.sampling.graph import Graph, unchecked_graph
-from tkernels.ops.sampling.rules import FANOUT, FIELDS, STREAM, Rules
+from tkernels.ops.sampling.hiding import LinkIndex
+from tkernels.ops.sampling.rules import FANOUT, FIELDS, SHIFT, SOURCE, STREAM, TARGET, Rules
 
 
 class Relation(NamedTuple):
@@ -31,6 +33,7 @@ class TypedGraph:
     """
 
     def __init__(self, num_nodes: Mapping[str, int], relations: Mapping[Any, Relation]) -> None:
+        relations = {name: each._replace(graph=each.graph._plain) for name, each in relations.items()}
         self.node_types = {kind: at for at, kind in enumerate(num_nodes)}
         self.first_nodes = np.array([0, *accumulate(num_nodes.values())], np.int64)
         self._names = sorted(relations, key=lambda name: self.node_types[relations[name].source])
@@ -49,6 +52,18 @@ class TypedGraph:
         first_sources = [int(self.first_nodes[self.node_types[relations[name].source]]) for name in self._names]
         self.is_plain = len(num_nodes) == len(graphs) == 1
         self.graph = graphs[0] if self.is_plain else _joined(graphs, first_sources, int(self.first_nodes[-1]))
+
+    @cached_property
+    def with_edge_times(self) -> Graph:
+        """`graph` as the typed kernels take it, with any times of nodes as those of their edges."""
+        return self.graph if self.graph.node_time is None else _joined([self.graph], [0], self.graph.num_sources)
+
+    def link_index(self, name: Hashable) -> LinkIndex:
+        """It is built at each call, and takes a sort of the type's edges."""
+        source, target, shift = self._first_hop[self.edge_types[name], [SOURCE, TARGET, SHIFT]]
+        columns = self.graph.colptr[self.first_nodes[target] + shift : self.first_nodes[target + 1] + shift + 1]
+        first_source, end = self.first_nodes[source : source + 2].tolist()
+        return LinkIndex(columns, self.graph.row, first_source, end - first_source)
 
     def rules(self, fanouts: Mapping[Hashable, Sequence[int]], hops: int) -> Rules:
         table = np.tile(self._first_hop, (hops, 1, 1))

@@ -53,6 +53,15 @@ def _frontier_of(kind: Value, live: Value, nodes_ptr: Value, first_nodes_ptr: Va
     return _run_of(nodes_ptr, tl.load(hop_ptr + 1), tl.load(hop_ptr + 3), least, bound, live)
 
 
+@device_function
+def _tree_key(tree_ptr: Value, owner: Value, live: Value, tree_stride: Value) -> Value:
+    """What a key of `hiding.Hidden` adds to a place."""
+    key = tl.zeros(owner.shape, tl.int64)
+    if tree_ptr is not None:
+        key = tl.load(tree_ptr + owner, mask=live, other=0) * tree_stride
+    return key
+
+
 @kernel
 def _enter_seeds_kernel(
     totals_ptr: Value,
@@ -139,6 +148,9 @@ def _count_items_kernel(
     time_ptr: Value,
     seed_time_ptr: Value,
     random_seed_ptr: Value,
+    hidden_ptr: Value,
+    hidden: Value,
+    tree_stride: Value,
     rules: Value,
     hop: Value,
     replace: Value,
@@ -163,6 +175,11 @@ def _count_items_kernel(
             is_timed = tl.load(is_timed_ptr + at) != 0
             limit = tl.load(seed_time_ptr + tl.load(tree_ptr + owner, mask=live, other=0))
             end, _ = _end_by_time(tl.where(is_timed, start, end), end, limit, time_ptr, time_ptr, 0, False)
+        if hidden_ptr is not None:  # From here on they are ranks.
+            tree_key = _tree_key(tree_ptr, owner, live, tree_stride)
+            start += tree_key - _first_above(hidden_ptr, tl.full((), 0, tl.int32), hidden, tree_key + start - 1, live)
+            end += tree_key - _first_above(hidden_ptr, tl.full((), 0, tl.int32), hidden, tree_key + end - 1, live)
+        if time_ptr is not None:
             start = tl.where(is_timed & (latest != 0) & (fanout >= 0), tl.maximum(start, end - fanout), start)
 
         degree = end - start
@@ -226,6 +243,9 @@ def _pick_items_kernel(
     tree_ptr: Value,
     row_ptr: Value,
     edge_ids_ptr: Value,
+    ranks_after_ptr: Value,
+    hidden: Value,
+    tree_stride: Value,
     num_nodes: Value,
     seeds: Value,
     hop: Value,
@@ -250,6 +270,9 @@ def _pick_items_kernel(
             offset = tl.where(bound > 0, _below(state, number, bound), number)
         place = tl.load(start_ptr + item, mask=live, other=0) + offset
         owner = tl.load(owner_ptr + item, mask=live, other=0)
+        if ranks_after_ptr is not None:
+            place += _first_above(ranks_after_ptr, tl.full((), 0, tl.int32), hidden, place, live)
+            place -= _tree_key(tree_ptr, owner, live, tree_stride)
         key = tl.load(row_ptr + place, mask=live, other=0).to(tl.int64)
         if tree_ptr is not None:
             key += tl.load(tree_ptr + owner, mask=live, other=0) * num_nodes

@@ -27,6 +27,8 @@ class TypedPlan(NamedTuple):
     replace: bool
     disjoint: bool
     latest: bool
+    # That of `hiding.Hidden`.
+    tree_stride: int = 0
 
 
 def launch_typed(
@@ -43,11 +45,13 @@ def launch_typed(
     """Fill `sizes` and the start of each buffer.
 
     Args:
-        graph: `colptr`, `row`, `edge_ids` and `edge_time`.
+        graph: `colptr`, `row`, `edge_ids` and `edge_time`, and then the keys and the `ranks_after` of `hiding.Hidden`.
         rules: `first_nodes`, and then each field of the table as a vector.
         buffers: The tensors of `Found`, padded.
     """
-    (colptr, row, edge_ids, edge_time), (nodes, src, dst, edges, tree) = graph, buffers
+    colptr, row, edge_ids, edge_time, hidden_keys, ranks_after = graph
+    nodes, src, dst, edges, tree = buffers
+    hiding = 0 if hidden_keys is None else hidden_keys.shape[0], plan.tree_stride
     first_nodes, _, target, shift, stream, fanout, is_timed, *_ = rules
     hops, count, num_nodes = len(plan.edges), seeds.shape[0], plan.num_nodes
     kinds, edge_types = first_nodes.shape[0] - 1, target.shape[0] // hops
@@ -86,7 +90,8 @@ def launch_typed(
             kernels._count_items_kernel,
             _programs(items, block),
             *(*per_item, item_totals, *layout, shift, stream, fanout, is_timed, nodes, tree, colptr, edge_time),
-            *(seed_time, random_seed, edge_types, hop, int(plan.replace), int(plan.latest), block),
+            *(seed_time, random_seed, hidden_keys, *hiding),
+            *(edge_types, hop, int(plan.replace), int(plan.latest), block),
             num_warps=warps,
             **({"maxnreg": 128} if has_ptx else {}),  # Left to itself, ptxas for sm_80 stops at 48 and spills.
         )
@@ -101,7 +106,7 @@ def launch_typed(
             kernels._pick_items_kernel,
             _programs(room, block),
             *(keys, dst, edges, edge_rule, totals, *per_item, item_totals, draw_table, link),
-            *(tree, row, edge_ids, num_nodes, count, hop, block),
+            *(tree, row, edge_ids, ranks_after, *hiding, num_nodes, count, hop, block),
             num_warps=warps,
         )
         probing = (table, link, keys, totals, table.shape[0], int(hop == 0), count, hop, block, has_ptx)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tkernels.bridge import LeftToTorch, op
 from tkernels.core.dispatch import Routes
@@ -20,6 +21,7 @@ from tkernels.ops.numbering import numbering_kernels
 from tkernels.ops.random_inputs import Draw, size_in
 from tkernels.ops.sampling import on_cpu, sampling_reference
 from tkernels.ops.sampling.graph import Graph, unchecked_graph
+from tkernels.ops.sampling.hiding import Hidden
 from tkernels.ops.sampling.rules import FANOUT, FIELDS, MAX_DEGREE, SOURCE, TARGET, Found, Rules, Table, on_device
 from tkernels.ops.sampling.samples import Request
 from tkernels.ops.sampling.sampling_launches import MOST_IDS
@@ -33,6 +35,7 @@ from tkernels.shapes import TensorMeta
 FIRST_ROOM, FIRST_ROOM_A_SEED, GROWTH = 2**20, 2**10, 4
 # See `_draw_keys_kernel`.
 _MOST_DEGREE = 2**33
+_NO_KEY = 2**62
 
 
 def _plan(request: Request, rules: Rules, seed_counts: Table, room: int) -> TypedPlan:
@@ -47,7 +50,17 @@ def _plan(request: Request, rules: Rules, seed_counts: Table, room: int) -> Type
         reached = np.bincount(table[:, SOURCE], of_rules, len(widths))
         widths = np.minimum(reached, room if request.disjoint else np.diff(rules.first_nodes))
     flags = request.replace, request.disjoint, request.latest
-    return TypedPlan(int(rules.first_nodes[-1]), tuple(items), tuple(edges), *flags)
+    tree_stride = request.hidden.tree_stride if request.hidden else 0
+    return TypedPlan(int(rules.first_nodes[-1]), tuple(items), tuple(edges), *flags, tree_stride)
+
+
+def _padded(hidden: Hidden | None) -> tuple[Tensor | None, Tensor | None]:
+    """To a power of two, so that batches share a signature and replay the same launches."""
+    if hidden is None:
+        return None, None
+    spare = (1 << len(hidden.keys).bit_length()) - len(hidden.keys)
+    keys, ranks_after = (pad(each, (0, spare), value=_NO_KEY) for each in (hidden.keys, hidden.ranks_after()))
+    return keys, ranks_after
 
 
 def _arguments(request: Request, graph: Graph, rules: Rules, plan: TypedPlan) -> tuple[Any, ...]:
@@ -58,7 +71,7 @@ def _arguments(request: Request, graph: Graph, rules: Rules, plan: TypedPlan) ->
     # One copy. In a tensor, the seed is no part of the call's signature, so that every batch replays the same launches.
     parts = [np.array([request.random_seed]), rules.first_nodes, *rules.table.reshape(-1, FIELDS).T]
     random_seed, *vectors = on_device(np.concatenate(parts), graph.device).split([len(part) for part in parts])
-    columns = graph.colptr, graph.row, graph.edge_ids, graph.edge_time
+    columns = graph.colptr, graph.row, graph.edge_ids, graph.edge_time, *_padded(request.hidden)
     return columns, request.seeds, request.seed_time, random_seed, vectors, plan, buffers
 
 
@@ -97,9 +110,10 @@ routes = Routes(
 def _found_by(
     route: Callable[..., Found], graph: Any, seeds: Tensor, seed_time: Any, random_seed: Tensor, rules: Any, plan: Any
 ) -> Found:
-    colptr, row, edge_ids, edge_time = graph
+    colptr, row, edge_ids, edge_time, keys, _ = graph
+    hidden = None if keys is None else Hidden(keys[keys != _NO_KEY], plan.tree_stride)
     whole = unchecked_graph(colptr, row, plan.num_nodes, 0, edge_ids=edge_ids, edge_time=edge_time)
-    request = Request(seeds, (), int(random_seed), plan.replace, plan.disjoint, seed_time, plan.latest)
+    request = Request(seeds, (), int(random_seed), plan.replace, plan.disjoint, seed_time, plan.latest, hidden)
     first_nodes, table = (np.array(each.tolist(), np.int64) for each in (rules[0], torch.stack(rules[1:], 1)))
     seed_counts = np.histogram(seeds.tolist(), first_nodes - 0.5)[0]
     return route(request, whole, Rules(first_nodes, table.reshape(len(plan.edges), -1, FIELDS)), seed_counts)
@@ -144,7 +158,7 @@ def _inputs(key: Key, device: torch.device, seed: int) -> tuple[Any, ...]:
 
 def _bytes_moved(*args: Any) -> int:
     """A capacity can be many times the sample, so this draws the sample. Only tools ask."""
-    (colptr, row, edge_ids, _), seeds, _, _, rules, plan, _ = args
+    (colptr, row, edge_ids, *_), seeds, _, _, rules, plan, _ = args
     found = _found_by(lambda *given: routes.without_kernels(given), *args[:-1])
     targets = np.array(rules[1 + TARGET].tolist()).reshape(len(plan.edges), -1)
     items = int(np.take_along_axis(found.node_counts[:-1], targets, 1).sum())

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.sampling import draws
-from tkernels.ops.sampling.graph import Graph
 from tkernels.ops.sampling.ragged import positions_in, spread
 from tkernels.ops.sampling.weight_sums import BRANCH_BITS, BRANCHES, HUB_EDGES_A_DRAW, LEVEL_SHIFT, levels_of
 from tkernels.shapes.sampling import EVERY_EDGE
@@ -66,11 +65,10 @@ def _race(
 
 
 def places(
-    graph: Graph, states: Tensor, start: Tensor, degree: Tensor, fanout: Tensor, replace: bool
+    weights: Tensor, sums: Tensor | None, states: Tensor, start: Tensor, degree: Tensor, fanout: Tensor, replace: bool
 ) -> list[tuple[Tensor, Tensor]]:
     """In parts, each with all the edges of some items."""
-    weights, sums, takes_all = graph.edge_weight, graph.log_weight_sums, fanout == EVERY_EDGE
-    assert weights is not None
+    takes_all = fanout == EVERY_EDGE
     is_hub = ~takes_all & (degree > HUB_EDGES_A_DRAW * fanout) & (sums is not None)
     few = degree * ~(takes_all | is_hub)
     drawn = (

@@ -16,8 +16,9 @@ from tkernels.ops.sampling.rules import FANOUT, IS_TIMED, SHIFT, STREAM, TARGET
 MATRIX = int64[:, ::1]
 Array = Any
 
-# An item's window, and how many edges it gets.
-START, DEGREE, COUNT = range(ITEM_FIELDS := 3)
+# An item's first place and how many edges it can take; only if the call hides edges, the first of the hidden keys that
+# lie among those, and how many they are; and how many edges it gets.
+START, DEGREE, FIRST_HIDDEN, HIDDEN, COUNT = range(ITEM_FIELDS := 5)
 # A span's items; what turns an item's number into its node's position in the sample, and among the nodes of its type;
 # and the `stream_state` of `draws`.
 FIRST, STOP, TO_OWNER, TO_POSITION, STATE = range(SPAN_FIELDS := 5)
@@ -107,6 +108,42 @@ def _cut_by_time(items: Array, span: Array, latest: int, keys: Vector, graph: An
     return True
 
 
+@inlined
+def _first_above(hidden: Vector, low: int, length: int, limit: int, less_position: bool) -> int:
+    """Among `length` keys from `low`. With `less_position`, it compares `hiding.Hidden.ranks_after`."""
+    while length > 0:
+        middle = low + (length >> 1)
+        is_early = hidden[middle] - less_position * middle <= limit
+        low, length = low + is_early * ((length >> 1) + 1), (length - is_early) >> 1
+    return low
+
+
+@inlined
+def skipped_before(items: Array, at: int, offset: int, hidden: Vector, tree_stride: int) -> int:
+    """How many hidden edges lie before an item's edge at this offset. The item must have some."""
+    first = items[FIRST_HIDDEN, at]
+    tree_key = hidden[first] // tree_stride * tree_stride if tree_stride else 0
+    return _first_above(hidden, first, items[HIDDEN, at], tree_key + items[START, at] + offset - first, True) - first
+
+
+@stage
+def _leave_out_hidden(items: Array, span: Array, latest: int, keys: Vector, call: Any) -> None:
+    """Take the hidden edges out of the degrees, and keep at most the `latest` of the rest, unless that is -1."""
+    keys, hidden = as_dense(keys), as_dense(call.hidden)
+    for at in range(*bounds_of(span)):
+        start_key = (keys[at + span[TO_OWNER]] >> call.node_bits) * call.tree_stride + items[START, at]
+        first, count = _first_above(hidden, 0, len(hidden), start_key - 1, False), 0
+        if first < len(hidden) and hidden[first] < start_key + items[DEGREE, at]:
+            count = _first_above(hidden, first, len(hidden) - first, start_key + items[DEGREE, at] - 1, False) - first
+        items[FIRST_HIDDEN, at], items[HIDDEN, at] = first, count
+        items[DEGREE, at] -= count
+        if 0 <= latest < items[DEGREE, at]:
+            older = items[DEGREE, at] - latest
+            skipped = skipped_before(items, at, older, hidden, call.tree_stride) if count else 0
+            items[START, at] += older + skipped
+            items[DEGREE, at], items[FIRST_HIDDEN, at], items[HIDDEN, at] = latest, first + skipped, count - skipped
+
+
 @stage
 def list_items(graph: Any, call: Any, hop: int, keys: Vector) -> tuple[Array, int]:
     """The items, and how many edges they get if weights are left aside: -1 if the graph holds a bad value."""
@@ -117,8 +154,11 @@ def list_items(graph: Any, call: Any, hop: int, keys: Vector) -> tuple[Array, in
         if not _find_columns(items, span, rule[SHIFT], keys, mask, graph.colptr, len(graph.row)):
             return items, -1
         is_timed = rule[IS_TIMED] and len(call.seed_time)
-        if is_timed and not _cut_by_time(items, span, fanout if call.latest else -1, keys, graph, call):
+        latest, hides = fanout if is_timed and call.latest else -1, len(call.hidden) > 0
+        if is_timed and not _cut_by_time(items, span, -1 if hides else latest, keys, graph, call):
             return items, -1
+        if hides:
+            _leave_out_hidden(items, span, latest, keys, call)
         for item in range(*bounds_of(span)):
             items[COUNT, item] = count = edges_taken(items[DEGREE, item], fanout, call.replace)
             total = min(total + count, TOO_MANY)

@@ -18,6 +18,7 @@ from tkernels.ops.sampling.loops.items import (
     AHEAD,
     COUNT,
     DEGREE,
+    HIDDEN,
     MATRIX,
     START,
     STATE,
@@ -26,6 +27,7 @@ from tkernels.ops.sampling.loops.items import (
     Array,
     bounds_of,
     list_items,
+    skipped_before,
 )
 from tkernels.ops.sampling.loops.items import SPAN_FIELDS as SPAN_FIELDS
 from tkernels.ops.sampling.rules import FANOUT, IS_WEIGHTED
@@ -54,6 +56,8 @@ class Call(NamedTuple):
     edge_counts: Array
     spans: Array
     seed_time: Vector
+    hidden: Vector
+    tree_stride: int
     random_seed: int
     first_position: int
     node_bits: int
@@ -63,7 +67,9 @@ class Call(NamedTuple):
 
 
 _COLUMNS = types.NamedTuple([*[VECTOR] * 4, boolean, int64], Columns)
-_CALL = types.NamedTuple([int64[::1], int64[:, :, ::1], *[MATRIX] * 3, VECTOR, *[int64] * 3, *[boolean] * 3], Call)
+_CALL = types.NamedTuple(
+    [int64[::1], int64[:, :, ::1], *[MATRIX] * 3, VECTOR, VECTOR, *[int64] * 4, *[boolean] * 3], Call
+)
 
 
 @inlined
@@ -157,6 +163,17 @@ def _choose_places(
 
 
 @stage
+def _skip_hidden(items: Array, call: Call, places: Vector) -> None:
+    """The places were chosen as if the hidden edges took no room."""
+    places, hidden, first = as_dense(places), as_dense(call.hidden), 0
+    for at in range(items.shape[1]):
+        if items[HIDDEN, at]:
+            for edge in range(first, first + items[COUNT, at]):
+                places[edge] += skipped_before(items, at, places[edge] - items[START, at], hidden, call.tree_stride)
+        first += items[COUNT, at]
+
+
+@stage
 def _read_edges(row: Vector, edge_ids: Vector, num_sources: int, places: Vector, sources: Vector) -> bool:
     """Look up each place's source, and turn it into an edge id unless `edge_ids` is empty. False for a bad source."""
     places, sources = as_dense(places), as_dense(sources)
@@ -245,6 +262,8 @@ def advance(
                 items, call.spans[at], call.rules[hop, at], call.replace, marks, edges, owners, taken
             )
             call.edge_counts[hop, at], taken = count, taken + count
+        if len(call.hidden):
+            _skip_hidden(items, call, edges)
         if not _read_edges(graph.row, graph.edge_ids, graph.num_sources, edges, sources):
             return found, items, -1
     if len(edges) and len(table):

@@ -1,10 +1,11 @@
 """Sampling by weight, as `sampling.weight_sums` describes it. A node costs memory in proportion to its count."""
 
 from math import exp, expm1, inf, log, log1p
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numba.types import boolean
+from numba import types
+from numba.types import boolean, int64
 
 from tkernels.cpu.compiling import inlined, loop, stage
 from tkernels.cpu.memory import VECTOR, Vector, as_dense, real_at
@@ -12,6 +13,7 @@ from tkernels.ops.sampling.loops.draws import step, uniform
 from tkernels.ops.sampling.loops.items import (
     COUNT,
     DEGREE,
+    HIDDEN,
     MATRIX,
     START,
     STATE,
@@ -20,6 +22,7 @@ from tkernels.ops.sampling.loops.items import (
     Array,
     bounds_of,
     edges_taken,
+    skipped_before,
 )
 from tkernels.ops.sampling.rules import FANOUT, IS_WEIGHTED
 from tkernels.ops.sampling.weight_sums import BRANCH_BITS, BRANCHES, HUB_EDGES_A_DRAW, LEVEL_SHIFT
@@ -142,14 +145,83 @@ def _next_positive(weights: Vector, sums: Vector, place: int, end: int) -> int:
     return place
 
 
-@loop(VECTOR, VECTOR, MATRIX, MATRIX, MATRIX, boolean)
-def count_edges(weights: Vector, sums: Vector, items: Array, spans: Array, rules: Array, replace: bool) -> int:
+@inlined
+def _choose_for_item(
+    weights: Vector,
+    sums: Vector,
+    state: Any,
+    start: int,
+    end: int,
+    fanout: int,
+    replace: bool,
+    keys: Keys,
+    heap: Array,
+    places: Vector,
+    first: int,
+    count: int,
+) -> None:
+    if fanout < 0:
+        for edge in range(first, first + count):
+            places[edge] = min(_next_positive(weights, sums, start, end), end - 1)
+            start = places[edge] + 1
+        return
+    is_hub = len(sums) > 0 and end - start > HUB_EDGES_A_DRAW * fanout
+    # With replacement, a hub runs a race with one winner for each draw.
+    races, winners = (count, 1) if is_hub and replace else (1, count)
+    for race in range(races):
+        for entry in range(winners):
+            keys[entry], heap[entry] = inf, start
+        if is_hub:
+            _race_down(weights, sums, step(state, race) if replace else state, start, end, keys, heap, winners)
+        elif replace:
+            for draw in range(count):
+                _replace_largest(keys, heap, count, uniform(step(state, draw)), draw)
+        else:
+            _race(weights, state, start, end, keys, heap, count)
+        _sort_heap(keys, heap, winners)
+        if replace and not is_hub:
+            _meet_points(weights, start, end, keys, heap, count, places, first)
+        else:
+            for entry in range(winners):
+                places[first + race + entry] = heap[entry]
+
+
+class Weights(NamedTuple):
+    """A graph's weights and their sums, a call's hidden keys, and room for the weights that those leave to one item."""
+
+    of_edges: Vector
+    sums: Vector
+    hidden: Vector
+    tree_stride: int
+    room: Vector
+    nothing: Vector
+
+
+_WEIGHTS = types.NamedTuple([VECTOR, VECTOR, VECTOR, int64, VECTOR, VECTOR], Weights)
+
+
+@inlined
+def _window(given: Weights, items: Array, at: int) -> tuple[Vector, Vector, int, int]:
+    """The weights to draw from, their sums, and where the item's begin and end. With hidden edges they are a copy."""
+    start, degree = items[START, at], items[DEGREE, at]
+    if not (len(given.hidden) and items[HIDDEN, at]):
+        return given.of_edges, given.sums, start, start + degree
+    room = given.room
+    for offset in range(degree):
+        place = start + offset + skipped_before(items, at, offset, given.hidden, given.tree_stride)
+        room[offset] = np.float64(real_at(given.of_edges, place)).view(np.int64)
+    return room, given.nothing, 0, degree
+
+
+@loop(_WEIGHTS, MATRIX, MATRIX, MATRIX, boolean)
+def count_edges(given: Weights, items: Array, spans: Array, rules: Array, replace: bool) -> int:
     """Leave the edges of weight 0 out of the items' counts, and return their sum."""
     total = 0
     for rule in range(len(rules)):
         for at in range(*bounds_of(spans[rule])):
             if rules[rule, IS_WEIGHTED]:
-                place, end, positive = items[START, at], items[START, at] + items[DEGREE, at], 0
+                weights, sums, place, end = _window(given, items, at)
+                positive = 0
                 while positive < items[COUNT, at] and place < end:
                     place = _next_positive(weights, sums, place, end) + 1
                     positive += place <= end
@@ -158,10 +230,8 @@ def count_edges(weights: Vector, sums: Vector, items: Array, spans: Array, rules
     return total
 
 
-@loop(VECTOR, VECTOR, MATRIX, MATRIX, MATRIX, boolean, VECTOR)
-def choose_places(
-    weights: Vector, sums: Vector, items: Array, spans: Array, rules: Array, replace: bool, places: Vector
-) -> None:
+@loop(_WEIGHTS, MATRIX, MATRIX, MATRIX, boolean, VECTOR)
+def choose_places(given: Weights, items: Array, spans: Array, rules: Array, replace: bool, places: Vector) -> None:
     """Those of the weighted items. Each is in its item's window even if the weights change meanwhile."""
     places, following = as_dense(places), 0
     for rule in range(len(rules)):
@@ -170,7 +240,7 @@ def choose_places(
             most = max(most, min(items[COUNT, at], fanout))
         keys, heap = np.empty(2 * most + BRANCHES, np.float64), np.empty(2 * most, np.int64)
         for at in range(*bounds_of(spans[rule])):
-            start, end, count = items[START, at], items[START, at] + items[DEGREE, at], items[COUNT, at]
+            count = items[COUNT, at]
             state, first, following = (
                 step(spans[rule, STATE], at + spans[rule, TO_POSITION]),
                 following,
@@ -178,27 +248,7 @@ def choose_places(
             )
             if count == 0 or not rules[rule, IS_WEIGHTED]:
                 continue
-            if fanout < 0:
-                for edge in range(first, following):
-                    places[edge] = min(_next_positive(weights, sums, start, end), end - 1)
-                    start = places[edge] + 1
-                continue
-            is_hub = len(sums) > 0 and end - start > HUB_EDGES_A_DRAW * fanout
-            # With replacement, a hub runs a race with one winner for each draw.
-            races, winners = (count, 1) if is_hub and replace else (1, count)
-            for race in range(races):
-                for entry in range(winners):
-                    keys[entry], heap[entry] = inf, start
-                if is_hub:
-                    _race_down(weights, sums, step(state, race) if replace else state, start, end, keys, heap, winners)
-                elif replace:
-                    for draw in range(count):
-                        _replace_largest(keys, heap, count, uniform(step(state, draw)), draw)
-                else:
-                    _race(weights, state, start, end, keys, heap, count)
-                _sort_heap(keys, heap, winners)
-                if replace and not is_hub:
-                    _meet_points(weights, start, end, keys, heap, count, places, first)
-                else:
-                    for entry in range(winners):
-                        places[first + race + entry] = heap[entry]
+            weights, sums, start, end = _window(given, items, at)
+            _choose_for_item(weights, sums, state, start, end, fanout, replace, keys, heap, places, first, count)
+            for edge in range(first, following):
+                places[edge] += items[START, at] - start

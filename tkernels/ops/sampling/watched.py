@@ -1,0 +1,55 @@
+"""Tensors that cannot be written unnoticed. torch counts writes, but not those through `.data` or NumPy."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tkernels.core.torch_internals import shares_memory, without_subclass_functions
+
+
+class Watched(Tensor):
+    """Another name for a tensor. Its views are watched too, and what is computed from it is a plain tensor."""
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+            raise ValueError("`.data` of a graph's tensor keeps its shape, dtype and device; set the attribute instead")
+        self.copy_(value)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        def guarded(result: Any) -> Any:
+            if isinstance(result, np.ndarray):
+                result.flags.writeable = False
+            elif type(result) is Tensor and any(type(arg) is cls and shares_memory(arg, result) for arg in args):
+                return result.as_subclass(cls)
+            return type(result)(map(guarded, result)) if type(result) in (tuple, list) else result
+
+        with without_subclass_functions():
+            return guarded(func(*args, **(kwargs or {})))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.as_subclass(Tensor))
+
+
+def private_copy(value: Any) -> Any:
+    """Of a tensor or an array, as a tensor whose writes are counted. Anything else is left for its own check."""
+    with torch.inference_mode(False):
+        if isinstance(value, np.ndarray):
+            return torch.from_numpy(value.copy())
+        return value.detach().clone() if isinstance(value, Tensor) else value
