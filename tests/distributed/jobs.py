@@ -3,7 +3,6 @@
 import copy
 import os
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -263,18 +262,30 @@ def load_into_a_model():
     assert_same(model(torch.arange(11)), whole.weight)
 
 
+def state_by_hand(table, optimizer):
+    own = optimizer.state[table.weight]
+    return table.state_dict() | {name: own[name] if name == "step" else table.as_dtensor(own[name]) for name in own}
+
+
+def load_by_hand(table, optimizer, folder):
+    table(table.weight.new_empty(0).long()).sum().backward()
+    optimizer.step()  # SparseAdam makes its state in its first step.
+    state = state_by_hand(table, optimizer)
+    checkpoints.load(state, checkpoint_id=folder)
+    if "step" in state:
+        optimizer.state[table.weight]["step"] = state["step"]
+
+
 def train_around_a_checkpoint(optimizer_name, folder, saved_by):
-    """Two steps on `saved_by` ranks, which save, or a third on these, which load. It runs the manual's code."""
-    manual = {}
-    page = (Path(__file__).parents[2] / "docs" / "guides" / "sharded-tables.md").read_text()
-    exec(re.search(r"```python\n(import torch.distributed.checkpoint.*?)```", page, re.DOTALL)[1], manual)
+    """Two steps on `saved_by` ranks, which save, or a third on these, which load. The state goes by `as_dtensor`."""
     rank, size, (whole, table) = dist.get_rank(), dist.get_world_size(), embeddings(11)
     reference, optimizer = (getattr(torch.optim, optimizer_name)(each.parameters(), lr=0.1) for each in (whole, table))
     if size == saved_by:
         for seed in (0, 1):
             step_on(table, optimizer, seed, [rank])
-        return manual["save"](table, optimizer, folder)
-    manual["load"](table, optimizer, folder)
+        checkpoints.save(state_by_hand(table, optimizer), checkpoint_id=folder)
+        return
+    load_by_hand(table, optimizer, folder)
     step_on(table, optimizer, 2, [rank])
     for seed, ranks in enumerate((saved_by, saved_by, size)):
         step_on(whole, reference, seed, range(ranks))

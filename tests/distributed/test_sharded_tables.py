@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jobs
 import pytest
+import state_jobs
 import torch
 from ranks import Ranks
 
@@ -26,8 +27,8 @@ def ranks(tmp_path_factory):
 
 @pytest.mark.parametrize(("rows", "width"), [(12, 4), (11, 3), (5, 1), (1, 2), (0, 2), (6, 0)])
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
-def test_values_and_gradients_in_three_collectives_and_one(size, rows, width, ranks):
-    assert ranks(size).run(jobs.compare, rows, width) == [(3, 1)] * size
+def test_values_and_gradients_in_three_collectives_and_two(size, rows, width, ranks):
+    assert ranks(size).run(jobs.compare, rows, width) == [(3, 2)] * size
 
 
 def test_any_dtype(ranks):
@@ -44,15 +45,15 @@ def test_it_runs_on_our_kernels(ranks):
 
 
 def test_a_mesh_may_be_a_subgroup(ranks):
-    assert ranks(4).run(jobs.compare_on_subgroups) == [None, (3, 1), (3, 1), (3, 1)]
+    assert ranks(4).run(jobs.compare_on_subgroups) == [None, (3, 2), (3, 2), (3, 2)]
 
 
 def test_traffic_follows_the_distinct_remote_ids_and_memory_the_batch(ranks):
     few, repeated, large = (
         ranks(2).run(jobs.traffic_and_memory, *each)[0] for each in ((100, 1), (100, 9), (10**5, 1))
     )
-    header, ids, rows = 48, 100 * 4, 100 * 64 * 4
-    assert few[0] == repeated[0] == large[0] == header + ids + 2 * rows
+    report, ids, rows = 72, 100 * 4, 100 * 64 * 4
+    assert few[0] == repeated[0] == large[0] == 2 * report + ids + 2 * rows
     assert 2 * rows < large[1] < 10 * rows
 
 
@@ -141,6 +142,52 @@ def test_an_embeddings_state_loads_inside_a_model(ranks):
 def test_training_resumes_on_another_number_of_ranks(optimizer, ranks, tmp_path):
     for size in (3, 2, 4):
         ranks(size).run(jobs.train_around_a_checkpoint, optimizer, tmp_path, 3)
+
+
+@pytest.mark.parametrize("optimizer", state_jobs.OPTIMIZERS)
+@pytest.mark.parametrize("rows", [12, 2])
+def test_torchs_checkpoint_resumes_on_any_number_of_ranks(rows, optimizer, ranks, tmp_path):
+    ranks(3).run(state_jobs.save_with_dcp, optimizer, rows, tmp_path)
+    for size in (3, 2, 1):
+        ranks(size).run(state_jobs.resume_with_dcp, optimizer, rows, tmp_path, 3)
+
+
+@pytest.mark.parametrize("optimizer", ["Nesterov", "Adagrad", "SparseAdam"])
+@pytest.mark.parametrize("kind", ["whole", "one for each rank", "plain shards"])
+def test_training_resumes_from_files(kind, optimizer, ranks):
+    ranks(2).run(state_jobs.resume_from_files, optimizer, kind)
+
+
+@pytest.mark.parametrize("rows", [12, 11])
+def test_the_file_of_one_rank_is_refused_on_all(rows, ranks):
+    ranks(3).run(state_jobs.refuse_the_file_of_rank_0, rows)
+
+
+def test_a_table_loads_from_other_placements(ranks):
+    ranks(2).run(state_jobs.load_other_placements)
+
+
+def test_only_the_saved_state_of_a_shard_becomes_a_dtensor(ranks):
+    ranks(2).run(state_jobs.keep_the_state_of_other_parameters)
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+@pytest.mark.parametrize("rows", [8, 7, 1])
+@pytest.mark.parametrize("version", [1, 2])
+def test_fsdp_is_refused_unless_it_ignores_the_table(version, rows, trainable, ranks):
+    ranks(2).run(state_jobs.wrap_in_fsdp, version, rows, trainable)
+
+
+def test_calls_out_of_order_raise_on_all_and_leave_the_group_usable(ranks):
+    ranks(3).run(state_jobs.refuse_calls_out_of_order)
+
+
+def test_tables_that_are_dropped_or_of_other_shapes_do_not_count_as_disorder(ranks):
+    ranks(2).run(state_jobs.allow_harmless_differences_in_creation)
+
+
+def test_a_table_on_the_meta_device_is_allocated_later(ranks):
+    ranks(2).run(state_jobs.create_on_the_meta_device)
 
 
 def test_the_benchmark_reports_each_rank(torchrun):

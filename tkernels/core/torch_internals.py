@@ -202,3 +202,13 @@ def is_replicated_by_ddp(parameter: torch.Tensor) -> bool:
     """Whether the DDP module whose forward pass is running keeps it equal on all ranks."""
     ddp: Any = torch.nn.parallel.DistributedDataParallel._active_ddp_module
     return ddp is not None and any(each is parameter for each in ddp._module_parameters)
+
+
+def is_inside_fsdp(module: torch.nn.Module) -> bool:
+    """Whether FSDP wraps it. `FullyShardedDataParallel` sets this before it takes the module's parameters."""
+    return bool(getattr(module, "_is_fsdp_managed_module", False))
+
+
+def is_flattened_by_fsdp(parameter: torch.Tensor) -> bool:
+    """Whether it is a part of one of `FullyShardedDataParallel`'s flat parameters."""
+    return any(getattr(each, "_fsdp_flattened", False) for each in (parameter, parameter._base))

@@ -1,0 +1,199 @@
+"""What each rank does in the tests of checkpoints, FSDP, the order of calls and the meta device."""
+
+import copy
+import io
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from jobs import embeddings, sharded, step_on, world
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+from tkernels.distributed import ShardedEmbedding, gather_rows
+from tkernels.testing import assert_same
+
+OPTIMIZERS = {
+    "SGD": lambda parameters: torch.optim.SGD(parameters, lr=0.1),
+    "Nesterov": lambda parameters: torch.optim.SGD(parameters, lr=0.1, momentum=0.9, nesterov=True),
+    "Adagrad": lambda parameters: torch.optim.Adagrad(parameters, lr=0.1),
+    "SparseAdam": lambda parameters: torch.optim.SparseAdam(parameters, lr=0.1),
+}
+
+
+def trained(optimizer_name, rows):
+    table = embeddings(rows)[1]
+    optimizer = OPTIMIZERS[optimizer_name](table.parameters())
+    for seed in (0, 1):
+        step_on(table, optimizer, seed, [dist.get_rank()])
+    return table, optimizer
+
+
+def fresh(optimizer_name, rows):
+    table = ShardedEmbedding(rows, 3, world(), dtype=torch.float64)
+    return table, OPTIMIZERS[optimizer_name](table.parameters())
+
+
+def assert_resumes(table, optimizer, optimizer_name, saved_by):
+    """A third step gives what one process gets from all three."""
+    step_on(table, optimizer, 2, [dist.get_rank()])
+    whole = embeddings(table.num_embeddings)[0]
+    reference = OPTIMIZERS[optimizer_name](whole.parameters())
+    for seed, ranks in enumerate((saved_by, saved_by, dist.get_world_size())):
+        step_on(whole, reference, seed, range(ranks))
+    torch.testing.assert_close(table.state_dict()["weight"].full_tensor(), whole.weight.detach())
+
+
+def save_with_dcp(optimizer_name, rows, folder):
+    model_state, optimizer_state = get_state_dict(*trained(optimizer_name, rows))
+    dcp.save({"model": model_state, "optimizer": optimizer_state}, checkpoint_id=folder)
+
+
+def resume_with_dcp(optimizer_name, rows, folder, saved_by):
+    table, optimizer = fresh(optimizer_name, rows)
+    model_state, optimizer_state = get_state_dict(table, optimizer)
+    state = {"model": model_state, "optimizer": optimizer_state}
+    dcp.load(state, checkpoint_id=folder)
+    set_state_dict(table, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    assert_resumes(table, optimizer, optimizer_name, saved_by)
+
+
+def pickled(value, by_rank_0=False):
+    file = io.BytesIO()
+    torch.save(value, file)
+    files = [file.getvalue()]
+    if by_rank_0:
+        dist.broadcast_object_list(files)
+    return torch.load(io.BytesIO(files[0]), weights_only=not isinstance(value, torch.nn.Module))
+
+
+def resume_from_files(optimizer_name, kind):
+    saved, saved_optimizer = trained(optimizer_name, 11)
+    table, optimizer = fresh(optimizer_name, 11)
+    if kind == "whole":
+        options = StateDictOptions(full_state_dict=True)
+        states = pickled(get_state_dict(saved, saved_optimizer, options=options), by_rank_0=True)
+        set_state_dict(table, optimizer, model_state_dict=states[0], optim_state_dict=states[1], options=options)
+    else:
+        state = saved_optimizer.state_dict()
+        if kind == "plain shards":
+            state["state"] = {0: saved_optimizer.state[saved.weight]}
+        table.load_state_dict(pickled(saved.state_dict()))
+        optimizer.load_state_dict(pickled(state))
+    assert_resumes(table, optimizer, optimizer_name, dist.get_world_size())
+
+
+def refuse_the_file_of_rank_0(rows):
+    table, optimizer = trained("Adagrad", rows)
+    ids = torch.arange(rows)
+    before = table(ids)
+    for use in (
+        lambda: table.load_state_dict(pickled(table.state_dict(), by_rank_0=True)),
+        lambda: optimizer.load_state_dict(pickled(optimizer.state_dict(), by_rank_0=True)),
+        lambda: pickled(table, by_rank_0=True)(ids),
+        lambda: gather_rows(pickled(table.state_dict(), by_rank_0=True)["weight"], ids),
+    ):
+        with pytest.raises(RuntimeError, match="on rank 1 of the mesh was saved by another rank"):
+            use()
+    assert_same([table(ids), pickled(table)(ids)], [before, before])
+
+
+def load_other_placements():
+    whole, table = torch.arange(15.0).view(5, 3), ShardedEmbedding(5, 3, world())
+    for placement in (Replicate(), Shard(1)):
+        table.reset_parameters()
+        table.load_state_dict({"weight": distribute_tensor(whole, world(), [placement])})
+        assert_same(table(torch.arange(5)).detach(), whole)
+
+
+def keep_the_state_of_other_parameters():
+    table, layer = ShardedEmbedding(8, 3, world()), torch.nn.Linear(3, 4)
+    optimizer = torch.optim.Adagrad([layer.weight, table.weight])
+    state = optimizer.state_dict()["state"]
+    assert state[0]["sum"] is optimizer.state[layer.weight]["sum"]
+    assert type(optimizer.state[table.weight]["sum"]) is torch.Tensor
+    assert state[1]["sum"].shape == table.as_dtensor(state[1]["sum"]).shape == (8, 3)
+
+
+def wrap_in_fsdp(version, rows, trainable):
+    def model_and_rows():
+        whole, table = embeddings(rows)
+        model = torch.nn.Sequential(table, torch.nn.PReLU(init=1.0, dtype=torch.float64))
+        return model.requires_grad_(trainable), whole.weight.detach()
+
+    def wrap(model, ignored):
+        if version == 2:
+            return fully_shard(model, mesh=world(), ignored_params=set(ignored))
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), ignored_states=ignored or None)
+
+    with pytest.raises(RuntimeError, match="Keep it out of FSDP"):
+        wrap(model_and_rows()[0], ignored=[])
+    if version == 1 and rows % dist.get_world_size() == 0:
+        # With this setting FSDP goes around the module's attribute methods.
+        with mock.patch.dict(os.environ, FSDP_USE_UNSAFE_SETATTR="1"), pytest.raises(RuntimeError, match="of FSDP"):
+            wrap(model_and_rows()[0], ignored=[])(torch.arange(rows))
+
+    model, expected = model_and_rows()
+    shard = model[0].weight
+    result = wrap(model, ignored=[shard])(torch.arange(rows))
+    assert_same(result.detach(), expected)
+    if trainable:
+        result.sum().backward()
+        assert_same(shard.grad.to_dense(), torch.full_like(shard, dist.get_world_size()))
+
+
+def filled(value):
+    table = ShardedEmbedding(8, 1, world())
+    table.weight.detach().fill_(value)
+    return table
+
+
+def refuse_calls_out_of_order():
+    ids, is_odd_one = torch.arange(8), dist.get_rank() == 1
+    first, second = filled(1), filled(2)
+    for other in (second, copy.deepcopy(first)):
+        with pytest.raises(RuntimeError, match="call them in the same order"):
+            (other if is_odd_one else first)(ids)
+
+    losses = [first(ids).sum(), second(ids).sum()]
+    with pytest.raises(RuntimeError, match="backward passes of its lookups in the same order"):
+        losses[is_odd_one].backward()
+    loss = first(ids).sum()
+    with pytest.raises(RuntimeError, match="out of step"):
+        loss.backward() if is_odd_one else first(ids)
+
+    tables = [sharded(torch.full((8, 1), value)) for value in (1.0, 2.0)]
+    for table in tables:
+        gather_rows(table, ids)
+        with pytest.raises(RuntimeError, match="gather from its tables in the same order"):
+            gather_rows(tables[is_odd_one], ids)
+    assert [each(ids).unique().item() for each in (first, second)] == [1, 2]
+
+
+def allow_harmless_differences_in_creation():
+    if dist.get_rank() == 0:
+        filled(0)
+    sizes = sorted((8, 13), reverse=dist.get_rank() == 1)
+    tables = {rows: ShardedEmbedding(rows, 1, world()) for rows in sizes}
+    for rows in sorted(tables):
+        assert_same(tables[rows](torch.arange(rows)).detach(), tables[rows].state_dict()["weight"].full_tensor())
+
+
+def create_on_the_meta_device():
+    mesh = world()
+    torch.manual_seed(0)
+    expected = ShardedEmbedding(11, 3, mesh)
+    torch.manual_seed(0)
+    with torch.device("meta"):
+        huge, table, assigned = (ShardedEmbedding(rows, 3, mesh) for rows in (2**40, 11, 11))
+    assert huge.weight.is_meta
+    assert huge.state_dict()["weight"].shape == (2**40, 3)
+    table.to_empty(device="cpu").reset_parameters()
+    assigned.load_state_dict(expected.state_dict(), assign=True)
+    for each in (table, assigned):
+        assert_same(each(torch.arange(11)), expected(torch.arange(11)))
+        assert torch.optim.Adagrad(each.parameters()).state_dict()["state"][0]["sum"].shape == (11, 3)
