@@ -3,6 +3,8 @@
 import copy
 import io
 import os
+import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -23,6 +25,15 @@ OPTIMIZERS = {
     "Adagrad": lambda parameters: torch.optim.Adagrad(parameters, lr=0.1),
     "SparseAdam": lambda parameters: torch.optim.SparseAdam(parameters, lr=0.1),
 }
+
+
+class TwoTables(torch.nn.Module):
+    def __init__(self, first, second):
+        super().__init__()
+        self.first, self.second, self.layer = first, second, torch.nn.Linear(4, 4)
+
+    def forward(self, ids):
+        return self.layer(self.first(ids) * self.second(ids))
 
 
 def trained(optimizer_name, rows):
@@ -48,17 +59,20 @@ def assert_resumes(table, optimizer, optimizer_name, saved_by):
     torch.testing.assert_close(table.state_dict()["weight"].full_tensor(), whole.weight.detach())
 
 
+def from_the_guide(name):
+    defined = {}
+    page = (Path(__file__).parents[2] / "docs" / "guides" / "sharded-tables.md").read_text()
+    exec(re.search(r"```python\n(import torch.distributed.checkpoint.*?)```", page, re.DOTALL)[1], defined)
+    return defined[name]
+
+
 def save_with_dcp(optimizer_name, rows, folder):
-    model_state, optimizer_state = get_state_dict(*trained(optimizer_name, rows))
-    dcp.save({"model": model_state, "optimizer": optimizer_state}, checkpoint_id=folder)
+    from_the_guide("save")(*trained(optimizer_name, rows), folder)
 
 
 def resume_with_dcp(optimizer_name, rows, folder, saved_by):
     table, optimizer = fresh(optimizer_name, rows)
-    model_state, optimizer_state = get_state_dict(table, optimizer)
-    state = {"model": model_state, "optimizer": optimizer_state}
-    dcp.load(state, checkpoint_id=folder)
-    set_state_dict(table, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    from_the_guide("load")(table, optimizer, folder)
     assert_resumes(table, optimizer, optimizer_name, saved_by)
 
 
@@ -87,6 +101,10 @@ def resume_from_files(optimizer_name, kind):
     assert_resumes(table, optimizer, optimizer_name, dist.get_world_size())
 
 
+def copied(state):
+    return {key: value.detach().clone() for key, value in state.items()}
+
+
 def refuse_the_file_of_rank_0(rows):
     table, optimizer = trained("Adagrad", rows)
     ids = torch.arange(rows)
@@ -94,6 +112,7 @@ def refuse_the_file_of_rank_0(rows):
     for use in (
         lambda: table.load_state_dict(pickled(table.state_dict(), by_rank_0=True)),
         lambda: optimizer.load_state_dict(pickled(optimizer.state_dict(), by_rank_0=True)),
+        lambda: table.load_state_dict(pickled(copied(table.state_dict()), by_rank_0=True)),
         lambda: pickled(table, by_rank_0=True)(ids),
         lambda: gather_rows(pickled(table.state_dict(), by_rank_0=True)["weight"], ids),
     ):
@@ -156,7 +175,7 @@ def refuse_calls_out_of_order():
     ids, is_odd_one = torch.arange(8), dist.get_rank() == 1
     first, second = filled(1), filled(2)
     for other in (second, copy.deepcopy(first)):
-        with pytest.raises(RuntimeError, match="call them in the same order"):
+        with pytest.raises(RuntimeError, match="call its tables in the same order"):
             (other if is_odd_one else first)(ids)
 
     losses = [first(ids).sum(), second(ids).sum()]
@@ -171,6 +190,7 @@ def refuse_calls_out_of_order():
         gather_rows(table, ids)
         with pytest.raises(RuntimeError, match="gather from its tables in the same order"):
             gather_rows(tables[is_odd_one], ids)
+    assert gather_rows(pickled(tables[1]), ids).unique().item() == 2
     assert [each(ids).unique().item() for each in (first, second)] == [1, 2]
 
 
@@ -181,6 +201,59 @@ def allow_harmless_differences_in_creation():
     tables = {rows: ShardedEmbedding(rows, 1, world()) for rows in sizes}
     for rows in sorted(tables):
         assert_same(tables[rows](torch.arange(rows)).detach(), tables[rows].state_dict()["weight"].full_tensor())
+
+
+def tell_tables_apart_by_their_keys():
+    """Each rank builds its model in another order, as from a set of feature names."""
+    ids, values = torch.arange(8), {"item": 1, "user": 2}
+    model = torch.nn.ModuleDict({key: filled(values[key]) for key in sorted(values, reverse=dist.get_rank() == 1)})
+    for each in (model, copy.deepcopy(model), pickled(model)):
+        with pytest.raises(RuntimeError, match="call its tables in the same order"):
+            next(iter(each.values()))(ids)
+        assert {key: each[key](ids).unique().item() for key in values} == values
+    if dist.get_rank() == 0:
+        torch.nn.Sequential(model["user"])
+    assert model["user"](ids).unique().item() == 2
+
+
+def resume_a_model(version, options, folder):
+    """Two equal tables beside a layer that FSDP shards, with an optimizer for each."""
+
+    def build(seed):
+        torch.manual_seed(seed)
+        tables = [ShardedEmbedding(7, 4, world()) for _ in range(2)]
+        model = TwoTables(*tables)
+        if version == 2:
+            model = fully_shard(model, mesh=world(), ignored_params={table.weight for table in tables})
+        else:
+            model = FullyShardedDataParallel(
+                model, device_id=torch.device("cpu"), ignored_states=tables, use_orig_params=True
+            )
+        optimizers = [
+            OPTIMIZERS["Adagrad"]([tables[0].weight, *model.layer.parameters()]),
+            OPTIMIZERS["SparseAdam"]([tables[1].weight]),
+        ]
+        return model, optimizers
+
+    def step(model, optimizers):
+        loss = model(torch.arange(7)).sin().sum()
+        loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.item()
+
+    options, saved, resumed = StateDictOptions(**options), build(0), build(1)
+    step(*saved)
+    state = dict(zip(("model", "optimizer"), get_state_dict(*saved, options=options), strict=True))
+    if options.full_state_dict:
+        state = copy.deepcopy(state)
+    else:
+        dcp.save(state, checkpoint_id=folder)
+        state = dict(zip(state, get_state_dict(*resumed, options=options), strict=True))
+        dcp.load(state, checkpoint_id=folder)
+    set_state_dict(*resumed, model_state_dict=state["model"], optim_state_dict=state["optimizer"], options=options)
+    assert [step(*resumed) for _ in range(3)] == [step(*saved) for _ in range(3)]
 
 
 def create_on_the_meta_device():

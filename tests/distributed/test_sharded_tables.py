@@ -186,6 +186,24 @@ def test_tables_that_are_dropped_or_of_other_shapes_do_not_count_as_disorder(ran
     ranks(2).run(state_jobs.allow_harmless_differences_in_creation)
 
 
+def test_tables_in_a_model_are_told_apart_by_their_keys(ranks):
+    ranks(2).run(state_jobs.tell_tables_apart_by_their_keys)
+
+
+@pytest.mark.parametrize(
+    ("version", "options"),
+    [
+        *[(version, {}) for version in (1, 2)],
+        *[(version, {"flatten_optimizer_state_dict": True}) for version in (1, 2)],
+        *[(version, {"full_state_dict": True}) for version in (1, 2)],
+        (2, {"full_state_dict": True, "broadcast_from_rank0": True}),
+    ],
+    ids=str,
+)
+def test_a_model_under_fsdp_resumes_with_its_tables(version, options, ranks, tmp_path):
+    ranks(2).run(state_jobs.resume_a_model, version, options, tmp_path)
+
+
 def test_a_table_on_the_meta_device_is_allocated_later(ranks):
     ranks(2).run(state_jobs.create_on_the_meta_device)
 

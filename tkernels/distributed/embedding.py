@@ -1,17 +1,19 @@
 """An embedding whose rows are sharded over the ranks."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from tkernels.core import torch_internals
 from tkernels.distributed import optimizers, registry
 from tkernels.distributed.lookup import look_up
 from tkernels.distributed.reports import OrderError, Step
-from tkernels.distributed.shards import as_whole, check_mesh, own_part, own_rows
+from tkernels.distributed.shards import as_whole, check_mesh, own_part, own_rows, ranks_of
 from tkernels.ops.gathers.embedding import embedding
 
 _SHARDED_TWICE = (
@@ -28,6 +30,8 @@ class ShardedEmbedding(torch.nn.Module):
     gradient is the sum over the ranks, so keep it outside DDP. `state_dict()["weight"]` is the whole table as a
     `DTensor`, and `load_state_dict` takes that or the whole table as a plain tensor.
     """
+
+    _keys: tuple[str, ...] = ()  # As in `registry.Family`. They are kept here so that copies and pickles have them.
 
     def __init__(
         self, num_embeddings: int, embedding_dim: int, mesh: DeviceMesh, *, dtype: torch.dtype | None = None
@@ -48,8 +52,9 @@ class ShardedEmbedding(torch.nn.Module):
         self._register()
 
     def _register(self) -> None:
-        registry.add(self, self.mesh, self.num_embeddings, self.embedding_dim)
-        optimizers.install()
+        family = registry.Family(ranks_of(self.mesh), self.num_embeddings, self.embedding_dim, self._keys)
+        registry.add(self, self.mesh, family)
+        _install_hooks()
 
     # FSDP is refused as it takes the parameter. By the first call it would have gathered shards of unequal sizes.
     def __setattr__(self, name: str, value: Any) -> None:
@@ -79,11 +84,12 @@ class ShardedEmbedding(torch.nn.Module):
             return self._look_up(ids)
         except OrderError:
             # All ranks are here. Their numbers may differ only by a table that some of them made and dropped.
-            registry.renumber(self)
+            registry.renumber(registry.tables[self].family)
         return self._look_up(ids)
 
     def _look_up(self, ids: Tensor) -> Tensor:
-        shard = self.weight
+        shard, entry = self.weight, registry.tables[self]
+        entry.was_called = True
         rows, _ = look_up(
             shard,
             self.mesh,
@@ -91,7 +97,7 @@ class ShardedEmbedding(torch.nn.Module):
             legal_ids=range(self.num_embeddings),
             pick=lambda asked: embedding(asked, shard, sparse=True),
             step=Step.EMBEDDING,
-            table_number=registry.tables[self].number,
+            identity=entry.identity(),
         )
         return rows
 
@@ -116,3 +122,17 @@ class ShardedEmbedding(torch.nn.Module):
                 raise RuntimeError(f"size mismatch for {key}: the whole table is {shape}, not {list(table.shape)}")
             state_dict[key] = own_part(table, self.mesh)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _note_key(parent: torch.nn.Module, key: str, child: torch.nn.Module | None) -> None:
+    # After its first call a table keeps its identity, even if one rank alone puts it into another module.
+    if isinstance(child, ShardedEmbedding) and not registry.tables[child].was_called and key not in child._keys:
+        child._keys = tuple(sorted((*child._keys, key)))
+        child._register()
+
+
+@functools.cache
+def _install_hooks() -> None:
+    """Once, so that a process without a table is left as it is."""
+    register_module_module_registration_hook(_note_key)
+    optimizers.install()

@@ -86,11 +86,11 @@ def look_up(
     legal_ids: range,
     pick: Callable[[Tensor], Tensor],
     step: Step,
-    table_number: int,
+    identity: int,
 ) -> tuple[Tensor, int]:
     """The rows of `ids` in a table of `legal_ids.stop` rows, and a tag by which all ranks know this lookup.
 
-    `pick` takes the rows that the ranks ask of this shard. All ranks must give the same `step` and `table_number`.
+    `pick` takes the rows that the ranks ask of this shard. All ranks must give the same `step` and `identity`.
     """
     group, rank, ranks, rows = mesh.get_group(), mesh.get_local_rank(), mesh.size(), legal_ids.stop
     if group.size() != ranks:
@@ -111,7 +111,7 @@ def look_up(
         rows=rows,
         width=shard.shape[-1],
         dtype=DTYPES.index(shard.dtype),
-        subject=table_number,
+        subject=identity,
         proposed_tag=_tags.randrange(1, 2**63),
     )
     reports, wanted, owed = exchange_reports(report, mesh, counts)
@@ -145,7 +145,7 @@ def gather_rows(table: DTensor, ids: Tensor) -> Tensor:
         legal_ids=range(-len(table), len(table)),
         pick=lambda asked: index_select_op(shard, 0, asked, False),
         step=Step.GATHER_ROWS,
-        table_number=first_lookup,
+        identity=first_lookup,
     )
     setattr(table, _FIRST_LOOKUP, first_lookup or tag)
     return rows

@@ -21,7 +21,6 @@ from tkernels.distributed.shards import as_whole, own_part
 StateDict = dict[str, Any]
 
 
-@functools.cache
 def install() -> None:
     save, load = Optimizer.state_dict, Optimizer.load_state_dict
 
@@ -40,7 +39,12 @@ def install() -> None:
 
 def _shards() -> dict[Tensor, registry.Entry]:
     """Looked up on each use, because `to_empty` and `load_state_dict(assign=True)` replace a module's parameter."""
-    return {shard: entry for table, entry in list(registry.tables.items()) for shard in table.parameters()}
+    return {
+        parameter: entry
+        for table, entry in list(registry.tables.items())
+        for name, parameter in table.named_parameters(recurse=False)
+        if name == "weight"  # A subclass may have others, which are not sharded.
+    }
 
 
 def _convert(
@@ -69,14 +73,15 @@ def _to_checkpoint(value: Tensor, shard: Tensor, table: registry.Entry) -> Tenso
     if value.shape[:1] != shard.shape[:1]:
         return value
     # SGD's momentum is as sparse as the gradient, and a DTensor cannot be sparse.
-    return as_whole(value.to_dense(), table.rows, table.mesh)
+    return as_whole(value.to_dense(), table.family.rows, table.mesh)
 
 
 def _from_checkpoint(value: Tensor, shard: Tensor, table: registry.Entry) -> Tensor:
+    rows = table.family.rows
     if isinstance(value, DTensor):
-        if value.shape[:1] != (table.rows,):
-            raise RuntimeError(f"size mismatch: the table has {table.rows} rows, but its state is {list(value.shape)}")
-    elif value.shape != (table.rows, *shard.shape[1:]) or value.shape == shard.shape:
+        if value.shape[:1] != (rows,):
+            raise RuntimeError(f"size mismatch: the table has {rows} rows, but its state is {list(value.shape)}")
+    elif value.shape != (rows, *shard.shape[1:]) or value.shape == shard.shape:
         return value
     own = own_part(value.to_dense() if value.is_sparse else value, table.mesh)
     is_view_of_more = own.untyped_storage().nbytes() > own.nbytes

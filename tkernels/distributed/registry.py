@@ -1,39 +1,51 @@
 """The sharded embeddings of this process, numbered so that the ranks can tell tables of equal shape apart."""
 
 import gc
+import hashlib
 from collections import Counter
+from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import Module
 
-from tkernels.distributed.shards import ranks_of
 
+class Family(NamedTuple):
+    """Tables that only the order of their creation tells apart."""
 
-class Entry(NamedTuple):
-    mesh: DeviceMesh
+    ranks: tuple[int, ...]
     rows: int
-    # Tables on other ranks or of other shapes cannot be confused, so each such family is numbered on its own.
-    family: tuple[tuple[int, ...], int, int]
+    width: int
+    keys: tuple[str, ...]  # Under which other modules hold the table. A checkpoint pairs the shards by these too.
+
+
+@dataclass
+class Entry:
+    mesh: DeviceMesh
+    family: Family
     number: int
+    was_called: bool = False
+
+    def identity(self) -> int:
+        """Equal on the ranks that hold parts of one table. Python's own hash of a string differs between processes."""
+        digest = hashlib.blake2b(repr((self.family.keys, self.number)).encode(), digest_size=7).digest()
+        return int.from_bytes(digest, "little")
 
 
 tables: WeakKeyDictionary[Module, Entry] = WeakKeyDictionary()
-_created: Counter[tuple[tuple[int, ...], int, int]] = Counter()
+_created: Counter[Family] = Counter()
 
 
-def add(table: Module, mesh: DeviceMesh, rows: int, width: int) -> None:
-    family = ranks_of(mesh), rows, width
-    tables[table] = Entry(mesh, rows, family, number=_created[family])
+def add(table: Module, mesh: DeviceMesh, family: Family) -> None:
+    tables[table] = Entry(mesh, family, number=_created[family])
     _created[family] += 1
 
 
-def renumber(table: Module) -> None:
-    """Number the family of `table` again, without the tables that have been dropped."""
+def renumber(family: Family) -> None:
+    """Number the family again, without the tables that have been dropped."""
     gc.collect()  # Otherwise the ranks would differ in which of them are still here.
-    family = tables[table].family
-    members = [(each, entry) for each, entry in tables.items() if entry.family == family]
-    for number, (each, entry) in enumerate(members):
-        tables[each] = entry._replace(number=number)
+    members = sorted((entry for entry in tables.values() if entry.family == family), key=lambda entry: entry.number)
+    for number, entry in enumerate(members):
+        entry.number = number
     _created[family] = len(members)

@@ -27,7 +27,10 @@ _DOING = {
     Step.LOAD: "loads a sharded state",
 }
 _ORDER_RULES = {
-    Step.EMBEDDING: "every rank must create its tables of one shape in the same order, and call them in the same order",
+    Step.EMBEDDING: (
+        "every rank must call its tables in the same order. Tables of one shape are told apart by their keys in the"
+        " modules that hold them, and then by the order of their creation, so those must agree too"
+    ),
     Step.GATHER_ROWS: "every rank must gather from its tables in the same order, and replace them together",
     Step.BACKWARD: "every rank must run the backward passes of its lookups in the same order",
 }

@@ -60,6 +60,8 @@ def own_part(whole: Tensor, mesh: DeviceMesh) -> Tensor:
     local, saved_on = whole.to_local(), whole.device_mesh
     is_complete = local.shape == whole.shape and not any(each.is_partial() for each in whole.placements)
     is_own = saved_on.shape == mesh.shape and saved_on.get_coordinate() == mesh.get_coordinate()
+    if whole.placements == (Shard(0),) and len(local) != len(own):
+        is_own = False
     exchange_reports(Report(Step.LOAD, Problem.NONE if is_complete or is_own else Problem.FOREIGN_SHARD), mesh)
 
     if whole.placements != (Shard(0),) and saved_on.shape == mesh.shape:
