@@ -121,6 +121,11 @@ def refuse_the_file_of_rank_0(rows):
     assert_same([table(ids), pickled(table)(ids)], [before, before])
 
 
+def save_a_table_on_a_submesh(folder):
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("across", "within"))["within"]
+    torch.save(ShardedEmbedding(7, 2, mesh), folder / f"{dist.get_rank()}.pt")
+
+
 def load_other_placements():
     whole, table = torch.arange(15.0).view(5, 3), ShardedEmbedding(5, 3, world())
     for placement in (Replicate(), Shard(1)):

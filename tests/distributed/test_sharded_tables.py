@@ -163,6 +163,11 @@ def test_the_file_of_one_rank_is_refused_on_all(rows, ranks):
     ranks(3).run(state_jobs.refuse_the_file_of_rank_0, rows)
 
 
+def test_a_pickled_table_can_be_read_without_a_process_group(ranks, tmp_path):
+    ranks(4).run(state_jobs.save_a_table_on_a_submesh, tmp_path)
+    assert torch.load(tmp_path / "1.pt", weights_only=False).weight.shape == (3, 2)
+
+
 def test_a_table_loads_from_other_placements(ranks):
     ranks(2).run(state_jobs.load_other_placements)
 

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
@@ -48,11 +49,12 @@ class ShardedEmbedding(torch.nn.Module):
         self._register()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._register()
 
     def _register(self) -> None:
-        family = registry.Family(ranks_of(self.mesh), self.num_embeddings, self.embedding_dim, self._keys)
+        ranks = ranks_of(self.mesh) if dist.is_initialized() else ()  # A pickle may be read without a process group.
+        family = registry.Family(ranks, self.num_embeddings, self.embedding_dim, self._keys)
         registry.add(self, self.mesh, family)
         _install_hooks()
 
