@@ -28,6 +28,8 @@ def _check(average, new, rate):
     examples=[lambda device: (torch.randn(259, 1000, device=device), torch.randn(1000, 259, device=device).t())],
     mutates=["average"],
     meta=_check,
+    strided=True,  # The kernel follows strides, so nothing is copied.
+    replay=True,  # The launcher depends on its arguments alone, so repeated calls may skip it.
 )
 def update_average(config, out, average, new, *, rate: float = 0.01):
     """Move `average` towards `new` by the share `rate`."""

@@ -221,7 +221,9 @@ def test_an_op_with_meta_gets_strided_inputs(prepare, strides):
     def meta(x):
         return tk.shapes.TensorMeta(x.shape[:1], x.dtype)
 
-    outcome = outcome_of(declared(row_max, reference=lambda x: x.amax(1), meta=meta, examples=normal(9, 63)))
+    outcome = outcome_of(
+        declared(row_max, reference=lambda x: x.amax(1), meta=meta, strided=True, examples=normal(9, 63))
+    )
     assert outcome.failure.startswith(f"at [9, 63] of strides {strides}") if strides else outcome.verdict == "ok"
 
 

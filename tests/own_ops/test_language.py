@@ -74,7 +74,7 @@ RUN_EACH_TIME = [
 @pytest.mark.parametrize("work", [*REPLAYED, *RUN_EACH_TIME], ids=lambda work: work.__name__)
 def test_a_launcher_is_replayed_only_if_nothing_would_be_dropped(work):
     calls = []
-    twice = declare(lambda config, out, x: calls.append(work(out, x)), lambda x: 2 * x, meta=like_first)
+    twice = declare(lambda config, out, x: calls.append(work(out, x)), lambda x: 2 * x, meta=like_first, replay=True)
     inputs = [torch.arange(1.0, 101.0) + call for call in range(4)]
     with execute():
         assert_same([twice(x) for x in inputs], [2 * x for x in inputs])
@@ -88,7 +88,7 @@ def test_an_object_that_may_change_between_calls_is_read_each_time():
     def launcher(config, out, x, options):
         launch(scale_kernel, 1, out, x, len(x), options.factor, 128)
 
-    scale, options = declare(launcher, lambda x, options: options.factor * x, meta=like_first), Options()
+    scale, options = declare(launcher, lambda x, options: options.factor * x, replay=True), Options()
     with execute():
         for options.factor in (2.0, 3.0, 4.0):
             assert scale(torch.ones(100), options)[0] == options.factor
@@ -98,7 +98,7 @@ def test_a_replay_tells_the_two_zeros_apart():
     def launcher(config, out, x, factor):
         launch(scale_kernel, 1, out, x, len(x), factor, 128)
 
-    scale, x = declare(launcher, lambda x, factor: factor * x, meta=like_first), torch.ones(100)
+    scale, x = declare(launcher, lambda x, factor: factor * x, replay=True), torch.ones(100)
     with execute():
         for factor in (0.0, 0.0, 0.0, -0.0):
             assert_same(scale(x, factor), factor * x)
@@ -122,7 +122,7 @@ def test_wide_accesses_on_a_grid_of_two_dimensions(columns, bits):
         grid = (ceil_div(vectors, 128), len(x))
         launch(rows_kernel, grid, address(out), address(x), vectors, x.stride(0) // items, items)
 
-    dense = declare(launcher, torch.clone, meta=like_first)
+    dense = declare(launcher, torch.clone, strided=True, replay=True)
     with execute() as run:
         for _ in range(3):
             x = torch.rand(3, 608)[:, columns]
@@ -142,7 +142,7 @@ def test_strided_reads_and_the_search(length, device, kernels):
     def launcher(config, out, x, table):
         launch(rank_kernel, 1, out, x, language.strided(x), x.numel(), table, len(table))
 
-    rank = declare(launcher, torch.bucketize, meta=lambda x, table: tk.shapes.bucketize(x, table))
+    rank = declare(launcher, torch.bucketize, meta=lambda x, table: tk.shapes.bucketize(x, table), strided=True)
     whole, table = torch.rand(4, 5, 6, device=device), torch.linspace(0, 1, length, device=device)
     for x in (whole, whole.permute(2, 0, 1), whole[:1, ::2].expand(3, 3, 6), whole[0, 0, 0]):
         with kernels():

@@ -21,6 +21,8 @@ def op(
     backward: Function | None = None,
     setup_context: Function | None = None,
     mutates: Sequence[str] = (),
+    strided: bool = False,
+    replay: bool = False,
     meta: Function | None = None,
     key: Callable[..., Key] | None = None,
     inputs: Callable[[Key, torch.device, int], Sequence[Any]] | None = None,
@@ -47,8 +49,11 @@ def op(
         backward: As for `torch.library.register_autograd`. Without it, a call that needs a gradient runs the reference.
         setup_context: As for `torch.library.register_autograd`.
         mutates: The names of the arguments that the launcher and the reference write in place.
+        strided: Hand the launcher tensors of any strides. By default it gets contiguous ones, copied if need be.
+        replay: Promise that the launcher depends on its arguments alone, so that a repeated call may skip it and
+            repeat its launches. `check` tests the promise. By default the launcher runs on every call.
         meta: `(*args)` to a `TensorMeta`, a tuple of them, or None. It makes every argument check. Without it, the
-            reference runs on meta tensors, and the launcher gets contiguous tensors only.
+            reference runs on meta tensors.
         key: `(*args)` to a dict of strings and bucketed sizes, under which a tuned config is stored. By default, each
             tensor's dtype, layout and sizes.
         inputs: `(key, device, seed)` to valid random arguments that have this key.

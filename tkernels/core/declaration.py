@@ -41,6 +41,9 @@ class Declaration:
         self.parameters = Parameters(launcher)
         self.declared_launcher = launcher
         self.is_built_in = launcher.__module__.startswith("tkernels.ops.")
+        # Every built-in launcher takes any strides and depends on its arguments alone, and `check` holds it to both.
+        self.strided: bool = fields.strided or self.is_built_in
+        self.replay: bool = fields.replay or self.is_built_in
         self.backward: Function | None = fields.backward
         self.setup_context: Function | None = fields.setup_context
         if self.setup_context is not None and self.backward is None:

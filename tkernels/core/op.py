@@ -190,7 +190,7 @@ class Op(Declaration, Routes, ABC):
         except Exception as error:
             blame_kernels(error)
             raise
-        plan = _Plan(decision, outputs, device.replays and decision.route == "triton")
+        plan = _Plan(decision, outputs, self.replay and device.replays and decision.route == "triton")
         if decision.route == "triton" and decision.key is not None:
             if context.choose_config is not None and not context.explains:
                 decision.config = context.choose_config(self, decision.key)
@@ -247,7 +247,7 @@ class Op(Declaration, Routes, ABC):
                 if plan.poisons_outputs:
                     outputs = tuple(map(poison, outputs))
                 result = outputs[0] if is_single else outputs or None
-                launcher = self._launch_on_contiguous if self.infers_meta else self.launcher
+                launcher = self.launcher if self.strided else self._launch_on_contiguous
                 if trace is None:
                     launcher(plan.decision.config, result, *args)
                 else:
@@ -269,12 +269,41 @@ class Op(Declaration, Routes, ABC):
         return all(0 in meta.shape for meta in metas) and not any(tensor.numel() for tensor in self.written_by(args))
 
     def _launch_on_contiguous(self, config: Config | None, out: Any, *args: Any) -> None:
-        """A launcher whose declaration says nothing of layouts may be one that ignores strides."""
+        """A launcher that is not declared `strided` may be one that ignores strides."""
+        if all(map(torch.Tensor.is_contiguous, arguments.tensors_in((out, args)))):
+            self.launcher(config, out, *args)
+            return
         dense = arguments.map_tensors(torch.Tensor.contiguous, args)
-        self.launcher(config, out, *dense)
-        for given, copy in zip(self.written_by(args), self.written_by(dense), strict=True):
+        if not self._accepts(dense):  # Its own checks demand the layout that it was given, such as column-major.
+            self.launcher(config, out, *args)
+            return
+        # `meta` may give an output another memory format.
+        dense_outputs = arguments.map_tensors(torch.Tensor.contiguous, listed(out))
+        self.launcher(config, dense_outputs[0] if isinstance(out, torch.Tensor) else dense_outputs or None, *dense)
+        written, copies = [*listed(out), *self.written_by(args)], [*dense_outputs, *self.written_by(dense)]
+        for given, copy in zip(written, copies, strict=True):
             if copy is not given:
                 given.copy_(copy)
+
+    def _accepts(self, args: Sequence[Any]) -> bool:
+        if self.infers_meta:
+            return True
+        try:
+            self.meta(*args)
+        except (ValueError, TypeError, RuntimeError, AssertionError):
+            return False
+        return self.unsupported is None or self.unsupported(*args) is None
+
+    def record_config(self, config: Config, args: Sequence[Any]) -> Replay | None:
+        """Run the launcher afresh with `config`, and return what later calls would replay, if they would."""
+        device = device_of(arguments.tensors_in(args)[0])
+        if device is None:
+            return None
+        with context_with(backend="triton", explains=False, choose_config=lambda op, key: config):
+            plan = self._plan(args, device, current_context(), must_repeat=False)
+            if plan.may_replay:
+                self._record_replay(plan, args, device)
+        return plan.replay
 
     def run_config(self, config: Config, args: Sequence[Any]) -> Any:
         """Run the kernels with `config`, whatever the backend and the tables say."""

@@ -1,14 +1,16 @@
 """Replaying the launches of an earlier call on new tensors.
 
 Replay skips the shape rule, the routing, the launcher and Triton's argument binder, which are most of a call's host
-time. It is sound because it is keyed on the call's exact signature, the kernels are the ones Triton returned, and a
-launcher that did anything else with a tensor is not replayed.
+time. It is sound because it is keyed on the call's exact signature, the kernels are the ones Triton returned, the op
+has promised that its launcher depends on its arguments alone, and one that did anything else with a tensor is not
+replayed.
 """
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,6 +44,11 @@ class _Launch:
     tensors: list[tuple[int, int]] = field(default_factory=list)
     addresses: list[tuple[int, int, int]] = field(default_factory=list)
     address_tuples: list[tuple[int, list[tuple[int, int]]]] = field(default_factory=list)
+
+    def facts(self) -> tuple[Any, ...]:
+        """Equal for two launches that do the same. The scalars are text, so that a NaN equals itself."""
+        run = (self.run.func, self.run.keywords) if isinstance(self.run, partial) else self.run
+        return run, self.programs, repr(self.args), self.tensors, self.addresses, self.address_tuples
 
 
 class Trace(torch.overrides.TorchFunctionMode):
@@ -150,6 +157,12 @@ class Replay:
         self._steps = trace.steps
         self._outputs = outputs
         self._where = where
+
+    def does_the_same_as(self, other: "Replay") -> bool:
+        mine, theirs = (
+            [step if isinstance(step, int) else step.facts() for step in each._steps] for each in (self, other)
+        )
+        return mine == theirs and self._allocations == other._allocations
 
     def __call__(self, device: Device, pointers: list[int]) -> list[torch.Tensor]:
         allocated, stream = [], device.stream()

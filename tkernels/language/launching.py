@@ -1,4 +1,4 @@
-"""Launching a kernel, and the memory that a launcher takes. A launcher that uses only these is replayed."""
+"""Launching a kernel, and the memory that a launcher takes. A launcher that uses only these can be replayed."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext

@@ -161,8 +161,8 @@ class _Check:
         for length in variants.even_lengths(args) if callable(self.example) else ():
             cut = partial(variants.cut_by_one, self.op.reference, length)
             yield _Derived(f"the size {length - 1} in place of {length}", changed(cut), length)
-        # Without `meta`, the launcher is given contiguous copies.
-        for name, layout in ({} if self.op.infers_meta else variants.layouts_for(args)).items():
+        # Any other launcher is given contiguous copies.
+        for name, layout in (variants.layouts_for(args) if self.op.strided else {}).items():
             yield _Derived(name, changed(layout))
 
     def _at_derived(self, derived: _Derived, examiner: Examiner) -> int | None:

@@ -26,7 +26,7 @@ from tkernels.testing.gradient_check import GradientCheck
 from tkernels.testing.oracle import Oracle
 from tkernels.testing.outcome import Outcome
 
-# The first call of a signature launches, the second is recorded, and the third is replayed.
+# With `replay=True` the first call of a signature launches, the second is recorded, and the third is replayed.
 CALLS = 3
 
 # From a seed to the arguments of a call.
@@ -120,6 +120,8 @@ class Examiner:
         key, shapes = op.key(*oracle.args), _shapes(oracle.args)
         outcome.key = outcome.key or key
         later = [self._alike(oracle, draw(self.seed + at)) for at in range(1, CALLS if is_main else 1)]
+        if is_main and op.replay:  # First, since a stale replay would show only as a wrong result.
+            self._replay_promise(op.default_for(key), oracle.args)
         self._results(op.default_for(key), [oracle, *later], must_launch=is_main)
         outcome.coverage.legal.update(map(candidate_of, op.space_for(key)))
         for name in oracle.lenient_towards():
@@ -163,6 +165,24 @@ class Examiner:
             self._on_kernels(compare, tuned, must_launch)
         self.outcome.calls += len(oracles)
         self.outcome.coverage.ran.add(candidate_of(config))
+
+    def _replay_promise(self, config: Config, args: Sequence[Any]) -> None:
+        """A launcher that depends on its arguments alone does the same each time that it is given them."""
+
+        def compare() -> None:
+            first = self.op.record_config(config, copy_of(args))
+            if first is None:  # It runs on every call all the same.
+                return
+            for _ in range(1, CALLS):
+                again = self.op.record_config(config, copy_of(args))
+                if again is None or not again.does_the_same_as(first):
+                    raise AssertionError(
+                        "it declares replay=True, but its launches differ between calls with the same arguments; "
+                        "pass what changes as an argument, or remove replay=True"
+                    )
+
+        with self.judging(f"at {_shapes(args)}, with {keys.describe(config)}"):
+            self._on_kernels(compare, must_launch=False)
 
     def _public_functions(self, oracle: Oracle) -> None:
         """Each on `auto` and on the kernels, with its gradient. The op itself has just run on the kernels."""
