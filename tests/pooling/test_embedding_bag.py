@@ -124,6 +124,27 @@ def test_enable_serves_the_module(mode, padding_idx, device, kernels):
     torch.testing.assert_close(joined_to_graphs(result, module.weight.requires_grad_()), expected)
 
 
+@pytest.mark.parametrize("overload", ["_embedding_bag", "_embedding_bag_forward_only"])
+@pytest.mark.parametrize("mode", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("dtype", "index_dtype"),
+    [(torch.float32, torch.int64), (torch.bfloat16, torch.int32), (torch.float64, torch.int64)],
+)
+def test_enable_fills_every_output_as_torch_does(overload, mode, dtype, index_dtype, device, kernels):
+    table = torch.arange(48, device=device).view(6, 8).to(dtype)
+    index = torch.tensor([1, 2, 3, 2, 5, 2, 2], dtype=index_dtype, device=device)
+    offsets, function = index.new_tensor([0, 0, 2, 2, 4, 6, 7]), getattr(torch.ops.aten, overload)
+    for has_last, padding in [(False, -1), (False, 2), (True, -1), (True, 2)]:
+        args = (table, index, offsets if has_last else offsets[:-1], False, mode, False, None, has_last, padding)
+        expected = function(*args)
+        with kernels(), tk.enabled() as summary:
+            outputs = function(*args)
+        assert summary.served == {overload: 1}
+        if has_last and index.is_cuda:  # torch leaves the size after the last bag's unwritten.
+            expected[2][-1] = 0
+        assert_same(outputs, expected)
+
+
 def test_enable_gives_the_weights_their_gradient(device, kernels):
     table, index, offsets = drawn(SHORT, device)
     options = {"mode": "sum", "per_sample_weights": index - 4.0}

@@ -163,36 +163,62 @@ def _as_aten(function: Any, *args: Any) -> Any:
     return function(table, index, offsets, False, MODES[mode], False, weights, has_last_offset)[0]
 
 
+def _takes_torchs_fast_sum(lookup: Lookup) -> bool:
+    """Whether torch's CPU kernel would add these rows up without working out the bag of each index."""
+    table, weights = lookup.table, lookup.weights
+    is_dense = table.stride(1) == 1 and (weights is None or weights.stride(0) == 1)
+    return lookup.mode == "sum" and lookup.padding is None and table.dtype != torch.float64 and is_dense
+
+
+def _aten_outputs(lookup: Lookup, *, for_training: bool) -> tuple[Tensor, ...]:
+    """The result, each index's bag, each bag's size and the rows of the maxima, as torch's kernel gives them.
+
+    Its kernels for a CPU and a GPU differ in what they leave empty or zero.
+    """
+    result, *winners = listed(embedding_bag_op.serve(*lookup))
+    index, offsets, is_cpu = lookup.index, lookup.offsets, lookup.table.is_cpu
+    if is_cpu and _takes_torchs_fast_sum(lookup):
+        bags = index.new_empty(0)
+    else:
+        places = torch.arange(index.shape[0], dtype=index.dtype, device=index.device)
+        is_narrow = index.dtype == torch.int32
+        bags = call_nested(
+            lambda: torch.searchsorted(offsets[1:].contiguous(), places, right=True, out_int32=is_narrow)
+        )
+    if is_cpu and lookup.mode == "sum":
+        sizes = offsets.new_zeros(lookup.bags if for_training else offsets.shape[0])
+    elif not is_cpu and lookup.has_last_offset:
+        sizes = torch.nn.functional.pad(lookup.bag_sizes(), (0, 1))
+    else:
+        sizes = lookup.bag_sizes()
+    if is_cpu:
+        return result, bags, sizes, winners[0].clamp(min=0) if winners else sizes.clone()
+    return result, bags, sizes, winners[0] if winners else sizes.new_empty(0)
+
+
 @embedding_bag_op.function(aten=["_embedding_bag_forward_only"], checked_as=_as_aten)
 def _aten_embedding_bag(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-    """Its three more outputs are for a backward pass, which it does not have. They are allocated, and not filled."""
     lookup = _aten_lookup(*args, **kwargs)
     if current_backend() == "auto" and _bytes_moved(*lookup) < TRIVIAL_BYTES:
         embedding_bag_op.decline(lookup, LAUNCH_BOUND)
-    result, *winners = listed(embedding_bag_op.serve(*lookup))
-    bags, sizes = torch.empty_like(lookup.index), torch.empty_like(lookup.offsets)
-    return result, bags, sizes, winners[0] if winners else sizes.new_empty(sizes.shape if sizes.is_cpu else 0)
+    return _aten_outputs(lookup, for_training=False)
 
 
 @embedding_bag_op.function(aten=["_embedding_bag"], checked_as=_as_aten)
 def _aten_embedding_bag_for_training(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-    """With the three more outputs that torch's backward takes, shaped as its own kernel for the device shapes them."""
-    table, index, *_ = lookup = _aten_lookup(*args, **kwargs)
+    lookup = _aten_lookup(*args, **kwargs)
     if current_backend() != "triton":
         embedding_bag_op.decline(lookup, "what torch's backward needs would take more launches than torch's one")
     if torch_internals.has_saved_tensor_hooks():
         raise Declined("a checkpoint may recompute the call with torch's kernel, whose saved outputs differ")
-    result, *winners = listed(embedding_bag_op.serve(*lookup))
-    closed, sizes = lookup.closed_offsets(), lookup.bag_sizes()
+    outputs = _aten_outputs(lookup, for_training=True)
+    is_whole = lookup.closed_offsets()[-1] == len(lookup.index)
     try:  # torch's backward would give a gradient to the indices past it.
-        torch_internals.assert_on_device(closed[-1] == len(index), "the last offset must be the number of indices")
+        torch_internals.assert_on_device(is_whole, "the last offset must be the number of indices")
     except RuntimeError as error:
         error.add_note(NOT_FOR_TORCH)
         raise
-    if not table.is_cpu and lookup.has_last_offset:
-        sizes = torch.nn.functional.pad(sizes, (0, 1))
-    unused = sizes.new_zeros(sizes.shape if table.is_cpu else 0)
-    return result, gradients.places_of(index, closed).bags.to(index.dtype), sizes, winners[0] if winners else unused
+    return outputs
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
