@@ -47,6 +47,16 @@ with tk.backend("triton"):
     assert "cannot serve factorize: Triton is not installed" in python("-c", script).stderr.splitlines()[-1]
 
 
+def test_it_imports_with_triton_where_there_is_no_fork():
+    script = """
+import concurrent.futures.thread, os, torch, triton
+del os.register_at_fork
+import tkernels, tkernels.cpu.threads, tkernels.triton.trials
+"""
+    finished = python("-c", script)
+    assert finished.returncode == 0, finished.stderr
+
+
 def test_every_kernel_runs_in_the_stock_interpreter():
     script = f"""
 import torch, tkernels as tk

@@ -3,7 +3,6 @@
 The override sits at a device's own dispatch key, below autograd, autocast and vmap, so those keep working unchanged.
 """
 
-import os
 import threading
 import warnings
 from collections import Counter, deque
@@ -21,6 +20,7 @@ from tkernels.core.backends import check_backend, current_backend
 from tkernels.core.context import context_with, current_context
 from tkernels.core.devices import placement
 from tkernels.core.dispatch import served_or_torch
+from tkernels.core.forks import at_fork
 from tkernels.core.modules import built_in_ops
 
 _MOST_KEPT_ALIVE = 1024
@@ -106,8 +106,7 @@ class _Switch:
 
 
 _switch = _Switch()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(_switch, "lock", threading.RLock()))
+at_fork(after_in_child=lambda: setattr(_switch, "lock", threading.RLock()))
 
 
 def _override(op: str, on_kernels: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,5 @@
 """All that tkernels asks of a device. The real GPU and the interpreter are here; `tkernels.testing` has stand-ins."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from tkernels.core import torch_internals
+from tkernels.core.forks import at_fork
 from tkernels.core.optional_triton import HAS_TRITON
 from tkernels.core.timers import GpuTimer, Timer
 from tkernels.shapes import TensorMeta
@@ -127,7 +127,7 @@ if HAS_TRITON:
 
     placement.gpus_compile = not triton_internals.interprets()
     placement.on_cpu = None if placement.gpus_compile else Interpreter()
-    os.register_at_fork(after_in_child=lambda: setattr(Interpreter, "lock", threading.RLock()))
+    at_fork(after_in_child=lambda: setattr(Interpreter, "lock", threading.RLock()))
 
 
 def device_of(tensor: torch.Tensor) -> Device | None:

@@ -7,12 +7,12 @@ The mend only lengthens the names. What it compiles has cache keys of its own, i
 
 import copy
 import hashlib
-import os
 import threading
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
+from tkernels.core.forks import at_fork
 from tkernels.core.optional_triton import HAS_TRITON, tl
 
 
@@ -91,8 +91,7 @@ class _Mended:
 
 
 mended = _Mended()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(mended, "lock", threading.Lock()))
+at_fork(after_in_child=lambda: setattr(mended, "lock", threading.Lock()))
 
 
 def mending(function: Callable[..., Any]) -> Callable[..., Any]:

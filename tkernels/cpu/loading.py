@@ -1,7 +1,6 @@
 """Loading the compiled loops on first use."""
 
 import importlib
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -9,12 +8,13 @@ from functools import cache
 from types import ModuleType
 from typing import TypeVar
 
+from tkernels.core.forks import at_fork
+
 Loaded = TypeVar("Loaded")
 
 _loading = threading.RLock()
 # A child that was forked while another thread compiled would wait for ever on numba's and Python's own locks.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
+at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 
 
 def load(work: Callable[[], Loaded]) -> Loaded:

@@ -11,6 +11,8 @@ from time import monotonic
 
 import torch
 
+from tkernels.core.forks import at_fork
+
 # The address of the function that runs a team, the threads, the units of work, and the units in a part.
 Plan = tuple[int, int, int, int]
 # Whether every part succeeded, and how many threads took one.
@@ -39,7 +41,7 @@ def _forget_openmp() -> None:
 
 _run_team = _find_openmp()
 if _run_team:  # OpenMP would wait for ever on the threads that a fork leaves behind.
-    os.register_at_fork(after_in_child=_forget_openmp)
+    at_fork(after_in_child=_forget_openmp)
 
 
 def share(loop: Callable[..., Outcome], count: int, grain: int, *args: object) -> bool:

@@ -1,6 +1,5 @@
 """Launches that the program did not ask for, on the arguments of its call. They leave the program as they found it."""
 
-import os
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +10,7 @@ import torch
 
 from tkernels.core import agreement, autotuner_internals, keys, torch_internals, triton_internals
 from tkernels.core.arguments import tensors_in
+from tkernels.core.forks import at_fork
 from tkernels.core.space import Config
 from tkernels.core.tables import Facts
 from tkernels.triton.accesses import Accesses, accesses_of
@@ -21,7 +21,7 @@ from tkernels.triton.stack_limit import stack_limit_kept
 
 # One call at a time: the trials of two threads would be timed on top of each other.
 _lock = threading.RLock()
-os.register_at_fork(after_in_child=lambda: globals().update(_lock=threading.RLock()))
+at_fork(after_in_child=lambda: globals().update(_lock=threading.RLock()))
 
 
 class Finding(Exception):
