@@ -16,6 +16,7 @@ from tkernels.shapes.sizes import (
     require_vectors,
     total,
     wrap_dim,
+    written_to,
 )
 from tkernels.shapes.symbolic import holds
 from tkernels.shapes.tensor_meta import Layout, Shaped, TensorMeta, layout_of
@@ -67,7 +68,9 @@ def _is_skipped(shape: Sequence[int]) -> bool:
     return len(shape) == 1 and (is_unknown(shape[0]) or holds(shape[0] == 0))
 
 
-def cat(tensors: Sequence[Shaped], dim: int = 0) -> TensorMeta:
+def cat(tensors: Sequence[Shaped], dim: int = 0, *, out: Shaped | None = None) -> TensorMeta:
+    if out is not None:
+        return written_to(out, cat(tensors, dim), casts=True)
     require_tensors("tensors", tensors)
     if len(tensors) == 0:
         raise ValueError("tensors must hold at least one tensor")
@@ -83,7 +86,9 @@ def cat(tensors: Sequence[Shaped], dim: int = 0) -> TensorMeta:
     return TensorMeta(shape, promoted_dtype(tensors), common_layout(tensors))
 
 
-def stack(tensors: Sequence[Shaped], dim: int = 0) -> TensorMeta:
+def stack(tensors: Sequence[Shaped], dim: int = 0, *, out: Shaped | None = None) -> TensorMeta:
+    if out is not None:
+        return written_to(out, stack(tensors, dim), casts=True)
     require_tensors("tensors", tensors)
     if len(tensors) == 0:
         raise RuntimeError("tensors must hold at least one tensor")

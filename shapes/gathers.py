@@ -11,6 +11,7 @@ from tkernels.shapes.sizes import (
     require_index,
     require_tensor,
     wrap_dim,
+    written_to,
 )
 from tkernels.shapes.symbolic import decide, is_certain
 from tkernels.shapes.tensor_meta import Shaped, TensorMeta
@@ -28,7 +29,9 @@ def take(input: Shaped, dim: int, index: Shaped) -> TensorMeta:
     return TensorMeta(shape, input.dtype)
 
 
-def index_select(input: Shaped, dim: int, index: Shaped) -> TensorMeta:
+def index_select(input: Shaped, dim: int, index: Shaped, *, out: Shaped | None = None) -> TensorMeta:
+    if out is not None:
+        return written_to(out, index_select(input, dim, index))
     require_tensor("input", input)
     require_tensor("index", index)
     dim = wrap_dim(dim, input.ndim)
@@ -41,10 +44,22 @@ def index_select(input: Shaped, dim: int, index: Shaped) -> TensorMeta:
     return TensorMeta((*shape[:dim], picks, *shape[dim + 1 :]), input.dtype)
 
 
-def embedding(input: Shaped, weight: Shaped) -> TensorMeta:
+def embedding(
+    input: Shaped,
+    weight: Shaped,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> TensorMeta:
     require_index("input", input, RuntimeError)
     require_tensor("weight", weight)
     require(weight.ndim == 2, RuntimeError, lambda: f"weight must be 2-D, but has shape {tuple(weight.shape)}")
+    rows = weight.shape[0]
+    if padding_idx and not is_unknown(rows):  # torch takes 0 even for a table with no rows.
+        for is_within in (-rows <= padding_idx, padding_idx < rows):
+            require(is_within, AssertionError, lambda: f"padding_idx must be within {rows} rows, but is {padding_idx}")
     return take(weight, 0, input)
 
 
@@ -53,7 +68,11 @@ def _is_empty(index: Shaped) -> bool:
     return any(is_certain(size == 0) for size in index.shape)
 
 
-def gather(input: Shaped, dim: int, index: Shaped) -> TensorMeta:
+def gather(
+    input: Shaped, dim: int, index: Shaped, *, sparse_grad: bool = False, out: Shaped | None = None
+) -> TensorMeta:
+    if out is not None:
+        return written_to(out, gather(input, dim, index))
     require_tensor("input", input)
     require_tensor("index", index)
     dim = wrap_dim(dim, input.ndim)
@@ -75,7 +94,9 @@ def gather(input: Shaped, dim: int, index: Shaped) -> TensorMeta:
     return TensorMeta(index.shape, input.dtype)
 
 
-def take_along_dim(input: Shaped, indices: Shaped, dim: int | None = None) -> TensorMeta:
+def take_along_dim(input: Shaped, indices: Shaped, dim: int | None = None, *, out: Shaped | None = None) -> TensorMeta:
+    if out is not None:
+        return written_to(out, take_along_dim(input, indices, dim))
     require_tensor("input", input)
     require_tensor("indices", indices)
     if dim is None:

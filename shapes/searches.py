@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 import torch
 
-from tkernels.shapes.sizes import merge, require, require_rank, require_tensor, require_tensors, require_vectors
+from tkernels.shapes.sizes import (
+    merge,
+    require,
+    require_rank,
+    require_tensor,
+    require_tensors,
+    require_vectors,
+    written_to,
+)
 from tkernels.shapes.symbolic import is_certain
 from tkernels.shapes.tensor_meta import Shaped, TensorMeta
 
@@ -27,7 +35,16 @@ def _as_values(name: str, input: Shaped | float) -> Shaped:
     return input
 
 
-def bucketize(input: Shaped | float, boundaries: Shaped, *, out_int32: bool = False, right: bool = False) -> TensorMeta:
+def bucketize(
+    input: Shaped | float,
+    boundaries: Shaped,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    out: Shaped | None = None,
+) -> TensorMeta:
+    if out is not None:
+        return written_to(out, bucketize(input, boundaries, out_int32=out_int32))
     values = _as_values("input", input)
     require_tensor("boundaries", boundaries)
     shape = boundaries.shape
@@ -56,8 +73,13 @@ def searchsorted(
     out_int32: bool = False,
     right: bool = False,
     side: str | None = None,
+    out: Shaped | None = None,
     sorter: Shaped | None = None,
 ) -> TensorMeta:
+    if out is not None:
+        return written_to(
+            out, searchsorted(sorted_sequence, input, out_int32=out_int32, right=right, side=side, sorter=sorter)
+        )
     require_tensor("sorted_sequence", sorted_sequence)
     values = _as_values("input", input)
     require(sorted_sequence.ndim > 0, RuntimeError, lambda: "sorted_sequence must have at least one dimension")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tkernels.shapes.symbolic import holds
-from tkernels.shapes.tensor_meta import Shaped, TensorMeta
+from tkernels.shapes.tensor_meta import Shaped, TensorMeta, layout_of
 
 UNKNOWN = -1
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -103,3 +103,14 @@ def product(sizes: Iterable[int]) -> int:
             return UNKNOWN
         result = result * size
     return result
+
+
+def written_to(out: Shaped, result: TensorMeta, *, casts: bool = False) -> TensorMeta:
+    """The result of a call with `out=`, which is resized to fit. With `casts`, it may have another dtype."""
+    require_tensor("out", out)
+    if casts and not torch.can_cast(result.dtype, out.dtype):
+        raise TypeError(f"a result of {result.dtype} cannot be cast to out, which is {out.dtype}")
+    if not casts and out.dtype != result.dtype:
+        raise RuntimeError(f"out must be {result.dtype}, not {out.dtype}")
+    keeps_strides = tuple(out.shape) == result.shape
+    return TensorMeta(result.shape, out.dtype, layout_of(out) if keeps_strides else result.layout)

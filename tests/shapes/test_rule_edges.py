@@ -1,4 +1,5 @@
 import dataclasses
+import inspect
 import pickle
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+import tkernels as tk
 from tkernels import shapes
 from tkernels.shapes import TensorMeta, infermeta
 
@@ -130,3 +132,24 @@ def test_cat_asserts_at_run_time_that_an_unbacked_vector_among_matrices_is_empty
     assert shapes.cat([floats(length), floats(3, 4)], 1).shape == (3, 4)
     [runtime_assert] = [each for asserts in env.deferred_runtime_asserts.values() for each in asserts]
     assert str(runtime_assert.expr) == "Eq(u0, 0)"
+
+
+@pytest.mark.parametrize("name", [name for name in shapes.__all__ if callable(getattr(tk, name, None))])
+def test_a_rule_takes_the_options_of_its_op(name):
+    def parameters(function):
+        listed = inspect.signature(function).parameters.values()
+        return {each.name: (each.kind == each.KEYWORD_ONLY or at, each.default) for at, each in enumerate(listed)}
+
+    assert parameters(getattr(shapes, name)) == parameters(getattr(tk, name))
+
+
+def test_a_rule_checks_its_options():
+    assert shapes.embedding(ids(8), floats(9, 4), padding_idx=-9, sparse=True) == floats(8, 4)
+    with pytest.raises(AssertionError, match="padding_idx must be within 9 rows"):
+        shapes.embedding(ids(8), floats(9, 4), padding_idx=9)
+    assert shapes.gather(floats(9), 0, ids(3), sparse_grad=True, out=floats(0)) == floats(3)
+    with pytest.raises(RuntimeError, match=r"out must be torch\.float32"):
+        shapes.gather(floats(9), 0, ids(3), out=ids(3))
+    assert shapes.cat([ids(2), ids(3)], out=floats(0)) == floats(5)
+    with pytest.raises(TypeError, match="cannot be cast"):
+        shapes.cat([floats(2)], out=ids(0))
