@@ -27,6 +27,8 @@ _ROLES = [rf"({names})[ _.]?(node)?[ _.]?(id)?" for names in ("source|src|from|h
 _NO_ROW = r'[\s,;|"]*($|%|//|#(?!N/A|[A-Z/0]+[!?]))'  # Blank or a comment, which a spreadsheet's #REF! is not.
 _ROW_NUMBER_NAMES = r"|[\d.]+|index|unnamed.*"
 _ADVICE = "if each row is an edge, give --columns SOURCE,TARGET as names or as numbers from 1"
+# Of the general number formats, `%g` keeps the fewest digits.
+_DIGITS_NEVER_ROUNDED = 6
 _NUMBER, _WHOLE = r"[-+]?[\d.]+(e[-+]?\d+)?", r"[-+]?\d+(\.0*)?|\d\.\d+e\+\d+"
 
 
@@ -129,6 +131,9 @@ def _read_table(lines: list[str], columns: str | None) -> tuple[dict[str, Array]
     names = names if len(names) == width and not names[0].isdecimal() else []
     places = _places(names, cells(rows[0]), width, columns)
     edges = _ids(load, lines, rows, places, width)
+    if edges.dtype.kind == "f":
+        for at in places:
+            _refuse_rounded_ids(load(rows, object, usecols=at).tolist())
     like_pandas = not has_header and edges[:, 0].tolist() == [0, 1]  # Its header for columns with no names.
     like_counts = not has_header and edges[1, 0] == len(rows) - 1 > 1 and edges[0, 0] >= edges[:, 1:].max()
     if not columns and (like_counts or (like_pandas and len(rows) > 1 and edges[:, 1:].min() > 1)):
@@ -136,6 +141,23 @@ def _read_table(lines: list[str], columns: str | None) -> tuple[dict[str, Array]
     source, target = (f"column {at + 1}" + (f" ({names[at]!r})" if names else "") for at in places)
     read = f"Sources are {source} and targets {target}, from line {lines.index(rows[0]) + 1} on"
     return {"edge_index": edges}, read + (f": {rows[0]!r} is an edge, not a header." if like_pandas else ".")
+
+
+def _refuse_rounded_ids(column: list[str]) -> None:
+    """An id such as 1.23457E+11 has lost its last digits, so several nodes may have become one."""
+    shortened, most_digits = [], _DIGITS_NEVER_ROUNDED
+    for cell in map(str.strip, column):
+        mantissa, _, exponent = cell.lower().partition("e")
+        whole, _, fraction = mantissa.lstrip("+-").partition(".")
+        digits = len(whole) + int(exponent or 0)
+        if digits <= len(whole + fraction):
+            most_digits = max(most_digits, digits)
+        else:
+            shortened.append((cell, digits, bool(fraction)))
+    # R shortens round numbers alone, as 1e+06. Ids as long that are written in full show that nothing was rounded.
+    for cell, digits, has_fraction in shortened:
+        if digits > most_digits or (has_fraction and digits <= _DIGITS_NEVER_ROUNDED):
+            raise ValueError(f"the id {cell} has been rounded, as by a spreadsheet; save the ids with all their digits")
 
 
 def _places(names: list[str], first: list[str], width: int, columns: str | None) -> list[int]:

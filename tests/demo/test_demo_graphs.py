@@ -175,6 +175,9 @@ def test_wrong_columns_are_named(tmp_path, saved, columns):
     [
         (b"# nothing\n", "no edges"),
         (b"source,target\n", "no edges"),
+        (b"source,target\n1.23457E+11,9.87654E+11\n1.23457E+11,5.55556E+11\n", "1.23457E+11 has been rounded"),
+        (b"u,v\n5,1E+11\n7,9\n", "1E+11 has been rounded"),
+        (b"u,v\n1.23E+05,123456\n1.23E+05,123457\n", "1.23E+05 has been rounded"),
         (b"1\n2\n", "needs two columns"),
         (b"ann,bob\nbob,eve\n", "between numeric ids"),
         (b"# a comment\n0,1\n1\n2,3\n3,4\n", "line 3, '1', is not a row of 2 columns"),
@@ -198,6 +201,11 @@ def test_wrong_columns_are_named(tmp_path, saved, columns):
 def test_a_bad_or_ambiguous_edge_list_is_named(tmp_path, stored, cause):
     (tmp_path / "edges.csv").write_bytes(stored)
     assert cause in refusal(tmp_path / "edges.csv")
+
+
+def test_round_ids_as_r_writes_them_are_exact(tmp_path):
+    (tmp_path / "edges.csv").write_text("from,to\n1e+05,1.2e+07\n99999,12000001\n")
+    assert len(load_graph(tmp_path / "edges.csv").x) == 4
 
 
 def test_arrays_and_tensors_give_the_same_graph(tmp_path):
