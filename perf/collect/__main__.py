@@ -18,7 +18,7 @@ import torch
 from tkernels.core.files import FileError
 from tkernels.core.modules import select_ops
 from tkernels.perf import against_autotune
-from tkernels.perf.collect import kernel_checks, needs, outcomes, sanitizer, summary
+from tkernels.perf.collect import kernel_checks, needs, outcomes, sanitizer, sources, summary
 from tkernels.perf.collect.job import UNFINISHED, Job, parse
 from tkernels.perf.collect.outcomes import Outcome
 from tkernels.perf.collect.stages import LOST
@@ -281,7 +281,7 @@ def _drop_rows(path: Path, names: set[str]) -> None:
 
 
 def _check_can_collect(job: Job) -> None:
-    select_ops(job.op, job.module)
+    ops = select_ops(job.op, job.module)
     if not job.is_shrunk and not torch.cuda.is_available():
         raise ValueError("there is no GPU here; to rehearse without one, run make gpu ARGS=--rehearse")
     here = Results.for_this_machine()
@@ -290,6 +290,7 @@ def _check_can_collect(job: Job) -> None:
         if (earlier.device, earlier.versions) != (here.device, here.versions):
             raise FileError(f"{path} is from {earlier.device} with {earlier.versions}; resume it there, or start anew")
     job.out.mkdir(parents=True, exist_ok=True)
+    sources.pin(job, ops)
 
 
 def main(argv: list[str]) -> int:

@@ -33,6 +33,10 @@ class Job:
         return self.out / "checks.jsonl"
 
     @property
+    def sources(self) -> Path:
+        return self.out / "sources.txt"
+
+    @property
     def matmul(self) -> Path:
         return self.out / "matmul.txt"
 

@@ -119,6 +119,19 @@ def time_runs_out(monkeypatch):
     return when
 
 
+def test_it_refuses_to_resume_on_code_that_has_changed(tmp_path):
+    def start(source):
+        (tmp_path / "mine.py").write_text(source)
+        script = "import sys; from tkernels.perf.collect import __main__ as m; m.Collection.collect = lambda self: 0; "
+        command = [sys.executable, "-B", "-c", script + "sys.exit(m.main(sys.argv[1:]))", "--tiny"]
+        command += ["--out", tmp_path / "out", "--module", tmp_path / "mine.py"]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    assert [start(OPS).returncode for _ in range(2)] == [0, 0]
+    edited = start(OPS.replace("out.copy_(x)", "out.copy_(x + 1)"))
+    assert (edited.returncode, "the op a has changed" in edited.stderr) == (2, True)
+
+
 def make_gpu(out, arguments, hidden, tmp_path):
     # A module that is None in sys.modules cannot be found or imported.
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({hidden!r}))")
@@ -137,7 +150,7 @@ def test_it_collects_everything_and_resumes(tmp_path):
     assert "Kernels: 2 passed; 1 kernel gave right results." in finished.stdout
     assert re.search(r"(?m)^Index pairs +[\d.]+x +2.00x", finished.stdout)
     files = list(out.iterdir())
-    assert len(files) <= 8
+    assert len(files) <= 9
     assert all(path.is_file() and path.stat().st_size < 2**24 for path in files)
     tuned = read_results(out / "tuned.json")
     assert [study.op for study in tuned.studies] == ["gather_nd"] * 2
