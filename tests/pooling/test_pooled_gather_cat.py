@@ -61,6 +61,33 @@ def test_all_tables_share_their_launches(tables, lengths, launches, device, kern
     assert_same(result, cat_by_loop(tables, indices, offsets=offsets))
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.ecosystem)])
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+def test_compiled_sparse_gradients_equal_the_eager_ones(reduce, backend):
+    def pool(tables, indices, offsets):
+        return tk.gather_cat(tables, indices, offsets=offsets, reduce=reduce, sparse=True)
+
+    torch.compiler.reset()
+    compiled = torch.compile(pool, fullgraph=True, dynamic=True, backend=backend)
+    for margin in (0, 2):  # With a margin, some indices lie in no bag.
+        tables, indices, offsets = features(SHORT, SHORT[::-1], SHORT, margin=margin, widths=[4, 2, 8])
+        trained = tables[::2]
+        tables[1].requires_grad_(False)
+        actual, expected = (joined_to_graphs(each(tables, indices, offsets), *trained) for each in (compiled, pool))
+        torch.testing.assert_close([each.to_dense() for each in actual], [each.to_dense() for each in expected])
+        for ours, theirs in zip(actual[1:], expected[1:], strict=True):
+            assert_same(ours.coalesce().indices(), theirs.coalesce().indices())
+
+
+def test_a_compiled_graph_holds_no_row_for_each_index():
+    tables, indices, offsets = features(SHORT, SHORT)
+    graphs = []
+    compiled = torch.compile(tk.gather_cat, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled(tables, indices, offsets=offsets, sparse=True)
+    calls = [str(node.target) for node in graphs[0].graph.nodes if node.op == "call_function"]
+    assert calls == ["tkernels._sparse_pooled_gather_cat.default"]
+
+
 def test_new_batches_compile_nothing():
     with standin() as gpu, tk.backend("triton"):
         for size in range(1, 40):

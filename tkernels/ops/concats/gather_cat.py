@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tkernels import shapes
-from tkernels.bridge import in_dtype, needs_gradient, op, saveable
+from tkernels.bridge import in_dtype, library, needs_gradient, op, saveable
 from tkernels.bridge.gradients import Gradient, joined_to_graph
 from tkernels.core import torch_internals
 from tkernels.core.keys import Key, bucket
@@ -155,7 +155,7 @@ gather_cat_op.publish()
 
 
 def _through_sparse_embeddings(tables: Tensors, indices: Tensors, offsets: Tensors | None, reduce: str) -> Tensor:
-    """For compilers and `torch.func`, which know torch's sparse gradients and not ours."""
+    """For tracers and `torch.func`, which know torch's sparse gradients and not ours."""
     shapes.gather_cat(tables, indices, offsets=offsets, reduce=reduce)
     parts = []
     for at, (table, index) in enumerate(zip(tables, indices, strict=True)):
@@ -166,6 +166,17 @@ def _through_sparse_embeddings(tables: Tensors, indices: Tensors, offsets: Tenso
         places = torch.arange(index.shape[0], device=index.device)
         parts.append(gather_reduce(rows, places, offsets[at], reduce) if offsets else rows)
     return torch.cat(parts, dim=1)
+
+
+# Compiled, the sparse embeddings would hold a row for each index, and take several times as long as this.
+_sparse_pooled_entry = library.define(
+    pooled.LIBRARY,
+    "_sparse_pooled_gather_cat(Tensor[] tables, Tensor[] indices, Tensor[] offsets, str reduce) -> Tensor",
+    implementation=lambda *args: pooled.pooled_gather_cat.dispatch(args),
+    rule=pooled.pooled_gather_cat.meta,
+    differentiate=lambda args, compute: joined_to_graph(compute(), pooled.SPARSE_GRADIENT, (*args, True)),
+    in_torch=_through_sparse_embeddings,
+)
 
 
 def _as_pooled(
@@ -203,6 +214,8 @@ def gather_cat(
     call: Any = gather_cat_op if offsets is None else pooled.pooled_gather_cat
     if not (sparse and needs_gradient((tables,))):
         return call(*args)  # type: ignore[no-any-return]
+    if offsets is not None and torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        return _sparse_pooled_entry(list(tables), list(indices), list(offsets), reduce)  # type: ignore[no-any-return]
     if torch.compiler.is_compiling() or torch_internals.is_under_func_or_forward_ad():
         return _through_sparse_embeddings(tables, indices, offsets, reduce)
     with torch.no_grad():

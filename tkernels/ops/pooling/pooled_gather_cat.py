@@ -21,6 +21,11 @@ from tkernels.ops.pooling.gather_reduce import table_gradient
 from tkernels.ops.random_inputs import Draw, dtypes_in
 
 Tensors = Sequence[Tensor]
+# One table's part of a backward: its gradient, its count of rows, the table if it was saved, its index and its offsets.
+_Call = tuple[Tensor, int, Tensor | None, Tensor, Tensor]
+
+# For the entries that only compiled graphs with sparse gradients hold.
+LIBRARY = torch.library.Library("tkernels", "FRAGMENT")
 
 
 def _meta(tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str) -> shapes.TensorMeta:
@@ -73,6 +78,18 @@ def used_rows(index: Tensor, offsets: Tensor) -> Tensor:
     return torch.where(is_used, index, torch.where(is_used, index, 0).max())
 
 
+def _picked_gradient(grad: Tensor, table: Any, index: Tensor, offsets: Tensor, reduce: str) -> Tensor:
+    """The gradient of `table[index]`. Only `max` needs the table."""
+    count = index.shape[0]
+    if reduce == "max" or 0 in (count, *grad.shape):
+        picked = None if table is None else table.detach().index_select(0, index)
+        places = torch.arange(count, device=index.device)
+        return table_gradient(grad, count, picked, places, offsets, reduce, None)
+    if reduce == "mean":
+        grad = (grad / (offsets[1:] - offsets[:-1]).clamp(min=1).to(bag_kernel.sum_dtype(grad.dtype))[:, None]).to(grad)
+    return in_torch.spread(grad, offsets, count)
+
+
 def _sparse_gradient(grad: Tensor, rows: int, table: Any, index: Tensor, offsets: Tensor, reduce: str) -> Tensor:
     """It has a row for each index. Where the offsets are at hand, the places that lie in no bag are left out."""
     if grad.is_cpu and type(offsets) is Tensor and not torch_internals.dispatch_mode_count():
@@ -80,25 +97,58 @@ def _sparse_gradient(grad: Tensor, rows: int, table: Any, index: Tensor, offsets
         index, offsets = index[first:last], offsets - first
     else:
         index = used_rows(index, offsets)
-    count = index.shape[0]
-    if reduce == "max" or 0 in (count, *grad.shape):
-        picked = None if table is None else table.detach().index_select(0, index)
-        places = torch.arange(count, device=index.device)
-        return gradients.as_sparse(table_gradient(grad, count, picked, places, offsets, reduce, None), index, rows)
-    if reduce == "mean":
-        grad = (grad / (offsets[1:] - offsets[:-1]).clamp(min=1).to(bag_kernel.sum_dtype(grad.dtype))[:, None]).to(grad)
-    return gradients.as_sparse(in_torch.spread(grad, offsets, count), index, rows)
+    return gradients.as_sparse(_picked_gradient(grad, table, index, offsets, reduce), index, rows)
+
+
+def _sparse_parts(grads: Tensors, tables: Any, indices: Tensors, offsets: Tensors, reduce: str) -> list[Tensor]:
+    """The values and then the rows of each sparse gradient. A graph must know their lengths, so none is cut."""
+    parts = []
+    for grad, table, index, bounds in zip(grads, tables, indices, offsets, strict=True):
+        is_whole = bounds.is_cpu and bounds[0].item() == 0 and bounds[-1].item() == index.shape[0]
+        # An op's result must have memory of its own.
+        rows = index.clone(memory_format=torch.contiguous_format) if is_whole else used_rows(index, bounds)
+        parts += [_picked_gradient(grad, table, rows, bounds, reduce).contiguous(), rows]
+    return parts
+
+
+def _fake_sparse_parts(grads: Tensors, tables: Any, indices: Tensors, offsets: Tensors, reduce: str) -> list[Tensor]:
+    parts = []
+    for grad, index in zip(grads, indices, strict=True):
+        parts += [grad.new_empty((index.shape[0], grad.shape[1])), index.new_empty(index.shape)]
+    return parts
+
+
+# One op in a graph for all the tables: traced, each would search its offsets once for every index.
+LIBRARY.define(
+    "_sparse_bag_gradients(Tensor[] grads, Tensor?[] tables, Tensor[] indices, Tensor[] offsets, str reduce)"
+    " -> Tensor[]",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+LIBRARY.impl("_sparse_bag_gradients", torch_internals.hidden_from_dynamo(_sparse_parts), "CompositeExplicitAutograd")
+torch.library.register_fake("tkernels::_sparse_bag_gradients", _fake_sparse_parts, lib=LIBRARY)
+
+
+def _sparse_gradients(calls: Sequence[_Call], reduce: str) -> list[Tensor]:
+    if torch.is_grad_enabled() or not torch_internals.dispatch_mode_count():  # The op has no gradient of its own.
+        return [_sparse_gradient(*call, reduce) for call in calls]
+    grads, rows, tables, indices, offsets = zip(*calls, strict=True)
+    parts = torch.ops.tkernels._sparse_bag_gradients(grads, tables, indices, offsets, reduce)
+    return list(map(gradients.as_sparse, parts[::2], parts[1::2], rows))
 
 
 def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     count, saved = len(ctx.tables), ctx.saved_tensors
-    grads: list[Tensor | None] = [None] * count
+    calls: dict[int, _Call] = {}
     for at, part in enumerate(grad.split([shape[1] for shape, _ in ctx.tables], dim=1)):
         if ctx.needs_input_grad[0][at]:
             (shape, dtype), (index, offsets, *table) = ctx.tables[at], saved[at::count]
-            args = (in_dtype(part, dtype), shape[0], table[0] if table else None, index, offsets, ctx.reduce)
-            grads[at] = _sparse_gradient(*args) if ctx.sparse else table_gradient(*args, None)
-    return grads
+            calls[at] = (in_dtype(part, dtype), shape[0], table[0] if table else None, index, offsets)
+    if ctx.sparse:
+        found = _sparse_gradients([*calls.values()], ctx.reduce)
+    else:
+        found = [table_gradient(*call, ctx.reduce, None) for call in calls.values()]
+    by_place = dict(zip(calls, found, strict=True))
+    return [by_place.get(at) for at in range(count)]
 
 
 @op(
