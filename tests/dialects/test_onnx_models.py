@@ -162,3 +162,31 @@ def test_the_torchscript_exporter_does_too():
     names = {"input_names": ["x", "index"], "dynamic_axes": {"x": [0], "index": [0]}}
     torch.onnx.export(GathersAndConcats(), (X, torch.tensor([1, 0])), file, dynamo=False, **names)
     assert_exported_module_agrees(onnx.load_from_string(file.getvalue()))
+
+
+class Pooled(torch.nn.Module):
+    def __init__(self, reduce):
+        super().__init__()
+        self.reduce = reduce
+
+    def forward(self, x, index, offsets):
+        both = tk.gather_cat([x, x + 1], [index, index], offsets=[offsets, offsets], reduce=self.reduce)
+        return tk.gather_reduce(x, index, offsets, self.reduce), both
+
+
+@torchscript
+@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
+def test_pooled_gathers_export_for_any_bags(reduce, dynamo):
+    module, table, file = Pooled(reduce).eval(), torch.arange(20.0).view(5, 4) - 9, io.BytesIO()
+    args = (table, torch.tensor([4, 0, 0, 1, 3, 2]), torch.tensor([0, 3, 3, 6]))
+    if dynamo:
+        dynamic = (None, {0: torch.export.Dim.DYNAMIC}, {0: torch.export.Dim.DYNAMIC})
+        model = torch.onnx.export(module, args, dynamic_shapes=dynamic, verbose=False).model_proto
+    else:
+        names = {"input_names": ["x", "index", "offsets"], "dynamic_axes": {"index": [0], "offsets": [0]}}
+        torch.onnx.export(module, args, file, dynamo=False, **names)
+        model = onnx.load_from_string(file.getvalue())
+    # The second has empty bags at both ends, and indices in no bag.
+    for each in (args, (table, torch.tensor([1, 4, 2, 2, 0, 3, 1, 1]), torch.tensor([1, 1, 2, 6, 7, 7]))):
+        torch.testing.assert_close(run_model(model, *each), list(module(*each)))

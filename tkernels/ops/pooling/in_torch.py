@@ -30,8 +30,10 @@ def reference(
     if weights is not None:
         rows = torch.where(is_used[:, None], rows, 0) * torch.where(is_used, weights, 0).to(rows.dtype)[:, None]
     zeros = rows.new_zeros((bags + 1, table.shape[1]))
-    # Each is the form that adds in a fixed order on its device.
-    sums = (zeros.index_put((bag,), rows, accumulate=True) if rows.is_cuda else zeros.index_add(0, bag, rows))[:-1]
+    if bag_offsets.is_for_another_runtime():  # The TorchScript exporter's `index_add` does not add up repeated places.
+        sums = zeros.scatter_add(0, bag[:, None].expand_as(rows), rows)[:-1]
+    else:  # Each is the form that adds in a fixed order on its device.
+        sums = (zeros.index_put((bag,), rows, accumulate=True) if rows.is_cuda else zeros.index_add(0, bag, rows))[:-1]
     if reduce == "mean":
         sums = sums / (offsets[1:] - offsets[:-1]).clamp(min=1)[:, None]
     return sums.to(table.dtype, copy=True)

@@ -44,8 +44,15 @@ def check(offsets: Tensor, count: int, name: str = "offsets", error: type[Except
     return None
 
 
+def is_for_another_runtime() -> bool:
+    return not torch.compiler.is_dynamo_compiling() and torch_internals.is_exporting_for_another_runtime()
+
+
 def bag_of_each(offsets: Tensor, count: int) -> Tensor:
     """For each place of an index, its bag: -1 before the first offset, and the number of bags from the last on."""
+    if is_for_another_runtime():  # ONNX has no search, so count the offsets up to each place.
+        at = offsets.long()
+        return at.new_zeros(count + 1).scatter_add(0, at, torch.ones_like(at)).cumsum(0)[:-1] - 1
     places = torch.arange(count, device=offsets.device)
     return torch.searchsorted(offsets.contiguous(), places, right=True) - 1
 
