@@ -81,3 +81,9 @@ def test_a_wrong_call_raises_as_it_would():
 def test_a_foreign_function_is_refused():
     with pytest.raises(TypeError, match="must be a function of tkernels"):
         tk.explain(torch.cat, [X, X])
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+def test_cpu_tensors_get_the_plain_reason(backend):
+    with tk.backend(backend):
+        assert tk.explain(tk.cat, [torch.ones(2)]).reason == "the tensors are on cpu, not on a GPU"

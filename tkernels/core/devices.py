@@ -144,12 +144,13 @@ def is_capturing() -> bool:
     return False
 
 
-def why_no_device(tensor: torch.Tensor) -> str:
+def why_no_device(tensor: torch.Tensor, wants_kernels: bool = False) -> str:
+    """The interpreter is slow, so it is suggested only to a caller that `wants_kernels` at any cost."""
     if not HAS_TRITON:
         return "Triton is not installed"
     if tensor.is_cuda:
         return "under TRITON_INTERPRET=1 the kernels take CPU tensors only"
-    hint = "; set TRITON_INTERPRET=1 to interpret the kernels" if tensor.is_cpu else ""
+    hint = "; set TRITON_INTERPRET=1 to interpret the kernels" if tensor.is_cpu and wants_kernels else ""
     return f"the tensors are on {tensor.device.type}, not on a GPU{hint}"
 
 

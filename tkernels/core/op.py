@@ -120,7 +120,8 @@ class Op(Declaration, Routes, ABC):
         arguments.describe(args, signature, tensors, pointers)
         device = device_of(tensors[0]) if tensors else None
         if device is None:
-            raise Declined(why_no_device(tensors[0]) if tensors else "no argument is a tensor")
+            wants_kernels = context.backend == "triton" and not context.explains
+            raise Declined(why_no_device(tensors[0], wants_kernels) if tensors else "no argument is a tensor")
         must_repeat = self.replaces_atomics and torch.are_deterministic_algorithms_enabled()
         identity = (device, context, must_repeat, *signature)
         try:
