@@ -5,7 +5,7 @@ from tkernels.shapes.concats import cat, gather_cat, stack
 from tkernels.shapes.gathers import embedding, gather, gather_nd, index_select, take_along_dim
 from tkernels.shapes.graphs import factorize, reindex, reindex_padded
 from tkernels.shapes.reductions import embedding_bag, gather_reduce
-from tkernels.shapes.sampling import sample_neighbors
+from tkernels.shapes.sampling import largest_sample, sample_neighbors
 from tkernels.shapes.searches import bucketize, bucketize_columns, searchsorted
 from tkernels.shapes.tensor_meta import Layout, TensorMeta
 
@@ -28,6 +28,7 @@ __all__ = [
     "gather_reduce",
     "index_select",
     "infermeta",
+    "largest_sample",
     "reindex",
     "reindex_padded",
     "sample_neighbors",

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tkernels.shapes.graphs import MAX_IDS
-from tkernels.shapes.sizes import UNKNOWN, as_int, merge, require_index, require_rank
+from tkernels.shapes.sizes import UNKNOWN, as_int, is_unknown, merge, product, require_index, require_rank
 from tkernels.shapes.symbolic import is_certain
 from tkernels.shapes.tensor_meta import Shaped, TensorMeta
 
@@ -73,6 +73,23 @@ def sample_neighbors(
     has_times = check_times(graph, seed_time, temporal_strategy)
     nodes, edges = (TensorMeta((UNKNOWN if hops else size,), torch.int64) for size in (seeds.shape[0], 0))
     return SampleMetas(nodes, edges, edges, edges, nodes if disjoint or has_times else None)
+
+
+def largest_sample(seeds: Shaped, fanouts: Sequence[int], *, disjoint: bool = False) -> SampleMetas:
+    """Upper bounds of `sample_neighbors` on any graph: every node has a full fanout, and no two edges reach one node.
+
+    A fanout of -1 has no bound, and gives -1. Temporal sampling is `disjoint`.
+    """
+    check_seeds(seeds, None)
+    frontier, edge_count = seeds.shape[0], 0
+    for fanout in checked_fanouts(fanouts):
+        if fanout == 0:
+            break
+        frontier = UNKNOWN if fanout == EVERY_EDGE else product([frontier, fanout])
+        edge_count = UNKNOWN if is_unknown(frontier) else edge_count + frontier
+    node_count = UNKNOWN if is_unknown(frontier) else seeds.shape[0] + edge_count
+    nodes, edges = (TensorMeta((count,), torch.int64) for count in (node_count, edge_count))
+    return SampleMetas(nodes, edges, edges, edges, nodes if disjoint else None)
 
 
 def check_times(graph: Any, seed_time: Shaped | None, temporal_strategy: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -65,6 +66,18 @@ class TensorMeta:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    def numel(self) -> int:
+        """The number of elements, or -1 if a size is unknown."""
+        return -1 if self._has_unknown_size() else math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the elements take, or -1 if a size is unknown."""
+        return -1 if self._has_unknown_size() else self.numel() * self.dtype.itemsize
+
+    def _has_unknown_size(self) -> bool:
+        return any(type(size) is int and size == -1 for size in self.shape)
 
     @property
     def memory_format(self) -> torch.memory_format:

@@ -153,3 +153,22 @@ def test_a_rule_checks_its_options():
     assert shapes.cat([ids(2), ids(3)], out=floats(0)) == floats(5)
     with pytest.raises(TypeError, match="cannot be cast"):
         shapes.cat([floats(2)], out=ids(0))
+
+
+def test_a_meta_counts_its_elements_and_bytes():
+    metas = [floats(3, 5), ids(), floats(0, 4), floats(-1, 4), floats(-1, -1)]
+    assert [(meta.numel(), meta.nbytes) for meta in metas] == [(15, 60), (1, 8), (0, 0), (-1, -1), (-1, -1)]
+
+
+@pytest.mark.parametrize("fanouts", [[], [2], [3, 2], [2, 0, -1]])
+def test_the_largest_sample_is_that_of_a_tree(fanouts):
+    children = torch.arange(2, 80)
+    forest, seeds = tk.Graph(torch.stack([children, (children - 2) // 3]), 80), torch.tensor([0, 1])
+    sample = tk.sample_neighbors(forest, seeds, fanouts, random_seed=0, disjoint=True)
+    for name, bound in shapes.largest_sample(seeds, fanouts, disjoint=True)._asdict().items():
+        assert bound == TensorMeta.from_tensor(getattr(sample, name))
+
+
+@pytest.mark.parametrize(("seeds", "fanouts"), [(4, [2, -1, 3]), (-1, [2])])
+def test_a_sample_with_no_bound_is_unknown(seeds, fanouts):
+    assert shapes.largest_sample(ids(seeds), fanouts) == (*[ids(-1)] * 4, None)
