@@ -109,21 +109,30 @@ def _read_text(path: Path, columns: str | None) -> tuple[dict[str, Array], str]:
 
 
 def _read_table(lines: list[str], columns: str | None) -> tuple[dict[str, Array], str]:
-    rows = [line for line in lines if not re.match(_NO_ROW, line)]
-    if not any(re.search(r"\d", row) for row in rows):
+    declared = re.fullmatch(r'(?i)"?sep=(.)"?[,;]*', lines[0]) if lines else None  # A line for Excel.
+    rows = [line for line in lines[bool(declared) :] if not re.match(_NO_ROW, line)]
+    numbered = [row for row in rows if re.search(r"\d", row)]
+    if not numbered:
         raise ValueError("it has no edges between numeric ids")
-    typical = rows[len(rows) // 2]  # Neither a title nor a footer.
+    typical = numbered[len(numbered) // 2]  # Neither a title nor a footer.
     found = re.search(r"[,;|\t]", re.sub(r'"[^"]*"', "", typical))
     delimiter = found[0] if found and not re.fullmatch(r"[\d ]+\t[\d\s]+", rows[0]) else None
+    delimiter = declared[1] if declared else delimiter
     load = partial(np.loadtxt, delimiter=delimiter, comments=None, quotechar='"', ndmin=1)
 
     def cells(line: str) -> list[str]:
         return [cell.strip(' "').lower() for cell in load([line], object)] if line.strip() else []
 
+    while len(rows) > 1 and _is_title(cells(rows[0]), cells(rows[1]), len(cells(typical))):
+        rows.pop(0)
     first, usual = ([bool(re.fullmatch(_NUMBER, cell)) for cell in cells(row)] for row in (rows[0], typical))
     has_header, width = len(rows) > 1 and (not any(first) or first[0] < usual[0]), len(usual)
+    if has_header and not columns and _is_spoilt_edge(cells(rows[0])):
+        has_header = False
     # NumPy and SNAP write the header as the last comment.
-    names = cells(rows.pop(0) if has_header else ["", *lines][lines.index(rows[0])].lstrip("#%/ "))
+    above = ["", *lines][lines.index(rows[0])]
+    comment = above.lstrip("#%/ ") if re.match(_NO_ROW, above) else ""
+    names = cells(rows.pop(0) if has_header else comment)
     if has_header and not re.search(r"\d", rows[0]):
         raise ValueError(f"{rows[0][:50]!r} is no edge; if it is the header, put # before the title above it")
     if len(names) != width and has_header and not columns:
@@ -141,6 +150,27 @@ def _read_table(lines: list[str], columns: str | None) -> tuple[dict[str, Array]
     source, target = (f"column {at + 1}" + (f" ({names[at]!r})" if names else "") for at in places)
     read = f"Sources are {source} and targets {target}, from line {lines.index(rows[0]) + 1} on"
     return {"edge_index": edges}, read + (f": {rows[0]!r} is an edge, not a header." if like_pandas else ".")
+
+
+def _names_an_end(cells: list[str]) -> bool:
+    return any(re.fullmatch(role, cell) for role in _ROLES for cell in cells)
+
+
+def _is_title(cells: list[str], following: list[str], width: int) -> bool:
+    """Whether a row above the edges is text that can be neither an edge nor their header."""
+    if not cells[0][:1].isalpha():
+        return False
+    if _names_an_end(following) and not any(re.fullmatch(_NUMBER, cell) for cell in following):
+        return True
+    is_one_cell = width > 1 and not any(cells[1:])
+    is_sentence = len(cells) > width and not any(re.fullmatch(_NUMBER, cell) for cell in cells[1:width])
+    return (is_one_cell or is_sentence) and not _names_an_end(cells)
+
+
+def _is_spoilt_edge(cells: list[str]) -> bool:
+    """Whether a first row such as `5x,7` is an edge with a bad cell. pandas writes headers such as `index,0`."""
+    is_named = re.fullmatch(_ROW_NUMBER_NAMES, cells[0]) or _names_an_end(cells)
+    return len(cells) > 1 and bool(re.fullmatch(_NUMBER, cells[1])) and not is_named
 
 
 def _refuse_rounded_ids(column: list[str]) -> None:
@@ -191,4 +221,7 @@ def _ids(load: Callable[..., Array], lines: list[str], rows: list[str], places: 
             next(unread, None)
     row = rows[-1 - len(list(unread))]
     line = len(lines) - lines[::-1].index(row)
-    raise ValueError(f"line {line}, {row[:50]!r}, is not a row of {width} columns with two numeric ids")
+    cells = [cell.strip() for cell in load([row], object)]
+    bad = [at for at in places if len(cells) == width and not re.fullmatch(_NUMBER, cells[at].lower())]
+    cause = f": column {bad[0] + 1} holds {cells[bad[0]][:50]!r}" if bad else ""
+    raise ValueError(f"line {line}, {row[:50]!r}, is not a row of {width} columns with two numeric ids{cause}")
