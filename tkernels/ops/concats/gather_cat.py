@@ -214,7 +214,7 @@ def gather_cat(
     call: Any = gather_cat_op if offsets is None else pooled.pooled_gather_cat
     if not (sparse and needs_gradient((tables,))):
         return call(*args)  # type: ignore[no-any-return]
-    if offsets is not None and torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+    if offsets is not None and torch.compiler.is_dynamo_compiling():
         return _sparse_pooled_entry(list(tables), list(indices), list(offsets), reduce)  # type: ignore[no-any-return]
     if torch.compiler.is_compiling() or torch_internals.is_under_func_or_forward_ad():
         return _through_sparse_embeddings(tables, indices, offsets, reduce)
