@@ -66,6 +66,25 @@ def test_an_op_that_asks_for_strides_gets_them(fields):
     assert seen == [(1, 4)]
 
 
+@pytest.mark.parametrize(
+    "choice",
+    [{"default": lambda key: {"ROWS": key["rows"]}}, {"fits": lambda config, key: config["ROWS"] == key["rows"]}],
+)
+def test_the_config_suits_the_layout_that_the_launcher_gets(choice):
+    seen = []
+    op = declare(
+        lambda config, out, x: seen.append((config["ROWS"], x.is_contiguous())),
+        lambda x: x + 1,
+        meta=like_first,
+        key=lambda x: {"rows": int(x.is_contiguous())},
+        space=[{"ROWS": 0}, {"ROWS": 1}],
+        **choice,
+    )
+    with execute():
+        op(torch.ones(3, 4).t())
+    assert seen == [(1, True)]
+
+
 def test_a_launcher_sees_a_changed_setting():
     settings, x = {}, torch.ones(100)
     op = declare(lambda config, out, x: scale(out, x, settings["scale"]), lambda x: settings["scale"] * x)

@@ -278,6 +278,8 @@ class Op(Declaration, Routes, ABC):
         if not self._accepts(dense):  # Its own checks demand the layout that it was given, such as column-major.
             self.launcher(config, out, *args)
             return
+        if config is not None:
+            config = self._config_for_copies(config, self.key(*args), self.key(*dense))
         # `meta` may give an output another memory format.
         dense_outputs = arguments.map_tensors(torch.Tensor.contiguous, listed(out))
         self.launcher(config, dense_outputs[0] if isinstance(out, torch.Tensor) else dense_outputs or None, *dense)
@@ -285,6 +287,14 @@ class Op(Declaration, Routes, ABC):
         for given, copy in zip(written, copies, strict=True):
             if copy is not given:
                 given.copy_(copy)
+
+    def _config_for_copies(self, config: Config, given_key: Key, key: Key) -> Config:
+        """`default` or `fits` may have chosen `config` for a layout that the launcher will not get."""
+        if key == given_key:
+            return config
+        default = self.default_for(key)
+        suits = default == self.default_for(given_key) and (self.fits is None or self.fits(config, key))
+        return config if suits else default
 
     def _accepts(self, args: Sequence[Any]) -> bool:
         if self.infers_meta:
