@@ -1,6 +1,9 @@
 """With `exclude_labels`, a batch is drawn as if its links were not in the graph."""
 
 # ruff: noqa: F811 (The fixtures are those of test_loaders.)
+import re
+import runpy
+
 import pytest
 import torch
 from test_loaders import _seeded, pyg, stores  # noqa: F401
@@ -138,3 +141,8 @@ def test_other_edges_that_run_back_need_no_times(pyg):
     graph = shop(pyg, 3, {BUYS: T([[0, 1], [1, 2]]), SEEN_BY: T([[0], [0]])}, {BUYS: T([1, 2])})
     (batch,) = tk.pyg.NeighborLoader(graph, [2], ("user", T([0])), T([0]), time_attr="time")
     assert pairs(batch, SEEN_BY) == [[0, 0]]
+
+
+def test_the_benchmark_reports_a_ratio(pyg, capsys):
+    runpy.run_module("tkernels.perf.link_batches")["main"](purchases=2000, rounds=1)
+    assert re.fullmatch(r".* a batch, and .* with exclude_labels: [\d.]+x\n", capsys.readouterr().out)
