@@ -137,6 +137,33 @@ def test_a_reverse_with_no_times_is_refused_whatever_its_name(pyg, name):
         tk.pyg.NeighborSampler(graph, [2], time_attr="time")
 
 
+@pytest.mark.parametrize("timed", [{"buys": [0]}, {"buys": [0, 1], "views": [2, 3]}], ids=str)
+def test_a_reverse_of_a_part_or_of_several_types_needs_times(pyg, timed):
+    links = torch.arange(4).repeat(2, 1)
+    edges = {("user", name, "item"): links[:, kept] for name, kept in timed.items()}
+    graph = shop(pyg, 4, edges | {SEEN_BY: links}, {name: each[0] for name, each in edges.items()})
+    with pytest.raises(ValueError, match=r"seen_by.* has no time"):
+        tk.pyg.NeighborSampler(graph, [2], time_attr="time")
+
+
+def test_own_edges_have_the_times_that_the_loaders_data_had(pyg):
+    whole = pyg.data.Data(edge_index=T([[0, 1, 2], [1, 2, 3]]), edge_time=T([1, 2, 3]), num_nodes=4)
+    sampler, part = tk.pyg.NeighborSampler(whole, [-1], time_attr="edge_time"), whole.edge_subgraph(T([2]))
+    options = {"neighbor_sampler": sampler, "time_attr": "edge_time", "edge_label_time": T([3])}
+    batches = loader(part, [-1], None, None, exclude_labels=True, **options)
+    part.edge_time -= 100
+    assert batches.link_sampler.sample_from_edges(
+        batches.input_data[[0]], **batches._sampling_options
+    ).edge.tolist() == [1]
+
+
+def test_a_sampler_with_no_times_is_refused_for_a_timed_loader(pyg):
+    graph, links = both_ways(pyg, T([[0], [1]]), 2, True, T([5]))[0], T([[0], [1]])
+    sampler = tk.pyg.NeighborSampler(graph, [2], disjoint=True)
+    with pytest.raises(ValueError, match="built without it"):
+        loader(graph, [2], BUYS, links, neighbor_sampler=sampler, time_attr="time", edge_label_time=T([0]))
+
+
 def test_other_edges_that_run_back_need_no_times(pyg):
     graph = shop(pyg, 3, {BUYS: T([[0, 1], [1, 2]]), SEEN_BY: T([[0], [0]])}, {BUYS: T([1, 2])})
     (batch,) = tk.pyg.NeighborLoader(graph, [2], ("user", T([0])), T([0]), time_attr="time")

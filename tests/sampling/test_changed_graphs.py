@@ -97,6 +97,27 @@ def test_a_write_that_torch_would_not_count_is_noticed(alias, mode):
             edges(graph, seed_time=T([25]))
 
 
+@pytest.mark.parametrize("write", [lambda time: time.apply_(lambda each: -each), lambda time: copy.copy(time).neg_()])
+def test_other_ways_to_write_are_noticed(write):
+    graph = tk.Graph(STAR, edge_time=T([10, 20, 30]))
+    write(graph.edge_time)
+    with pytest.raises(ValueError, match="no longer in order of edge_time"):
+        edges(graph, seed_time=T([25]))
+
+
+def test_other_libraries_get_copies():
+    graph = tk.Graph(STAR, edge_time=T([10, 20, 30]))
+    assert not np.shares_memory(graph.edge_time.numpy(), graph._plain.edge_time.numpy())
+    torch.from_dlpack(graph.edge_time)[0] = 99
+    assert f"{graph.edge_time[0]:.1f}" == "10.0"
+
+
+def test_compiled_code_may_read_an_attribute():
+    graph = tk.Graph(STAR, edge_time=T([10, 20, 30]))
+    assert torch.compile(lambda: graph.edge_time + graph.row, backend="aot_eager")().tolist() == [11, 22, 33]
+    assert torch.compile(lambda time: time * 2, backend="eager")(graph.edge_time[:2]).tolist() == [20, 40]
+
+
 def test_data_may_be_replaced():
     graph = tk.Graph(STAR, edge_time=T([10, 20, 30]))
     graph.edge_time.data = T([20, 30, 40])

@@ -24,6 +24,8 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 without_dispatch_modes = _disable_current_modes
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+# Unlike `Tensor.as_subclass`, it gives a tensor with no `_base`. The memory and the count of writes are shared.
+detached_as = torch.Tensor._make_subclass
 without_autocast = torch._C._DisableAutocast
 shares_memory: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 # Importing PyG replaces `torch.index_select` with a wrapper that refuses 0-D tensors and `axis=`.

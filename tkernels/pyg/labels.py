@@ -15,17 +15,17 @@ class Labels:
     """Finds them for each batch of one loader. A plain graph's edge type is None.
 
     Args:
-        are_own_edges: Whether the loader's links are the graph's own edges of that type, in their order.
+        source: The loader's data, if its links are that data's own edges of that type, in their order. Else None.
     """
 
-    def __init__(self, relations: Relations, link_type: Any, reverse_types: Sequence[Any], are_own_edges: bool) -> None:
+    def __init__(self, relations: Relations, link_type: Any, reverse_types: Sequence[Any], source: Any) -> None:
         self._relations = relations
         # Each edge type that may hold a label, and whether it runs against the links.
         directed = [(link_type, False), *((name, True) for name in reverse_types)]
         named = [(name or EDGE, is_reverse) for name, is_reverse in directed]
         self._holders = [(name, is_reverse) for name, is_reverse in named if name in relations.graph.edge_types]
         self._indexes = {name: relations.graph.link_index(name) for name, _ in self._holders}
-        self._own_times = relations.edge_time.get(link_type or EDGE) if are_own_edges else None
+        self._own_times = None if source is None else relations.edge_times_in(source, link_type or EDGE)
 
     def _edges_of(self, links: Any) -> tuple[Tensor, Tensor]:
         """For each edge to hide: the position of its link in the batch, and its place."""

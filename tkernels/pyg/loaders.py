@@ -78,7 +78,7 @@ class LinkNeighborLoader(loader.LinkNeighborLoader):  # type: ignore[misc]
                 raise TypeError("exclude_labels=True needs tkernels.pyg.NeighborSampler as its neighbor_sampler")
             link_type, given = self.input_data.input_type, arguments.get("edge_label_index")
             reverse_types = _reverse_types(link_type, reverse_edge_type, edge_types)
-            labels = self.link_sampler.labels_for(link_type, reverse_types, are_own_edges=not _has_links(given))
+            labels = self.link_sampler.labels_for(link_type, reverse_types, None if _has_links(given) else self.data)
             self._sampling_options = {"excluded": labels}
         if self.neg_sampling is not None:  # Negatives are drawn on the host, so their weights move there once.
             self.neg_sampling = copy.copy(self.neg_sampling)
@@ -140,8 +140,9 @@ def _reverse_types(name: Any, given: Any, edge_types: list[Any]) -> list[Any]:
         running_back = [each for each in edge_types if each[::2] == (target, source)]
         if unknown := [each for each in running_back if not is_reverse_by_name(each, name)]:
             raise ValueError(
-                f"{unknown[0]} may hold the reverses of the links of {name}, which would give the labels away; "
-                "pass reverse_edge_type with every type that holds them, or [] if none does"
+                f"{unknown[0]} may hold the reverses of the links of {name}, which would give the labels away; pass "
+                f"as reverse_edge_type each of {running_back} that holds them, or [] if none does. "
+                "An undirected type holds its own"
             )
         return running_back
     is_several = isinstance(given, list) and tuple(given) not in edge_types
@@ -166,6 +167,8 @@ def _with_our_sampler(init: Callable[..., None], args: tuple[Any, ...], kwargs: 
         of_sampler = {name: value for name, value in arguments.items() if name in _SAMPLER_ARGUMENTS}
         arguments["neighbor_sampler"] = NeighborSampler(**of_sampler)
     sampler, workers = arguments["neighbor_sampler"], of_data_loader.get("num_workers", 0)
+    if arguments.get("time_attr") is not None and isinstance(sampler, NeighborSampler) and not sampler.is_temporal:
+        raise ValueError("time_attr is given, but the neighbor_sampler was built without it, and would show the future")
     if workers and isinstance(sampler, NeighborSampler) and sampler.device.type != "cpu":
         raise ValueError(
             f"num_workers={workers} is not served for edges on {sampler.device}, which the main process samples there. "

@@ -1,6 +1,5 @@
 """From the data that PyG's loaders take to a graph that can be sampled."""
 
-import itertools
 from collections.abc import Hashable
 from typing import Any
 
@@ -35,7 +34,7 @@ class Relations:
         if not isinstance(data, (Data, HeteroData)):
             given = type(data).__name__
             raise TypeError(f"data must be a Data, a HeteroData or a (FeatureStore, GraphStore) pair, not {given}")
-        self.is_backward = backward
+        self.is_backward, self.time_attr = backward, time_attr
         self.is_hetero = isinstance(data, HeteroData)
         node_stores = dict(data.node_items()) if self.is_hetero else {NODE: data}
         edge_stores = dict(data.edge_items()) if self.is_hetero else {EDGE: data}
@@ -76,21 +75,38 @@ class Relations:
                 raise type(error)(f"{where}{error}{given}") from None
             relations[name] = Relation(source, target, graph)
         self.graph = TypedGraph(self.num_nodes, relations)
-        self._check_reverses_are_timed(edges, time_attr)
+        self._check_reverses_are_timed(edges)
 
-    def _check_reverses_are_timed(self, edges: dict[Any, Tensor], time_attr: str | None) -> None:
+    def _check_reverses_are_timed(self, edges: dict[Any, Tensor]) -> None:
         """A type with no times has no limit, so as the reverse of a timed one it would show that type's future."""
-        for timed, other in itertools.product(
-            self.edge_time.keys() & edges.keys(), edges.keys() - self.edge_time.keys()
-        ):
-            if other[::2] == timed[::-2] and edges[other].numel():
-                ends = (edges[other] if self.is_backward else edges[other].flip(0)).long()
-                mirrored = self.graph.link_index(timed).holds(*ends)
-                if is_reverse_by_name(other, timed) or 2 * mirrored.sum() > len(mirrored):
-                    raise ValueError(
-                        f"{other} holds the reverses of {timed}, but has no {time_attr}, so it would show every "
-                        f"seed the future; give it the same {time_attr}"
-                    )
+        for name in edges:
+            timed = [each for each in edges if each in self.edge_time and each[::2] == name[::-2]]
+            if timed and name not in self.edge_time and edges[name].numel() and self._mirrors(name, timed, edges):
+                raise ValueError(
+                    f"{name} has no {self.time_attr}, but by its name or its edges holds the reverses of "
+                    f"{' or '.join(map(str, timed))}, so it would show every seed the future. Give it their times, or "
+                    "a time before all others if its edges have always been there"
+                )
+
+    def _mirrors(self, name: Any, others: list[Any], edges: dict[Any, Tensor]) -> bool:
+        """Whether it is named as a reverse, most of its edges are reverses, or it has those of most of another's."""
+
+        def reversed_in(holder: Any, of: Any) -> Tensor:
+            return self.graph.link_index(holder).holds(*(edges[of] if self.is_backward else edges[of].flip(0)).long())
+
+        if any(is_reverse_by_name(name, other) for other in others):
+            return True
+        own = torch.stack([reversed_in(other, name) for other in others]).any(0)
+        return any(2 * each.sum() > len(each) for each in (own, *(reversed_in(name, other) for other in others)))
+
+    def edge_times_in(self, data: Any, name: Any) -> Tensor | None:
+        """A copy of a timed type's times in a loader's data, which need not be the data that was indexed."""
+        if name not in self.edge_time:
+            return None
+        if is_pair(data):
+            data = skeleton(data[0], data[1], [self.time_attr])
+        times = self._attribute({name: data[name] if self.is_hetero else data}, self.time_attr)
+        return times[name].clone() if times else None
 
     def _attribute(self, stores: dict[Any, Any], name: str | None) -> dict[Any, Tensor]:
         values = {kind: store[name] for kind, store in stores.items() if name in store}

@@ -72,9 +72,9 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
             for by_type in (relations.edge_time, relations.edge_weight)
         )
 
-    def labels_for(self, link_type: Any, reverse_types: list[Any], are_own_edges: bool) -> Labels:
+    def labels_for(self, link_type: Any, reverse_types: list[Any], source: Any) -> Labels:
         """What `sample_from_edges` takes as `excluded`."""
-        return Labels(self._relations, link_type, reverse_types, are_own_edges)
+        return Labels(self._relations, link_type, reverse_types, source)
 
     @property
     def device(self) -> torch.device:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tkernels.core.arguments import check_one_device
-from tkernels.core.torch_internals import version_of
+from tkernels.core.torch_internals import break_graph, detached_as, version_of
 from tkernels.ops.sampling import csc, weight_sums
 from tkernels.ops.sampling.watched import Watched, private_copy
 from tkernels.shapes.sizes import as_int, require_index, require_rank, require_tensor
@@ -24,24 +24,23 @@ MAX_NODES = 2**32
 _TENSORS = ("colptr", "row", "edge_ids", "edge_weight", "edge_time", "node_time")
 
 
-class _Indexed:
-    """An attribute that a graph's index may rest on. The graph then owns its tensor, and shows it as `Watched`."""
+def _indexed_attribute(name: str) -> property:
+    """One that a graph's index may rest on. The graph then owns its tensor, and shows it as `Watched`."""
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
+    def get(graph: "Graph") -> Any:
+        break_graph("a graph's tensors are watched")  # On torch 2.11, tracing the next line would never end.
+        tensor = vars(graph)[name]
+        if torch.compiler.is_compiling() or not isinstance(tensor, Tensor) or name not in graph._plain._indexed():
+            return tensor
+        return detached_as(Watched, tensor)
 
-    def __get__(self, graph: "Graph | None", owner: type) -> Any:
-        if graph is None:
-            return self
-        tensor = vars(graph)[self._name]
-        is_watched = isinstance(tensor, Tensor) and self._name in graph._plain._indexed()
-        return tensor.as_subclass(Watched) if is_watched else tensor
-
-    def __set__(self, graph: "Graph", value: Any) -> None:
+    def replace(graph: "Graph", value: Any) -> None:
         plain = graph._plain
-        owned = set(plain._indexed()) - {self._name}
-        setattr(plain, self._name, value)
+        owned = set(plain._indexed()) - {name}
+        setattr(plain, name, value)
         plain._own(set(plain._indexed()) - owned)
+
+    return property(get, replace)
 
 
 class Graph:
@@ -67,7 +66,7 @@ class Graph:
 
     The tensors are contiguous vectors on one device. The first three are each int32 or int64. A graph has its own
     copy of weights and times. They may be replaced, or written through these attributes, and the next sample then
-    checks the graph again. NumPy gets them read-only.
+    checks the graph again. NumPy gets read-only copies.
     """
 
     if TYPE_CHECKING:
@@ -77,7 +76,8 @@ class Graph:
         edge_time: Tensor | None
         node_time: Tensor | None
     else:
-        colptr, row, edge_weight, edge_time, node_time = (_Indexed() for _ in range(5))
+        colptr, row = map(_indexed_attribute, _TENSORS[:2])
+        edge_weight, edge_time, node_time = map(_indexed_attribute, _TENSORS[3:])
     edge_ids: Tensor | None
     num_sources: int
     max_degree: int

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tkernels.core.torch_internals import shares_memory, without_subclass_functions
+from tkernels.core.torch_internals import detached_as, shares_memory, without_subclass_functions
+
+_UNCOUNTED_WRITES = (Tensor.apply_, Tensor.map_, Tensor.map2_)
 
 
 class Watched(Tensor):
@@ -28,17 +30,29 @@ class Watched(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         def guarded(result: Any) -> Any:
-            if isinstance(result, np.ndarray):
+            if isinstance(result, np.ndarray):  # Some writers ignore the flag, which only tells the others.
+                result = result.copy()
                 result.flags.writeable = False
             elif type(result) is Tensor and any(type(arg) is cls and shares_memory(arg, result) for arg in args):
-                return result.as_subclass(cls)
+                return detached_as(cls, result)
             return type(result)(map(guarded, result)) if type(result) in (tuple, list) else result
 
         with without_subclass_functions():
+            if func in _UNCOUNTED_WRITES:
+                torch.autograd.graph.increment_version(args[0])
             return guarded(func(*args, **(kwargs or {})))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
+
+    def __copy__(self) -> Tensor:
+        return self.detach()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.clone().__dlpack__(**options)
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.as_subclass(Tensor), format_spec)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
