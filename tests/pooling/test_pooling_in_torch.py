@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tkernels as tk
+from tkernels.perf import compiled_pooling
 from tkernels.testing import assert_same, execute, simulate
 
 INDEX, OFFSETS = T([1, 2, 2, 0, 1, 2, 0]), T([1, 4, 4, 6])
@@ -205,3 +206,9 @@ def test_sparse_gradients_survive_the_compiler(name):
     expected = joined_to_graphs(SPARSE[name](x), x)
     assert actual[1].is_sparse
     torch.testing.assert_close([each.to_dense() for each in actual], [each.to_dense() for each in expected])
+
+
+@pytest.mark.ecosystem
+def test_the_benchmark_of_compiled_pooling_runs(capsys):
+    compiled_pooling.main(bags=8, rounds=1)
+    assert "compiled: " in capsys.readouterr().out

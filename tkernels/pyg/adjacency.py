@@ -13,8 +13,6 @@ from torch import Tensor
 from torch_geometric.data import HeteroData
 from torch_geometric.utils import lexsort, to_edge_index
 
-from tkernels.pyg.outputs import edges_of, select_edges
-
 # PyG goes by the word "edge" where there are as many nodes as edges.
 _VALUES = "edge_values_of_adj_t"
 _LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
@@ -44,6 +42,27 @@ def _matrix(edge_index: Tensor, values: Tensor | None, size: tuple[int, int], la
     return matrix.to_sparse(layout=layout)
 
 
+def _get(out: Any, field: str, kind: Any) -> Any:
+    """A field of a `HeteroSamplerOutput`, or of a `SamplerOutput`, whose edge type is None."""
+    values = getattr(out, field)
+    return values.get(kind) if isinstance(values, dict) else values
+
+
+def _put(out: Any, field: str, kind: Any, value: Any) -> None:
+    setattr(out, field, value if kind is None else getattr(out, field) | {kind: value})
+
+
+def _edges_of(out: Any, name: Any) -> tuple[Tensor, Tensor]:
+    """The positions of their sources and of their targets."""
+    return _get(out, "row", name), _get(out, "col", name)
+
+
+def _select_edges(out: Any, name: Any, index: Tensor) -> None:
+    for field in ("row", "col", "edge"):
+        if (values := _get(out, field, name)) is not None:
+            _put(out, field, name, values[index])
+
+
 class _Conversion:
     """A loader's two transforms, around the user's own."""
 
@@ -55,7 +74,7 @@ class _Conversion:
         """Into the matrix's order, which the other attributes of edges then have too. Hops stay together."""
         out = out if self.of_output is None else self.of_output(out)
         for name in self.forms:
-            select_edges(out, name, lexsort(list(edges_of(out, name))))
+            _select_edges(out, name, lexsort(list(_edges_of(out, name))))
         return out
 
     def restore(self, batch: Any) -> Any:

@@ -1,6 +1,7 @@
 """From the data that PyG's loaders take to a graph that can be sampled."""
 
 from collections.abc import Hashable
+from functools import cache
 from typing import Any
 
 import torch
@@ -90,9 +91,10 @@ class Relations:
 
     def _mirrors(self, name: Any, others: list[Any], edges: dict[Any, Tensor]) -> bool:
         """Whether it is named as a reverse, most of its edges are reverses, or it has those of most of another's."""
+        link_index = cache(self.graph.link_index)
 
         def reversed_in(holder: Any, of: Any) -> Tensor:
-            return self.graph.link_index(holder).holds(*(edges[of] if self.is_backward else edges[of].flip(0)).long())
+            return link_index(holder).holds(*(edges[of] if self.is_backward else edges[of].flip(0)).long())
 
         if any(is_reverse_by_name(name, other) for other in others):
             return True

@@ -9,7 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tkernels.core.dispatch import Routes
 from tkernels.ops.sampling.ragged import positions_in, spread
+from tkernels.ops.searches.on_cpu import search_any_number
+
+# A batch has few links, but the index is too large for the cache, and the CPU loop overlaps their misses.
+_SEARCH = Routes("LinkIndex", reference=torch.searchsorted, cpu=search_any_number)
 
 
 class Hidden(NamedTuple):
@@ -53,12 +58,13 @@ class LinkIndex:
         targets = torch.repeat_interleave(colptr.diff().long(), output_size=end - first)
         self._pairs, order = targets.mul_(num_sources).add_(row[first:end]).sub_(first_source).sort()
         self._places = order.add_(first).to(torch.int32 if end < 2**31 else torch.int64)
+        _SEARCH.without_kernels((self._pairs, self._pairs[:1]))  # Loads the loop before a loader forks its workers.
 
     def _runs(self, sources: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Where each pair's edges begin among the sorted ones, and how many they are."""
         pairs = targets * self._num_sources + sources
-        first = torch.searchsorted(self._pairs, pairs)
-        return first, torch.searchsorted(self._pairs, pairs, right=True) - first
+        first, end = _SEARCH.without_kernels((self._pairs, torch.stack([pairs, pairs + 1])))
+        return first, end - first
 
     def holds(self, sources: Tensor, targets: Tensor) -> Tensor:
         return self._runs(sources, targets)[1] > 0

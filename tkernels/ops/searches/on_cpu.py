@@ -62,7 +62,11 @@ def _search(
 
 
 def searchsorted(sequence: Tensor, input: Tensor, out_int32: bool, right: bool) -> Tensor | None:
-    if input.numel() < FEWEST_VALUES or not 0 < sequence.numel() <= _MOST_KEYS:
+    return None if input.numel() < FEWEST_VALUES else search_any_number(sequence, input, out_int32, right)
+
+
+def search_any_number(sequence: Tensor, input: Tensor, out_int32: bool = False, right: bool = False) -> Tensor | None:
+    if not 0 < sequence.numel() <= _MOST_KEYS:
         return None
     length = sequence.shape[-1]
     bounds = torch.arange(0, sequence.numel() + 1, length, dtype=torch.int32, device="cpu")

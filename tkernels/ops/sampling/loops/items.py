@@ -127,14 +127,34 @@ def skipped_before(items: Array, at: int, offset: int, hidden: Vector, tree_stri
 
 
 @stage
-def _leave_out_hidden(items: Array, span: Array, latest: int, keys: Vector, call: Any) -> None:
+def _bins_of(hidden: Vector) -> tuple[Array, int]:
+    """A table that narrows a search of the hidden keys to about one: `firsts[b]` keys are below `b << shift`."""
+    largest, shift = hidden[len(hidden) - 1] if len(hidden) else 0, 0
+    while largest >> shift > 4 * len(hidden):
+        shift += 1
+    firsts = np.zeros((largest >> shift) + 3, np.int64)
+    for at in range(len(hidden)):
+        firsts[(hidden[at] >> shift) + 1] += 1
+    for at in range(1, len(firsts)):
+        firsts[at] += firsts[at - 1]
+    return firsts, shift
+
+
+@inlined
+def _hidden_below(hidden: Vector, bins: tuple[Array, int], key: int) -> int:
+    firsts, shift = bins
+    at = min(key >> shift, len(firsts) - 2)
+    return _first_above(hidden, firsts[at], firsts[at + 1] - firsts[at], key - 1, False)
+
+
+@stage
+def _leave_out_hidden(items: Array, span: Array, latest: int, keys: Vector, call: Any, bins: tuple[Array, int]) -> None:
     """Take the hidden edges out of the degrees, and keep at most the `latest` of the rest, unless that is -1."""
     keys, hidden = as_dense(keys), as_dense(call.hidden)
     for at in range(*bounds_of(span)):
         start_key = (keys[at + span[TO_OWNER]] >> call.node_bits) * call.tree_stride + items[START, at]
-        first, count = _first_above(hidden, 0, len(hidden), start_key - 1, False), 0
-        if first < len(hidden) and hidden[first] < start_key + items[DEGREE, at]:
-            count = _first_above(hidden, first, len(hidden) - first, start_key + items[DEGREE, at] - 1, False) - first
+        first = _hidden_below(hidden, bins, start_key)
+        count = _hidden_below(hidden, bins, start_key + items[DEGREE, at]) - first
         items[FIRST_HIDDEN, at], items[HIDDEN, at] = first, count
         items[DEGREE, at] -= count
         if 0 <= latest < items[DEGREE, at]:
@@ -148,6 +168,7 @@ def _leave_out_hidden(items: Array, span: Array, latest: int, keys: Vector, call
 def list_items(graph: Any, call: Any, hop: int, keys: Vector) -> tuple[Array, int]:
     """The items, and how many edges they get if weights are left aside: -1 if the graph holds a bad value."""
     items, mask, total = np.empty((ITEM_FIELDS, _lay_out(call, hop)), np.int64), (1 << call.node_bits) - 1, 0
+    bins = _bins_of(call.hidden)
     for at in range(len(call.spans)):
         rule, span = call.rules[hop, at], call.spans[at]
         fanout = rule[FANOUT]
@@ -158,7 +179,7 @@ def list_items(graph: Any, call: Any, hop: int, keys: Vector) -> tuple[Array, in
         if is_timed and not _cut_by_time(items, span, -1 if hides else latest, keys, graph, call):
             return items, -1
         if hides:
-            _leave_out_hidden(items, span, latest, keys, call)
+            _leave_out_hidden(items, span, latest, keys, call, bins)
         for item in range(*bounds_of(span)):
             items[COUNT, item] = count = edges_taken(items[DEGREE, item], fanout, call.replace)
             total = min(total + count, TOO_MANY)
