@@ -250,8 +250,6 @@ def refuse_misuse_of_an_embedding():
         ShardedEmbedding(9, 3, dist.group.WORLD)
     with pytest.raises(ValueError, match=r"shape \[-1, 3\]"):
         ShardedEmbedding(-1, 3, world())
-    with pytest.raises(RuntimeError, match="keep a ShardedEmbedding outside"):
-        torch.nn.parallel.DistributedDataParallel(ShardedEmbedding(8, 3, world()))(torch.tensor([0]))
     assert_same(copy.deepcopy(table)(torch.arange(9)), whole.weight)
 
 

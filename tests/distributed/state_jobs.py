@@ -14,7 +14,9 @@ import torch.distributed.checkpoint as dcp
 from jobs import embeddings, sharded, step_on, world
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.nn.utils import clip_grad_norm_
 
 from tkernels.distributed import ShardedEmbedding, gather_rows
 from tkernels.testing import assert_same
@@ -219,6 +221,54 @@ def tell_tables_apart_by_their_keys():
     if dist.get_rank() == 0:
         torch.nn.Sequential(model["user"])
     assert model["user"](ids).unique().item() == 2
+
+
+def tell_nested_tables_apart_by_their_paths():
+    order = sorted(("item", "user"), reverse=dist.get_rank() == 1)
+    model = torch.nn.ModuleDict({key: torch.nn.Sequential(filled(1)) for key in order})
+    with pytest.raises(RuntimeError, match="call its tables in the same order"):
+        model[order[0]](torch.arange(8))
+
+
+def refuse_wrappers_that_copy_shards():
+    whole, table = embeddings(8)
+    with pytest.raises(RuntimeError, match="keep a ShardedEmbedding outside"):
+        torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(table))
+    with pytest.raises(RuntimeError, match="an ordinary optimizer"):
+        ZeroRedundancyOptimizer(table.parameters(), torch.optim.Adagrad).step()
+    assert_same(table(torch.arange(8)), whole.weight)
+
+
+def refuse_shards_drawn_with_one_seed():
+    table, ids = ShardedEmbedding(101, 3, world()), torch.arange(101)
+    torch.nn.init.normal_(table.weight, std=0.01, generator=torch.Generator().manual_seed(0))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="the same rows"):
+            table(ids)
+    repeating = torch.arange(303.0).view(101, 3) % 153
+    table.load_state_dict({"weight": repeating})
+    assert_same(table(ids).detach(), repeating)
+
+
+def clip_by_the_norm_of_the_whole(norm_type, ids):
+    whole, table = embeddings(8)
+    layer = torch.nn.Parameter(torch.ones(2, dtype=torch.float64))
+    layer.grad = torch.ones_like(layer)
+    table(torch.tensor(ids)).square().sum().backward()
+    gradient = torch.autograd.grad(whole(torch.tensor(ids * 2)).square().sum(), whole.weight)[0].to_dense()
+    expected = torch.linalg.vector_norm(torch.cat([gradient.flatten(), layer.grad]), norm_type)
+    torch.testing.assert_close(clip_grad_norm_([table.weight, layer], 0.5, norm_type), expected)
+    own = gradient.chunk(2)[dist.get_rank()]
+    torch.testing.assert_close(table.weight.grad.to_dense(), own * 0.5 / expected, rtol=1e-5, atol=0)
+
+
+def skip_a_step_that_overflows_on_one_rank():
+    table, scaler = filled(1), torch.amp.GradScaler("cpu", init_scale=4.0)
+    optimizer, factors = torch.optim.SGD(table.parameters(), lr=1.0), torch.tensor([[torch.inf], [1.0]])
+    scaler.scale((table(torch.tensor([0, 7])) * factors).sum()).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert (scaler.get_scale(), table.weight.unique().item()) == (2.0, 1.0)
 
 
 def resume_a_model(version, options, folder):

@@ -52,7 +52,7 @@ def test_traffic_follows_the_distinct_remote_ids_and_memory_the_batch(ranks):
     few, repeated, large = (
         ranks(2).run(jobs.traffic_and_memory, *each)[0] for each in ((100, 1), (100, 9), (10**5, 1))
     )
-    report, ids, rows = 72, 100 * 4, 100 * 64 * 4
+    report, ids, rows = 80, 100 * 4, 100 * 64 * 4
     assert few[0] == repeated[0] == large[0] == 2 * report + ids + 2 * rows
     assert 2 * rows < large[1] < 10 * rows
 
@@ -193,6 +193,25 @@ def test_tables_that_are_dropped_or_of_other_shapes_do_not_count_as_disorder(ran
 
 def test_tables_in_a_model_are_told_apart_by_their_keys(ranks):
     ranks(2).run(state_jobs.tell_tables_apart_by_their_keys)
+    ranks(2).run(state_jobs.tell_nested_tables_apart_by_their_paths)
+
+
+def test_wrappers_that_would_overwrite_shards_are_refused_first(ranks):
+    ranks(2).run(state_jobs.refuse_wrappers_that_copy_shards)
+
+
+def test_shards_that_were_drawn_with_one_seed_are_refused(ranks):
+    ranks(2).run(state_jobs.refuse_shards_drawn_with_one_seed)
+
+
+@pytest.mark.parametrize("ids", [[0, 0, 1, 7], [1]], ids=["both shards", "one shard"])
+@pytest.mark.parametrize("norm_type", [1.0, 2.0, float("inf")])
+def test_clipping_counts_all_shards(norm_type, ids, ranks):
+    ranks(2).run(state_jobs.clip_by_the_norm_of_the_whole, norm_type, ids)
+
+
+def test_all_ranks_skip_a_step_that_overflows_on_one(ranks):
+    ranks(2).run(state_jobs.skip_a_step_that_overflows_on_one_rank)
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,11 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
+def named_arguments(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = [argument.name for argument in overload._schema.arguments]
+    return dict(zip(names, all_arguments(overload, args, kwargs), strict=True))
+
+
 def all_arguments(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """A registered op's arguments in the order of its schema. The dispatcher drops those that have their default."""
     rest = overload._schema.arguments[len(args) :]
@@ -200,10 +205,21 @@ def written_arguments(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]
     return [value for argument, value in declared if argument.alias_info and argument.alias_info.is_write]
 
 
-def is_replicated_by_ddp(parameter: torch.Tensor) -> bool:
-    """Whether the DDP module whose forward pass is running keeps it equal on all ranks."""
-    ddp: Any = torch.nn.parallel.DistributedDataParallel._active_ddp_module
-    return ddp is not None and any(each is parameter for each in ddp._module_parameters)
+def replicated_by(ddp: torch.nn.Module) -> list[torch.Tensor]:
+    """The parameters that a DDP module keeps equal on all ranks. It lists them before it takes its module."""
+    return list(getattr(ddp, "_module_parameters", ()))
+
+
+def wrap_total_norm(wrap: Callable[[Any], Any]) -> None:
+    """Replace `get_total_norm` for the whole process, also where `clip_grad_norm_` calls it."""
+    utils: Any = torch.nn.utils
+    utils.get_total_norm = utils.clip_grad._get_total_norm = wrap(utils.clip_grad._get_total_norm)
+
+
+def wrap_unscaling(wrap: Callable[[Any], Any]) -> None:
+    """Replace the method by which a `GradScaler` unscales an optimizer's gradients and finds their overflows."""
+    scaler: Any = torch.amp.GradScaler
+    scaler._unscale_grads_ = wrap(scaler._unscale_grads_)
 
 
 def is_inside_fsdp(module: torch.nn.Module) -> bool:

@@ -11,10 +11,10 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from tkernels.core import torch_internals
-from tkernels.distributed import optimizers, registry
+from tkernels.distributed import guards, optimizers, registry
 from tkernels.distributed.lookup import look_up
 from tkernels.distributed.reports import OrderError, Step
-from tkernels.distributed.shards import as_whole, check_mesh, own_part, own_rows, ranks_of
+from tkernels.distributed.shards import as_whole, check_mesh, fingerprint_of, own_part, own_rows, ranks_of
 from tkernels.ops.gathers.embedding import embedding
 
 _SHARDED_TWICE = (
@@ -33,6 +33,7 @@ class ShardedEmbedding(torch.nn.Module):
     """
 
     _keys: tuple[str, ...] = ()  # As in `registry.Family`. They are kept here so that copies and pickles have them.
+    _is_new = False  # True until its rows are loaded, or have been compared with the other ranks'.
 
     def __init__(
         self, num_embeddings: int, embedding_dim: int, mesh: DeviceMesh, *, dtype: torch.dtype | None = None
@@ -45,6 +46,7 @@ class ShardedEmbedding(torch.nn.Module):
         shape = len(own_rows(num_embeddings, mesh)), embedding_dim
         device = "meta" if torch.get_default_device().type == "meta" else mesh.device_type
         self.weight = torch.nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
+        self._is_new = True
         self.reset_parameters()
         self._register()
 
@@ -78,8 +80,6 @@ class ShardedEmbedding(torch.nn.Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, ids: Tensor) -> Tensor:
-        if torch_internals.is_replicated_by_ddp(self.weight):
-            raise RuntimeError("DDP has copied rank 0's shard over the others; keep a ShardedEmbedding outside it")
         if isinstance(self.weight, DTensor) or torch_internals.is_flattened_by_fsdp(self.weight):
             raise RuntimeError(_SHARDED_TWICE)
         try:
@@ -100,7 +100,9 @@ class ShardedEmbedding(torch.nn.Module):
             pick=lambda asked: embedding(asked, shard, sparse=True),
             step=Step.EMBEDDING,
             identity=entry.identity(),
+            fingerprint=fingerprint_of(shard) if self._is_new else 0,
         )
+        self._is_new = False
         return rows
 
     def as_dtensor(self, shard: Tensor) -> DTensor:
@@ -123,14 +125,17 @@ class ShardedEmbedding(torch.nn.Module):
             if list(table.shape) != shape:
                 raise RuntimeError(f"size mismatch for {key}: the whole table is {shape}, not {list(table.shape)}")
             state_dict[key] = own_part(table, self.mesh)
+            self._is_new = False
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 def _note_key(parent: torch.nn.Module, key: str, child: torch.nn.Module | None) -> None:
-    # After its first call a table keeps its identity, even if one rank alone puts it into another module.
-    if isinstance(child, ShardedEmbedding) and not registry.tables[child].was_called and key not in child._keys:
-        child._keys = tuple(sorted((*child._keys, key)))
-        child._register()
+    """Called whenever a module becomes the child of another. Each table inside it learns its path from the parent."""
+    for path, table in child.named_modules(prefix=key) if child is not None else ():
+        # After its first call a table keeps its identity, even if one rank alone puts it into another module.
+        if isinstance(table, ShardedEmbedding) and not registry.tables[table].was_called and path not in table._keys:
+            table._keys = tuple(sorted((*table._keys, path)))
+            table._register()
 
 
 @functools.cache
@@ -138,3 +143,4 @@ def _install_hooks() -> None:
     """Once, so that a process without a table is left as it is."""
     register_module_module_registration_hook(_note_key)
     optimizers.install()
+    guards.install()

@@ -87,10 +87,12 @@ def look_up(
     pick: Callable[[Tensor], Tensor],
     step: Step,
     identity: int,
+    fingerprint: int = 0,
 ) -> tuple[Tensor, int]:
     """The rows of `ids` in a table of `legal_ids.stop` rows, and a tag by which all ranks know this lookup.
 
-    `pick` takes the rows that the ranks ask of this shard. All ranks must give the same `step` and `identity`.
+    `pick` takes the rows that the ranks ask of this shard. All ranks must give the same `step` and `identity`, and
+    no two the same `fingerprint`, unless that is 0.
     """
     group, rank, ranks, rows = mesh.get_group(), mesh.get_local_rank(), mesh.size(), legal_ids.stop
     if group.size() != ranks:
@@ -112,6 +114,7 @@ def look_up(
         width=shard.shape[-1],
         dtype=DTYPES.index(shard.dtype),
         subject=identity,
+        fingerprint=fingerprint,
         proposed_tag=_tags.randrange(1, 2**63),
     )
     reports, wanted, owed = exchange_reports(report, mesh, counts)

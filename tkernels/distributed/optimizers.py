@@ -37,21 +37,11 @@ def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
-def _shards() -> dict[Tensor, registry.Entry]:
-    """Looked up on each use, because `to_empty` and `load_state_dict(assign=True)` replace a module's parameter."""
-    return {
-        parameter: entry
-        for table, entry in list(registry.tables.items())
-        for name, parameter in table.named_parameters(recurse=False)
-        if name == "weight"  # A subclass may have others, which are not sharded.
-    }
-
-
 def _convert(
     optimizer: Optimizer, state_dict: StateDict, convert: Callable[[Tensor, Tensor, registry.Entry], Tensor]
 ) -> StateDict:
     """`state_dict` with `convert` applied to each tensor in the state of a shard. The original is not changed."""
-    shards = _shards()
+    shards = registry.shards()
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if not any(parameter in shards for parameter in parameters):
         return state_dict
@@ -91,7 +81,7 @@ def _from_checkpoint(value: Tensor, shard: Tensor, table: registry.Entry) -> Ten
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if not isinstance(optimizer, SGD | SparseAdam) or torch.compiler.is_compiling():
         return
-    for shard in _shards():
+    for shard in registry.shards():
         if shard.grad is None:
             continue
         if isinstance(optimizer, SparseAdam):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import Module
 
@@ -40,6 +41,16 @@ _created: Counter[Family] = Counter()
 def add(table: Module, mesh: DeviceMesh, family: Family) -> None:
     tables[table] = Entry(mesh, family, number=_created[family])
     _created[family] += 1
+
+
+def shards() -> dict[Tensor, Entry]:
+    """Each table's weight. It is not cached, as `to_empty` and `load_state_dict(assign=True)` replace a parameter."""
+    return {
+        parameter: entry
+        for table, entry in list(tables.items())
+        for name, parameter in table.named_parameters(recurse=False)
+        if name == "weight"  # A subclass may have others, which are not sharded.
+    }
 
 
 def renumber(family: Family) -> None:

@@ -52,6 +52,7 @@ class Report(NamedTuple):
     width: int = 0
     dtype: int = 0
     subject: int = 0  # Which table, or in a backward pass which lookup.
+    fingerprint: int = 0  # Of the shard of a new table.
     proposed_tag: int = 0  # Rank 0's becomes the name of this lookup on all ranks.
 
 
@@ -77,6 +78,7 @@ def exchange_reports(
     _check_same_step_and_shape(reports)
     _check_problems(reports)
     _check_same_subject(reports)
+    _check_distinct_shards(reports)
     return reports, sent, received
 
 
@@ -116,3 +118,13 @@ def _check_same_subject(reports: Sequence[Report]) -> None:
         if report.subject != reports[0].subject:
             rule = _ORDER_RULES[Step(report.step)]
             raise OrderError(f"ranks 0 and {rank} of the mesh are not at the same table or lookup: {rule}")
+
+
+def _check_distinct_shards(reports: Sequence[Report]) -> None:
+    fingerprints = [report.fingerprint for report in reports if report.fingerprint]
+    if len(set(fingerprints)) < len(fingerprints):
+        raise RuntimeError(
+            "two ranks have the same rows in their shards of a new table, as after torch.nn.init with one seed, so "
+            "different ids would share a vector. Seed each rank differently, or call reset_parameters() and scale the "
+            "weight. To set given rows, pass the whole table to load_state_dict"
+        )

@@ -1,5 +1,7 @@
 """Which rows a rank owns, and the conversions between those rows and the whole table."""
 
+import hashlib
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -41,6 +43,15 @@ def own_rows(rows: int, mesh: DeviceMesh) -> range:
     """What `Shard(0)` gives this rank."""
     share = rows_per_rank(rows, mesh)
     return range(rows)[mesh.get_local_rank() * share :][:share]
+
+
+def fingerprint_of(shard: Tensor) -> int:
+    """A digest of the first rows, or 0 if they repeat, as zeros do. Ranks that drew with one seed get the same."""
+    first = shard.detach()[:4].cpu().contiguous()
+    if not first.numel() or len(first.view(torch.uint8).unique(dim=0)) < 4:
+        return 0
+    digest = hashlib.blake2b(first.view(torch.uint8).numpy().tobytes(), digest_size=7).digest()
+    return int.from_bytes(digest, "little")
 
 
 def as_whole(shard: Tensor, rows: int, mesh: DeviceMesh) -> DTensor:
