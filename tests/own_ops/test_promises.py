@@ -1,5 +1,8 @@
 """`strided=` and `replay=`: what a launcher is spared unless its op promises otherwise."""
 
+import os
+import subprocess
+import sys
 from itertools import count
 
 import pytest
@@ -108,3 +111,59 @@ def test_check_holds_a_launcher_to_its_promise(step, replay):
         assert "declares replay=True, but its launches differ" in outcome.failure
     else:
         assert outcome.failure is None
+
+
+def test_one_strided_view_that_is_written_under_two_names_gets_both_writes():
+    def double_both(config, out, x, y):
+        scale(x, x, 2.0)
+        scale(y, y, 2.0)
+
+    op, x = declare(double_both, lambda x, y: (x.mul_(2), y.mul_(2)), mutates=["x", "y"]), torch.ones(4, 6).t()
+    with execute():
+        op(x, x)
+    assert x.unique().tolist() == [4]
+
+
+def test_a_strided_tensor_inside_a_dict_does_not_reach_the_launcher():
+    def twice_other(config, out, x, others):
+        scale(out, others["y"], 2.0)
+
+    op = declare(twice_other, lambda x, others: 2 * others["y"], meta=lambda x, others: like_first(x))
+    x = torch.arange(6.0).view(2, 3)
+    with execute():
+        assert_same(op(x, {"y": x}), 2 * x)
+        with pytest.raises(RuntimeError, match="inside a dict is not contiguous"):
+            op(x.t(), {"y": x.t()})
+
+
+def test_compiling_does_not_merge_the_calls_of_a_random_op():
+    def noisy(config, out, x):
+        scale(out, x, torch.rand(()).item())
+
+    op = declare(noisy, lambda x: x * torch.rand(()), backward=lambda ctx, grad: grad)
+    compiled = torch.compile(lambda x: (op(x) + 1, op(x) + 1), backend="aot_eager", fullgraph=True)
+    torch.manual_seed(0)
+    with execute():
+        assert not torch.equal(*compiled(torch.ones(8, requires_grad=True)))
+
+
+CHECKPOINTED = """
+import sys, torch, tkernels as tk
+from torch.utils.checkpoint import checkpoint
+
+factor = float(sys.argv[1])
+
+@tk.op(reference=lambda x: x * factor, space=[{}], backward=lambda ctx, grad: grad * factor)
+def scaled(config, out, x): ...
+
+x = torch.ones(1, requires_grad=True)
+torch.compile(lambda x: checkpoint(lambda x: scaled(x) + 1, x, use_reentrant=False))(x).sum().backward()
+assert x.grad.item() == factor, x.grad
+"""
+
+
+@pytest.mark.ecosystem
+def test_an_edited_backward_is_not_served_from_torchs_compile_cache(tmp_path):
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    for factor in ("2", "3"):
+        subprocess.run([sys.executable, "-c", CHECKPOINTED, factor], env=environment, check=True)

@@ -1,7 +1,7 @@
 """What an op's reference would do with a call, learnt from tensors with no data and kept for calls like it."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -33,6 +33,16 @@ def cast_floats(args: Sequence[Any], dtype: torch.dtype) -> tuple[Any, ...]:
     return map_tensors(lambda x: x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x, args)
 
 
+class _NoticingRandomness(torch_internals.TorchDispatchMode):
+    has_drawn = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            # Attention has this tag even when it drops nothing.
+            self.has_drawn |= torch_internals.named_arguments(func, args, kwargs or {}).get("dropout_p") != 0
+        return func(*args, **(kwargs or {}))
+
+
 class DryRuns:
     def __init__(self, op: Op) -> None:
         self._op = op
@@ -60,6 +70,16 @@ class DryRuns:
         if not self._op.infers_meta:
             return _dtypes_of(self._op.meta(*args))
         return self._remembered("dtypes", args, lambda: self._reference_dtypes(args, autocast=False))
+
+    def is_random(self, args: Sequence[Any]) -> bool:
+        """Whether the reference draws from torch's generators. It is not remembered, as a scalar may decide that."""
+        noticing = _NoticingRandomness()  # type: ignore[no-untyped-call]
+        # A reference that needs data stops early, and is judged by what it did until then.
+        with suppress(Exception), torch_internals.fake_tensors_only() as fake:
+            fakes = map_tensors(fake, args)
+            with noticing:
+                call_nested(self._op.reference, *fakes)
+        return noticing.has_drawn
 
     def under_autocast(self, args: Sequence[Any]) -> Sequence[Any] | None:
         """Arguments on which the op, with autocast off, gives the dtypes that its reference gives with autocast on.

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from tkernels.bridge.entries import by_identity
+from tkernels.bridge.entries import by_handle
 
 
-def call_op(identity: str, /, *args: Any, **kwargs: Any) -> Any:
-    return by_identity[identity](*args, **kwargs)
+def call_op(handle: str, /, *args: Any, **kwargs: Any) -> Any:
+    return by_handle[handle](*args, **kwargs)
 
 
 torch.compiler.allow_in_graph(call_op)

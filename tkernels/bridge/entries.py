@@ -7,6 +7,7 @@ the op is imported. A call that does not fit it gets an entry of its own when it
 import hashlib
 import inspect
 import re
+import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -25,7 +26,7 @@ _by_call = torch.library.Library("tkernels", "FRAGMENT")
 _declarations: Counter[str] = Counter()
 _owners: dict[str, "Entries"] = {}
 # For graphs, which can hold a string but no op.
-by_identity: WeakValueDictionary[str, Op] = WeakValueDictionary()
+by_handle: WeakValueDictionary[str, Op] = WeakValueDictionary()
 
 
 class Entries:
@@ -35,7 +36,10 @@ class Entries:
         _declarations[self._name] += 1
         # Tells this declaration from earlier ones of its name.
         self.identity = f"{self._name}_{_declarations[self._name]}"
-        by_identity[self.identity] = op
+        # torch caches a compiled checkpoint on disk by its graph, which shows nothing of the op's `backward` or
+        # reference. A handle that is new in each process keeps an edited op from getting the old code.
+        self.handle = f"{self.identity}_{uuid.uuid4().hex}"
+        by_handle[self.handle] = op
         self._signature: inspect.Signature | None = None
         self._overloads: dict[str, Any] = {}
         self._library: Any = None

@@ -45,7 +45,7 @@ class OpFunction(Op):
         self._dry_runs = DryRuns(self)
         self._has_warned = False
         self.entries = Entries(self, self._differentiate)
-        self._identity = self.entries.identity
+        self._handle = self.entries.handle
 
     def publish(self) -> None:
         """Make the op a public function itself, with an entry in `torch.ops` from the launcher's annotations."""
@@ -79,7 +79,7 @@ class OpFunction(Op):
                 return self.reference(*args, **kwargs)
             from tkernels.bridge.dynamo import call_op
 
-            return call_op(self._identity, *args, **kwargs)
+            return call_op(self._handle, *args, **kwargs)
         if kwargs or len(args) != self._arity:
             args = self.parameters.bind(args, kwargs)
         return self.apply(*args)
@@ -109,6 +109,8 @@ class OpFunction(Op):
             or torch_internals.is_under_func_or_forward_ad()
             or torch_internals.is_exporting_for_another_runtime()
             or _holds_wrapper(args)
+            # A compiler takes an entry for a pure function, whose equal calls it may merge or repeat.
+            or (not self.replay and self._dry_runs.is_random(args))
         )
 
     def _apply_traced(self, args: Sequence[Any]) -> Any:

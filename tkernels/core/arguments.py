@@ -36,6 +36,21 @@ def map_tensors(function: Callable[[torch.Tensor], Any], args: Sequence[Any]) ->
     return tuple(map(visit, args))
 
 
+def made_contiguous(args: Sequence[Any]) -> tuple[Any, ...]:
+    """A view that is given twice gets one copy, so that a write through one name is seen through the other."""
+    copies: dict[tuple[Any, ...], torch.Tensor] = {}
+
+    def contiguous(tensor: torch.Tensor) -> torch.Tensor:
+        view = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+        if tensor.is_contiguous():
+            return tensor
+        if view not in copies:
+            copies[view] = tensor.contiguous()
+        return copies[view]
+
+    return map_tensors(contiguous, args)
+
+
 def describe(args: Sequence[Any], signature: list[Any], tensors: list[torch.Tensor], pointers: list[int]) -> None:
     """Append all that can change a launch, other than the addresses themselves, to `signature`.
 
@@ -59,6 +74,8 @@ def describe(args: Sequence[Any], signature: list[Any], tensors: list[torch.Tens
             describe(arg, signature, tensors, pointers)
         elif isinstance(arg, _Tensor):
             raise Declined("a tensor is of a subclass")
+        elif kind is dict and not all(tensor.is_contiguous() for tensor in tensors_in([*arg.values()])):
+            raise Declined("a tensor inside a dict is not contiguous")
         else:
             signature.append((kind, repr(arg) if kind is float else arg))  # 0.0 and -0.0 are equal, and not alike.
 

@@ -274,7 +274,7 @@ class Op(Declaration, Routes, ABC):
         if all(map(torch.Tensor.is_contiguous, arguments.tensors_in((out, args)))):
             self.launcher(config, out, *args)
             return
-        dense = arguments.map_tensors(torch.Tensor.contiguous, args)
+        dense = arguments.made_contiguous(args)
         if not self._accepts(dense):  # Its own checks demand the layout that it was given, such as column-major.
             self.launcher(config, out, *args)
             return
