@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from tkernels import language as language
+from tkernels import pickling
 from tkernels import shapes as shapes
 from tkernels.bridge.declaring import op as op
 from tkernels.bridge.explain import explain as explain
@@ -39,6 +40,9 @@ from tkernels.ops.searches.searchsorted import searchsorted as searchsorted
 
 __all__ = ["__version__", "language", "shapes"]
 __all__ += [name for name, value in globals().items() if callable(value) and value is not ModuleType]
+
+for _package in (shapes.__name__, language.__name__, __name__):
+    pickling.publish(_package)
 
 _LOADED_ON_USE = ("autotune", "distributed", "onnx", "paddle", "perf", "popart", "pyg", "testing", "triton")
 

@@ -1,12 +1,16 @@
 """A program that was written against any release keeps working."""
 
+import importlib
 import json
 import pickle
+import pkgutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from public_api import public_api
+from public_api import MODULES, public_api
 
 import tkernels as tk
 from tkernels.testing import assert_same
@@ -60,9 +64,33 @@ def test_a_break_is_noticed(current, why):
     assert list(breaks([["dim", "POSITIONAL_OR_KEYWORD", "0"]], current)) == [why]
 
 
-def test_a_function_that_the_release_pickled_loads():
-    assert pickle.loads(b"ctkernels.integration.compatible\ncat\n.") is tk.cat
-    assert pickle.loads(b"ctkernels.integration.functional\ngather_nd\n.") is tk.gather_nd
+def of_part(names, of_pyg):
+    return [name for name in names if name[0].startswith("tkernels.pyg") == of_pyg]
+
+
+PARTS = [False, pytest.param(True, marks=pytest.mark.ecosystem)]
+
+
+@pytest.mark.parametrize("of_pyg", PARTS)
+def test_each_name_loads_as_any_release_pickled_it(of_pyg):
+    for name, pickled in of_part(json.loads((HERE / "pickled_names.json").read_text()), of_pyg):
+        if pickled.startswith("ctkernels.autotune.searching\nsearch\n"):
+            continue  # The first release's path of this function now names a module.
+        assert pickle.loads(pickled.encode()) is pkgutil.resolve_name(":".join(name.rsplit(".", 1))), pickled
+
+
+@pytest.mark.parametrize("of_pyg", PARTS)
+def test_each_name_pickles_by_its_public_package(of_pyg):
+    for suffix in [".pyg"] if of_pyg else MODULES:
+        package = importlib.import_module(f"tkernels{suffix}")
+        for value in map(vars(package).get, getattr(package, "__all__", [])):
+            if callable(value) and not hasattr(value, "fn"):  # Triton's functions do not pickle.
+                assert pickle.dumps(value, 0).startswith(f"c{package.__name__}\n".encode()), value
+
+
+def test_an_old_pickle_loads_before_tkernels_is_imported():
+    program = r"import pickle; print(pickle.loads(b'ctkernels.ops.graphs.graph\nGraph\n.'))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "<class 'tkernels.Graph'>\n"
 
 
 @pytest.mark.parametrize("release", ["f111713", "31740e3"])

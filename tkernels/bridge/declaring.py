@@ -78,7 +78,7 @@ def op(
     def declare(launcher: Function) -> OpFunction:
         declared = OpFunction(launcher, fields)
         earlier, module = registry.get(declared.name), declared.__module__
-        if earlier is not None and (owner := earlier.__module__) != module:  # noqa: SIM102
+        if earlier is not None and (owner := earlier.declared_launcher.__module__) != module:  # noqa: SIM102
             if "__main__" not in (owner, module) or earlier.is_built_in:
                 raise ValueError(f"{owner} already declares an op named {declared.name}; pass another name=")
         registry[declared.name] = declared

@@ -1,6 +1,5 @@
 """A declared op as a torch function: with autograd, under autocast, and in the graphs of tracers."""
 
-import importlib
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tkernels import pickling
 from tkernels.bridge import public
 from tkernels.bridge.dry_runs import DryRuns
 from tkernels.bridge.entries import Entries
@@ -21,7 +21,7 @@ from tkernels.core.declaration import Function
 from tkernels.core.devices import device_of
 from tkernels.core.dispatch import served_or_torch, stop_if_explaining
 from tkernels.core.inference import listed
-from tkernels.core.op import Op, PublicFunction, registry
+from tkernels.core.op import Op, PublicFunction
 from tkernels.core.routing import TRACED
 from tkernels.core.torch_internals import hidden_from_dynamo, is_any_autocast_enabled, is_traced
 
@@ -64,8 +64,8 @@ class OpFunction(Op):
 
         return as_torch_calls_it
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _imported, (self.__module__, self.name)
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return self.name if self.__module__ == "tkernels" else (pickling.find_op, (self.__module__, self.name))
 
     def __copy__(self) -> "OpFunction":
         return self
@@ -184,8 +184,3 @@ def _holds_wrapper(args: Sequence[Any]) -> bool:
     """Whether an argument is a DTensor or the like."""
     others = [tensor for tensor in tensors_in(args) if type(tensor) not in (torch.Tensor, torch.nn.Parameter)]
     return any(map(torch_internals.is_traceable_wrapper_subclass, others))
-
-
-def _imported(module: str, name: str) -> Op:
-    found = getattr(importlib.import_module(module), name, None)
-    return found if isinstance(found, Op) else registry[name]

@@ -7,8 +7,11 @@ if importlib.util.find_spec("torch_geometric") is None:
         "tkernels.pyg needs PyTorch Geometric: pip install 'tkernels[pyg]'", name="torch_geometric"
     )
 
+from tkernels import pickling
 from tkernels.pyg.bidirectional import BidirectionalNeighborSampler
 from tkernels.pyg.loaders import LinkNeighborLoader, NeighborLoader
 from tkernels.pyg.sampler import NeighborSampler
 
 __all__ = ["BidirectionalNeighborSampler", "LinkNeighborLoader", "NeighborLoader", "NeighborSampler"]
+
+pickling.publish(__name__)
