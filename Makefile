@@ -29,8 +29,8 @@ test-ecosystem: $(VENV)/.libraries
 # Torch pins its Triton, so the newest goes beside the environment. The tests are those of the private APIs, the
 # simulator, the autotuner's hook and the interpreter, and one that compiles, executes and replays every kernel.
 NEWEST_TRITON = $(abspath $(VENV))/newest-triton
-TRITON_TESTS = tests/core/test_triton_internals.py tests/core/test_simulator.py tests/foreign/test_serving.py \
-	tests/core/test_package.py::test_every_kernel_runs_in_the_stock_interpreter tests/perf/test_kernel_checks.py
+TRITON_TESTS = tests/core/private/test_triton_internals.py tests/testing/simulator/test_simulator.py tests/triton/test_serving.py \
+	tests/project/test_package.py::test_every_kernel_runs_in_the_stock_interpreter tests/perf/collect/test_kernel_checks.py
 test-newest-triton: $(VENV)/.test
 	VIRTUAL_ENV=$(VENV) $(INSTALL) --upgrade --no-deps --target "$(NEWEST_TRITON)" triton
 	PYTHONPATH="$(NEWEST_TRITON)" $(BIN)/pytest -q -n 2 -m "" $(TRITON_TESTS) $(ARGS)

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from tkernels.autotune.measuring.estimating import ESTIMATE_VERSION
+from tkernels.autotune.estimating.ranking import ESTIMATE_VERSION
 from tkernels.autotune.measuring.judges import Verdict
 from tkernels.autotune.measuring.workers import Failure, WorkerLost, has_lost_a_worker, may_not_recur
 from tkernels.autotune.searching.proposals import Proposer
 from tkernels.autotune.storing.earlier import nearest_earlier
 from tkernels.autotune.storing.summary import StudySummary, TrialSummary
-from tkernels.core import keys, lookup, tables
+from tkernels.core import keys
 from tkernels.core.keys import Key
 from tkernels.core.space import ABSENT, Config, Space, Tunable, config_at
+from tkernels.core.tables import lookup, table_files
 
 if TYPE_CHECKING:
     from tkernels.autotune.storing.storages import Storage
@@ -90,7 +91,7 @@ def open_storage(location: str | None = None) -> AbstractContextManager["Storage
     """A database by its URL or a journal by its path; by default the journal beside the tables."""
     from tkernels.autotune.storing import storages
 
-    return storages.opened(location or str(tables.user_folder() / JOURNAL_NAME))
+    return storages.opened(location or str(table_files.user_folder() / JOURNAL_NAME))
 
 
 def run_study(

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from tkernels.autotune.measuring.estimating import Estimator
+from tkernels.autotune.estimating.ranking import Estimator
 from tkernels.autotune.measuring.judges import Judge
 from tkernels.autotune.measuring.portable import OpSource, stop_if_in_worker
 from tkernels.autotune.measuring.timing import Measurer
@@ -17,12 +17,12 @@ from tkernels.autotune.searching.search import check_budget
 from tkernels.autotune.storing.entries import entry_of, store
 from tkernels.autotune.storing.summary import StudySummary
 from tkernels.autotune.studying import DEFAULT_TIMEOUT, JOURNAL_NAME, Task, open_storage, run_study
-from tkernels.core import tables
 from tkernels.core.devices import placement, real_gpu
 from tkernels.core.keys import Key
 from tkernels.core.op import Op
-from tkernels.core.optional_triton import HAS_TRITON
-from tkernels.testing.standin import check_target
+from tkernels.core.private.optional_triton import HAS_TRITON
+from tkernels.core.tables import table_files
+from tkernels.testing.standin.device import check_target
 
 __all__ = ["DEFAULT_TARGET", "DEFAULT_TIMEOUT", "JOURNAL_NAME", "tune"]
 
@@ -67,9 +67,9 @@ def tune(
     def studies() -> Iterator[StudySummary]:
         deadline = math.inf if minutes is None else time.monotonic() + 60 * minutes
         with closing(_judge(target, seed, timeout)) as judge:
-            table = tables.table_path(tables.user_folder(), judge.device)
+            table = table_files.table_path(table_files.user_folder(), judge.device)
             if table.exists():
-                tables.read_table(table)  # A table that cannot be merged into should stop the run now, not at its end.
+                table_files.read_table(table)  # A table that is corrupt should stop the run now, not at its end.
             with open_storage(storage) as opened:
                 for op, key in jobs:
                     if time.monotonic() >= deadline:

@@ -24,9 +24,9 @@ import torch
 
 import tkernels.triton
 from tkernels.core.devices import real_gpu
+from tkernels.core.measuring.timers import Timer
 from tkernels.core.op import reload_tables
-from tkernels.core.optional_triton import tl
-from tkernels.core.timers import Timer
+from tkernels.core.private.optional_triton import tl
 from tkernels.language.definitions import Value, device_function
 
 # Rows, columns and depth. No two share a key, so both tuners tune all ten.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import tkernels as tk
-from tkernels.core.timers import time_on_cpu
+from tkernels.core.measuring.timers import time_on_cpu
 from tkernels.perf.units import duration, factor
 
 TABLES, ROWS, WIDTH, LARGEST_BAG = 4, 20_000, 16, 20

@@ -14,10 +14,10 @@ from rich.table import Table
 
 import tkernels as tk
 from tkernels.core.backends import current_backend
-from tkernels.core.optional_triton import tl
+from tkernels.core.private.optional_triton import tl
 from tkernels.language.definitions import Value, device_function
 from tkernels.testing import assert_same, execute
-from tkernels.testing.executor import EXECUTABLE_TARGETS
+from tkernels.testing.executor.device import EXECUTABLE_TARGETS
 
 GOAL = 5e6  # With race checks off.
 MATMUL_SIZE, MATMUL_GOAL_SECONDS = 512, 10

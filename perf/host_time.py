@@ -15,14 +15,14 @@ from unittest import mock
 import torch
 
 import tkernels as tk
+from tkernels.core.measuring.timers import Samples, time_on_cpu
 from tkernels.core.op import MAX_PLANS
-from tkernels.core.optional_triton import tl
-from tkernels.core.timers import Samples, time_on_cpu
+from tkernels.core.private.optional_triton import tl
 from tkernels.language.definitions import Value, device_function
 from tkernels.perf.against_autotune import empty_tables
 from tkernels.perf.results import AUTO, Row, Timing
 from tkernels.testing import execute
-from tkernels.testing.standin import standin
+from tkernels.testing.standin.device import standin
 from tkernels.triton.summary import CHECKS, Source
 
 OPS = ("index_select", "bucketize")
@@ -83,7 +83,7 @@ def _served_row(name: str, rounds: int, *, tuned_count: int, wrapped: bool = Fal
     """A config from a table, through `tkernels.triton`, against one from the cache of Triton's own autotuner."""
     import triton
 
-    from tkernels.core.triton_internals import STAND_IN, TABLES, autotuner_run
+    from tkernels.core.private.triton_internals import STAND_IN, TABLES, autotuner_run
 
     on_gpu = torch.cuda.is_available()
     table = torch.rand(1000, device="cuda" if on_gpu else "cpu")

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch_geometric.data import HeteroData
 
-from tkernels.core.timers import time_on_cpu
+from tkernels.core.measuring.timers import time_on_cpu
 from tkernels.perf.units import duration, factor
 from tkernels.pyg import LinkNeighborLoader
 

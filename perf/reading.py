@@ -6,9 +6,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from tkernels.core.files import FileError, parse, read_document
-from tkernels.core.tables import table_paths
-from tkernels.core.validation import place_of, shown
+from tkernels.core.files.json_files import FileError, parse, read_document
+from tkernels.core.files.validation import place_of, shown
+from tkernels.core.tables.table_files import table_paths
 from tkernels.perf.results import FORMAT_VERSION, Results
 
 # Times are stored to the nanosecond. Within these bounds no ratio of two figures overflows.

@@ -12,14 +12,14 @@ from typing import Literal
 import torch
 
 from tkernels.autotune.storing.summary import StudySummary
-from tkernels.core.files import write_document
-from tkernels.core.lookup import triton_version
-from tkernels.core.noise import interquartile_range
-from tkernels.core.optional_triton import HAS_TRITON
+from tkernels.core.files.json_files import write_document
+from tkernels.core.measuring.noise import interquartile_range
+from tkernels.core.measuring.timers import Samples
+from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.core.space import Config
-from tkernels.core.timers import Samples
+from tkernels.core.tables.lookup import triton_version
 from tkernels.core.version import __version__
-from tkernels.testing.compiled import KernelFacts
+from tkernels.testing.standin.kernel_facts import KernelFacts
 
 # Version 2 added `Row.bound`. Version 3 added the route "cpu", and compares calls that wait in wall time.
 FORMAT_VERSION = 3

@@ -14,9 +14,9 @@ import torch
 
 import tkernels as tk
 from tkernels.autotune import studying
-from tkernels.core import tables
-from tkernels.core.optional_triton import tl
-from tkernels.core.timers import Samples
+from tkernels.core.measuring.timers import Samples
+from tkernels.core.private.optional_triton import tl
+from tkernels.core.tables import table_files
 from tkernels.language.definitions import Value, device_function
 from tkernels.perf.against_autotune import empty_tables
 from tkernels.perf.results import AUTO, Row, Timing
@@ -41,9 +41,9 @@ def _crowd_the_folder(entries: int, studies: int) -> None:
     """Add copies of the folder's one entry and one study, as if they were other kernels'."""
     from tkernels.autotune.searching.sampler import quiet_optuna  # It loads Optuna.
 
-    (path,) = tables.table_paths(tables.user_folder())
-    (entry,) = tables.read_table(path)
-    tables.merge_into(path, [replace(entry, **_of_another_kernel(at)) for at in range(entries)])
+    (path,) = table_files.table_paths(table_files.user_folder())
+    (entry,) = table_files.read_table(path)
+    table_files.merge_into(path, [replace(entry, **_of_another_kernel(at)) for at in range(entries)])
     with studying.open_storage() as opened:
         storage = opened.optuna
         (study,) = storage.get_all_studies()

@@ -12,7 +12,8 @@ import torch
 # No test, and no process that one starts, may read or write the user's own tables.
 _tables = tempfile.TemporaryDirectory()
 os.environ["TKERNELS_TUNING_DIR"] = _tables.name
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
+_importable = [*map(str, Path(__file__).parents[:2]), os.getenv("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _importable))
 
 import tkernels as tk  # noqa: E402
 from tkernels.core.op import registry, reload_tables  # noqa: E402

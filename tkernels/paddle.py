@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tkernels.core.torch_internals import hidden_from_dynamo
+from tkernels.core.private.torch_internals import hidden_from_dynamo
 from tkernels.ops.concats.cat import cat, cat_op, of_one_dtype
 from tkernels.ops.gathers.gather_nd import gather_nd as gather_nd_op
 from tkernels.ops.gathers.index_select import index_select_op

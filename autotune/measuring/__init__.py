@@ -1,1 +1,1 @@
-"""What a config costs: timed on a GPU, or estimated without one."""
+"""Timing configs on a GPU, in worker processes."""

@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import TypeAlias
 
 from tkernels.autotune.measuring.workers import Failure
-from tkernels.core import call_facts, keys
+from tkernels.core import keys
 from tkernels.core.keys import Key
 from tkernels.core.space import Config
-from tkernels.core.tables import Facts
+from tkernels.core.tables import call_facts
+from tkernels.core.tables.table_files import Facts
 
 # For some of a key's buckets, the size to take from each. With none, the inputs are those that were tuned on.
 Sizes: TypeAlias = Mapping[int, int]

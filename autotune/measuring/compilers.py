@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from tkernels.autotune.measuring.portable import OpSource, blank
 from tkernels.autotune.measuring.workers import SETUP_SECONDS, Worker
 from tkernels.core.space import Config
-from tkernels.testing.standin import RecordedLaunch, standin
+from tkernels.testing.standin.device import RecordedLaunch, standin
 
 Result = TypeVar("Result")
 

@@ -9,7 +9,7 @@ from tkernels.autotune.storing.summary import TrialSummary
 from tkernels.core.keys import Key
 from tkernels.core.op import Op
 from tkernels.core.space import Config, Space
-from tkernels.core.tables import Facts
+from tkernels.core.tables.table_files import Facts
 
 
 @dataclass(frozen=True, kw_only=True)

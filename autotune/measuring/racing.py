@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tkernels.core.noise import Clock, Speedup, Time
+from tkernels.core.measuring.noise import Clock, Speedup, Time
 from tkernels.core.space import Config
 
 FINALISTS = 3

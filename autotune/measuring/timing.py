@@ -16,11 +16,11 @@ from tkernels.autotune.storing.summary import TrialSummary
 from tkernels.core import keys
 from tkernels.core.devices import Device
 from tkernels.core.keys import Key
-from tkernels.core.noise import Time
+from tkernels.core.measuring.noise import Time
+from tkernels.core.measuring.timers import Samples
 from tkernels.core.op import Op
 from tkernels.core.space import Config, Space
-from tkernels.core.tables import Facts
-from tkernels.core.timers import Samples
+from tkernels.core.tables.table_files import Facts
 from tkernels.testing import TARGETS
 
 Result = TypeVar("Result")

@@ -12,17 +12,17 @@ import torch
 from tkernels.autotune.measuring.bucket_ends import Sizes
 from tkernels.autotune.measuring.portable import OpSource, outline
 from tkernels.autotune.measuring.workers import Failure
-from tkernels.core.call_facts import facts_of
 from tkernels.core.context import context_with
 from tkernels.core.devices import Device, device_of
 from tkernels.core.keys import Key
+from tkernels.core.measuring.timers import Samples, Timer
 from tkernels.core.op import Op
 from tkernels.core.space import Config
-from tkernels.core.tables import Facts
-from tkernels.core.timers import Samples, Timer
+from tkernels.core.tables.call_facts import facts_of
+from tkernels.core.tables.table_files import Facts
+from tkernels.testing.check.oracle import Oracle
+from tkernels.testing.check.running import run_poisoned
 from tkernels.testing.comparing import copy_of
-from tkernels.testing.oracle import Oracle
-from tkernels.testing.running import run_poisoned
 
 TORCH = "torch"
 FIRST_ROUNDS, FURTHER_ROUNDS, FINAL_ROUNDS = 3, 12, 40

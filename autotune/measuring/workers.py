@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 import torch
 
 import tkernels
-from tkernels.core.lookup import TableWarning
+from tkernels.core.tables.lookup import TableWarning
 
 Result = TypeVar("Result")
 

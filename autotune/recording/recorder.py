@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tkernels.autotune.recording.shapes_file import Usage, costliest_first, read_shapes, write_shapes
 from tkernels.autotune.recording.tally import counting, read_tallies
-from tkernels.core.files import FileError
-from tkernels.core.startup import in_new_processes
+from tkernels.core.files.json_files import FileError
+from tkernels.core.processes.startup import in_new_processes
 
 _LOCK_SECONDS = 60
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from tkernels.core.files import read_list, write_document
+from tkernels.core.files.json_files import read_list, write_document
 from tkernels.core.keys import Key
 
 FORMAT_VERSION = 1

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from tkernels.autotune.searching.proposals import Earlier
 from tkernels.autotune.storing.summary import TrialSummary
-from tkernels.core import keys, lookup
+from tkernels.core import keys
 from tkernels.core.devices import Interpreter
-from tkernels.core.tables import Entry
+from tkernels.core.tables import lookup
+from tkernels.core.tables.table_files import Entry
 
 if TYPE_CHECKING:
     from tkernels.autotune.storing.studies import SharedStudy

@@ -3,17 +3,17 @@
 from tkernels.autotune.measuring.judges import Verdict
 from tkernels.autotune.measuring.workers import may_not_recur
 from tkernels.autotune.storing.summary import StudySummary
-from tkernels.core import lookup, tables
 from tkernels.core.op import reload_tables
 from tkernels.core.space import Tunable, space_hash
+from tkernels.core.tables import lookup, table_files
 
 KEPT_TIMINGS = 8
 
 
-def entry_of(kernel: Tunable, study: StudySummary, verdict: Verdict) -> tables.Entry:
+def entry_of(kernel: Tunable, study: StudySummary, verdict: Verdict) -> table_files.Entry:
     is_measured = study.kind == "measured"
-    timings = [tables.Timing(trial.config, trial.cost) for trial in study.trials if trial.cost is not None]
-    return tables.Entry(
+    timings = [table_files.Timing(trial.config, trial.cost) for trial in study.trials if trial.cost is not None]
+    return table_files.Entry(
         op=kernel.name,
         key=study.key,
         device=study.device,
@@ -35,7 +35,7 @@ def entry_of(kernel: Tunable, study: StudySummary, verdict: Verdict) -> tables.E
     )
 
 
-def store(entry: tables.Entry) -> None:
+def store(entry: table_files.Entry) -> None:
     """Write an entry to the user's table, and serve it from now on."""
-    tables.merge_into(tables.table_path(tables.user_folder(), entry.device), [entry])
+    table_files.merge_into(table_files.table_path(table_files.user_folder(), entry.device), [entry])
     reload_tables()

@@ -19,7 +19,7 @@ from sqlalchemy import make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 
 from tkernels.autotune.storing.catalogue import Catalogue
-from tkernels.core.files import FileError
+from tkernels.core.files.json_files import FileError
 
 _RECORD_START = b'{"op_code":'
 _CHUNK_BYTES = 4096

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from tkernels.core.files import FileError
+from tkernels.core.files.json_files import FileError
 from tkernels.core.modules import select_ops
 from tkernels.perf import against_autotune
 from tkernels.perf.collect import kernel_checks, needs, outcomes, sanitizer, sources, summary
@@ -252,7 +252,7 @@ class Collection:
         stages: list[tuple[str, float, Callable[[float], None]]] = [
             (KERNELS, 1, self.check_kernels),
             (UNTUNED, 1, partial(self.benchmark, "default")),
-            (TESTS, 0.4, partial(self.test, _CHECKOUT / ("tests/kernels" if self.job.tiny else "tests"))),
+            (TESTS, 0.4, partial(self.test, _CHECKOUT / ("tests/ops/gathers" if self.job.tiny else "tests"))),
             ("compute-sanitizer", 0.25, self.sanitize),
             ("Tuning", 0.6, self.tune),
             ("Benchmark, tuned", 1, partial(self.benchmark, "tuned")),

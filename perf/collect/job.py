@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tkernels.core.modules import select_ops
-from tkernels.perf import bench
-from tkernels.perf.cases import Workload
 from tkernels.perf.collect.order import in_turns
+from tkernels.perf.measuring import bench
+from tkernels.perf.workloads.cases import Workload
 
 # The exit status of a stage that stopped at its deadline with work left.
 UNFINISHED = 3

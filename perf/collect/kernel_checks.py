@@ -15,12 +15,12 @@ from tkernels.core import keys
 from tkernels.core.declaration import Example
 from tkernels.core.modules import select_ops
 from tkernels.core.op import Op
-from tkernels.perf import bench, runner
-from tkernels.perf.cases import Case
 from tkernels.perf.collect import outcomes
 from tkernels.perf.collect.job import UNFINISHED, Job
 from tkernels.perf.collect.order import in_turns
 from tkernels.perf.collect.outcomes import Outcome
+from tkernels.perf.measuring import bench, runner
+from tkernels.perf.workloads.cases import Case
 from tkernels.testing import execute, triton_internals
 
 # The watcher of the first stage. The others are the sanitizer's tools.

@@ -3,12 +3,12 @@
 import sys
 from pathlib import Path
 
-from tkernels.core import tables
 from tkernels.core.op import reload_tables
-from tkernels.perf import bench, bounds
+from tkernels.core.tables import table_files
 from tkernels.perf.collect import summary
+from tkernels.perf.measuring import bench, bounds
 from tkernels.perf.results import Results
-from tkernels.perf.workloads import WORKLOADS
+from tkernels.perf.workloads.catalogue import WORKLOADS
 
 RESULTS_FOLDER = Path(__file__).resolve().parents[1] / "results"
 
@@ -29,11 +29,11 @@ def ship(folder: Path) -> list[str]:
         raise ValueError(f"{folder} holds no results of make gpu")
     if not results.is_gpu:
         raise ValueError(f"{folder} was not measured on a GPU, and only measurements ship")
-    table = tables.table_path(tables.SHIPPED_FOLDER, results.device)
+    table = table_files.table_path(table_files.SHIPPED_FOLDER, results.device)
     written = [RESULTS_FOLDER / table.name.replace(".table", "")]
     if (folder / table.name).exists():
-        tables.merge_into(
-            table, [entry for entry in tables.read_table(folder / table.name) if entry.kind == "measured"]
+        table_files.merge_into(
+            table, [entry for entry in table_files.read_table(folder / table.name) if entry.kind == "measured"]
         )
         written.append(table)
     _add_bounds(results)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import tkernels
-from tkernels.core.files import FileError
+from tkernels.core.files.json_files import FileError
 from tkernels.core.op import Op
 from tkernels.perf.collect.job import Job
 

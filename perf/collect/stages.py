@@ -9,9 +9,10 @@ from tkernels.core.keys import Key
 from tkernels.core.modules import select_ops
 from tkernels.core.op import Op
 from tkernels.core.routing import TRIVIAL_BYTES
-from tkernels.perf import against_autotune, bench
+from tkernels.perf import against_autotune
 from tkernels.perf.collect import kernel_checks, outcomes
 from tkernels.perf.collect.job import UNFINISHED, Job, parse
+from tkernels.perf.measuring import bench
 from tkernels.perf.reading import read_results
 from tkernels.perf.results import Row
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tkernels.perf.collect.outcomes import Outcome
 from tkernels.perf.dashboard.figures import over_memory_time, time_us
+from tkernels.perf.history.runs import rows_in
 from tkernels.perf.reading import read_results
 from tkernels.perf.results import DEFAULT, TUNED, Results
-from tkernels.perf.runs import rows_in
 from tkernels.perf.units import duration, factor
 
 _STATES = {"passed": "passed", "failed": "FAILED", "skipped": "skipped", "started": "cut off", "selected": "not run"}

@@ -8,13 +8,13 @@ from typing import Any
 
 from tkernels.autotune.storing.summary import StudySummary
 from tkernels.core.keys import describe
-from tkernels.core.noise import Clock
+from tkernels.core.measuring.noise import Clock
 from tkernels.perf import units
 from tkernels.perf.dashboard import figures
 from tkernels.perf.dashboard.history import History
+from tkernels.perf.history.runs import rows_in
+from tkernels.perf.history.trends import Trend
 from tkernels.perf.results import AUTO, DEFAULT, TORCH, TUNED, Results, Row
-from tkernels.perf.runs import rows_in
-from tkernels.perf.trends import Trend
 
 Json = dict[str, Any]
 

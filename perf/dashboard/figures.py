@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from tkernels.autotune.storing.summary import StudySummary
-from tkernels.core.noise import Clock, Speedup, Time
-from tkernels.perf.clocks import time_of
+from tkernels.core.measuring.noise import Clock, Speedup, Time
+from tkernels.perf.history.clocks import time_of
 from tkernels.perf.results import AUTO, DEFAULT, TORCH, TUNED, Results, Row
 
 

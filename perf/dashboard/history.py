@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from statistics import geometric_mean
 from typing import Any
 
-from tkernels.perf.comparison import work_of
-from tkernels.perf.comparison_report import report_on
+from tkernels.perf.history.comparison import work_of
+from tkernels.perf.history.comparison_report import report_on
+from tkernels.perf.history.runs import Run, rows_in
+from tkernels.perf.history.trends import slowdowns_in, trends_of
 from tkernels.perf.results import Row
-from tkernels.perf.runs import Run, rows_in
-from tkernels.perf.trends import slowdowns_in, trends_of
 
 # The comparisons are made when the page is written, and their number grows with the square of this.
 MOST_RUNS_IN_ALL_PAIRS = 40

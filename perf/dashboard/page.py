@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tkernels.core import noise
 from tkernels.core.keys import describe
-from tkernels.perf import clocks, units
+from tkernels.core.measuring import noise
+from tkernels.perf import units
 from tkernels.perf.dashboard import charts, figures
 from tkernels.perf.dashboard.history import History
 from tkernels.perf.dashboard.views import views_of
+from tkernels.perf.history import clocks
+from tkernels.perf.history.runs import date_of, rows_in
 from tkernels.perf.results import Results
-from tkernels.perf.runs import date_of, rows_in
 
 
 def write_dashboard(runs: Sequence[Results], path: Path) -> None:

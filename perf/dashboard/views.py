@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from tkernels.autotune.storing.summary import StudySummary
 from tkernels.perf.dashboard.figures import best_peer
+from tkernels.perf.history.runs import KINDS, Run, by_device, current, date_of, numbered
 from tkernels.perf.results import Results
-from tkernels.perf.runs import KINDS, Run, by_device, current, date_of, numbered
 
 
 @dataclass(frozen=True)

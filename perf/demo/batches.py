@@ -11,9 +11,9 @@ import tkernels as tk
 from tkernels.core.arguments import tensors_in
 from tkernels.core.keys import dtype_name
 from tkernels.ops.sampling.samples import Sample
-from tkernels.perf import sampling_baseline
-from tkernels.perf.cases import Case
 from tkernels.perf.demo.graphs import Dataset
+from tkernels.perf.rivals import sampling_baseline
+from tkernels.perf.workloads.cases import Case
 
 FANOUTS = [10, 5]
 DEGREE_BOUNDARIES = [2**power for power in range(16)]

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tkernels.core.files import FileError
+from tkernels.core.files.json_files import FileError
 from tkernels.ops.random_inputs import Draw
 from tkernels.ops.sampling.graph import Graph
 from tkernels.perf.demo.graph_files import Array, read_arrays
-from tkernels.perf.sampling_workloads import power_law_graph
+from tkernels.perf.workloads.sampling_workloads import power_law_graph
 
 RANDOM_FEATURES = 32
 _GENERATED_FEATURES = 64

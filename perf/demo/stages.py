@@ -10,17 +10,18 @@ import torch
 
 from tkernels.autotune.tuner import DEFAULT_TARGET
 from tkernels.bridge.explain import explain
-from tkernels.core import backends, tables
+from tkernels.core import backends
 from tkernels.core.keys import Key
 from tkernels.core.op import Op, reload_tables
 from tkernels.core.routing import Decision
-from tkernels.perf import runner
-from tkernels.perf.cases import Case
+from tkernels.core.tables import table_files
 from tkernels.perf.demo import batches
 from tkernels.perf.demo.graphs import Dataset, generated_graph
+from tkernels.perf.measuring import runner
+from tkernels.perf.workloads.cases import Case
+from tkernels.testing.check.running import poisoned_outputs
 from tkernels.testing.comparing import assert_same
-from tkernels.testing.executor import execute
-from tkernels.testing.running import poisoned_outputs
+from tkernels.testing.executor.device import execute
 
 
 @dataclass(frozen=True)
@@ -104,5 +105,5 @@ def check(case: Case) -> Check:
             assert_same(case.function(*case.args), case.baseline(*case.args))
         except Exception as error:
             failure = runner.describe_failure(error)
-    is_tuned = decision.table is not None and Path(decision.table).parent == tables.user_folder()
+    is_tuned = decision.table is not None and Path(decision.table).parent == table_files.user_folder()
     return Check(case, decision, is_tuned, failure)

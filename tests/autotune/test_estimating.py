@@ -3,17 +3,18 @@ from dataclasses import replace
 import pytest
 import torch
 from counted_ops import roundabout_copy, small_matmul
-from sample_ops import twice
+from helpers.sample_ops import twice
 
 import tkernels as tk
 from tkernels import ops
-from tkernels.autotune.measuring import compilers, counting, portable
-from tkernels.autotune.measuring.counting import Work, work_of
-from tkernels.autotune.measuring.estimating import Estimate, Estimator
-from tkernels.autotune.measuring.on_paper import CHIPS, estimated_cycles, least_cycles
+from tkernels.autotune.estimating import counting
+from tkernels.autotune.estimating.counting import Work, work_of
+from tkernels.autotune.estimating.on_paper import CHIPS, estimated_cycles, least_cycles
+from tkernels.autotune.estimating.ranking import Estimate, Estimator
+from tkernels.autotune.measuring import compilers, portable
 from tkernels.autotune.storing.summary import TrialSummary
-from tkernels.core import tables
 from tkernels.core.op import registry
+from tkernels.core.tables import table_files
 from tkernels.testing import KernelFacts, execute, standin
 
 CPU, H100 = torch.device("cpu"), CHIPS["sm_90"]
@@ -56,7 +57,7 @@ def test_tuning_with_no_gpu(tuning_dir, caplog):
     assert [trial.failure for trial in multiplying.trials] == [None, None]
     assert [message.partition(",")[0] for message in caplog.messages] == ["small_matmul keeps its default config"]
 
-    for entry in tables.read_table(tuning_dir / "sm_80.table.json"):
+    for entry in table_files.read_table(tuning_dir / "sm_80.table.json"):
         assert (entry.kind, entry.winner, entry.tuned_us, entry.torch_us) == ("estimated", "triton", None, None)
 
 

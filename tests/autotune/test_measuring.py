@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from sample_ops import MODEL, add_one, pretend_gpu
+from helpers.sample_ops import MODEL, add_one, pretend_gpu
 from typer.testing import CliRunner
 
 import tkernels as tk
@@ -20,11 +20,11 @@ from tkernels.autotune.measuring.racing import is_faster
 from tkernels.autotune.measuring.timing import verdict_of
 from tkernels.autotune.measuring.workers import Worker
 from tkernels.cli import build_app
-from tkernels.core import tables
-from tkernels.core.noise import Time
+from tkernels.core.measuring.noise import Time
+from tkernels.core.measuring.timers import Samples
 from tkernels.core.op import registry, reload_tables
-from tkernels.core.timers import Samples
-from tkernels.perf import bench, runner
+from tkernels.core.tables import table_files
+from tkernels.perf.measuring import bench, runner
 from tkernels.perf.results import Results
 from tkernels.testing import standin
 
@@ -49,7 +49,7 @@ def tuned_on_pretend_gpu(folder, sizes, script, cores, **options):
             assert torch.equal(add_one(x), x + 1)
             launched[size] = [launch.arguments["BLOCK"] for launch in gpu.launches]
     reload_tables()
-    entries = tables.read_table(tables.table_path(folder, MODEL))
+    entries = table_files.read_table(table_files.table_path(folder, MODEL))
     return SimpleNamespace(before=before, studies=studies, log=log, launched=launched, entries=entries)
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from test_studying import Kernel
 
-from tkernels.core import lookup, tables
 from tkernels.core.space import listed_space
+from tkernels.core.tables import lookup, table_files
 
 TILES = np.array(list(itertools.product((32, 64, 128, 256), (32, 64, 128, 256), (32, 64))))
 CONFIGS = [dict(zip("MNK", tile, strict=True)) for tile in TILES.tolist()]
@@ -27,9 +27,9 @@ def key_of(size):
 
 
 def entry(size, times):
-    timings = [tables.Timing(CONFIGS[at], float(times[at])) for at in times.argsort()[:8]]
+    timings = [table_files.Timing(CONFIGS[at], float(times[at])) for at in times.argsort()[:8]]
     about = {"op": KERNEL.name, "kernel_hash": KERNEL.kernel_hash, "triton": lookup.triton_version()}
-    return tables.Entry(
+    return table_files.Entry(
         key=key_of(size), device="GPU", kind="measured", config=timings[0].config, timings=timings, **about
     )
 
@@ -39,7 +39,7 @@ def test_several_neighbours_beat_the_nearest_winner_and_one_config_for_all(tunin
     random = np.random.default_rng(0)
     sizes = 2 ** random.permutation(list(itertools.product(range(6, 14), repeat=3)))
     times = np.array([times_of(size, random) for size in sizes])
-    tables.merge_into(tables.table_path(tuning_dir, "GPU"), map(entry, sizes[:tuned], times))
+    table_files.merge_into(table_files.table_path(tuning_dir, "GPU"), map(entry, sizes[:tuned], times))
     lookup.forget()
     nearest = [lookup.nearest_choices(lookup.all_entries(), KERNEL.space, key_of(size)) for size in sizes[tuned:]]
     chosen = {

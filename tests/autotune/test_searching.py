@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import tkernels as tk
-from tkernels.autotune.searching import landscapes, proposals
+from tkernels.autotune import replay
+from tkernels.autotune.searching import proposals
 
 SPACE = tk.Space(lambda config: config["x"] + config["y"] <= 40, x=range(32), y=range(32), method=("a", "b"))
 
@@ -129,12 +130,12 @@ def test_a_search_with_nothing_to_return_says_why():
 
 def test_replay_reports_the_best_found_over_the_optimum(tmp_path, capsys):
     (tmp_path / "tiny.csv").write_text("a,b,time_ms\n1,1,4\n1,2,\n2,1,2\n")
-    landscape = landscapes.Landscape(tmp_path / "tiny.csv")
+    landscape = replay.Landscape(tmp_path / "tiny.csv")
     assert sorted(landscape.drawn(seed=0)) == [2, 4, math.inf]
     assert landscape.searched(seed=0)[-1] == landscape.study(0).cost == 2
     assert [(trial.config["a"], trial.cost) for trial in landscape.reversed(0).trials] == [(1, 2), (1, 4), (2, None)]
     assert landscape.ratios([[4] * 20 + [3] * 20 + [2]]) == [2, 1.5, 1]
-    landscapes.main([str(tmp_path / "tiny.csv"), "--seeds", "2"])
+    replay.main([str(tmp_path / "tiny.csv"), "--seeds", "2"])
     assert capsys.readouterr().out.splitlines()[-1].split() == ["geometric", "mean", *["1.000"] * 6]
-    landscapes.main([str(tmp_path / "tiny.csv")] * 2 + ["--seeds", "1", "--transfer"])
+    replay.main([str(tmp_path / "tiny.csv")] * 2 + ["--seeds", "1", "--transfer"])
     assert capsys.readouterr().out.splitlines()[-1].split() == ["geometric", "mean", *["1.000"] * 12]

@@ -16,8 +16,8 @@ from types import SimpleNamespace
 import optuna
 import pytest
 import sqlalchemy
+from helpers.sample_ops import add_one
 from optuna.storages.journal import JournalFileBackend
-from sample_ops import add_one
 
 import tkernels as tk
 from tkernels.autotune import studying, tuner
@@ -25,7 +25,7 @@ from tkernels.autotune.measuring.judges import Verdict
 from tkernels.autotune.measuring.workers import Failure, WorkerLost
 from tkernels.autotune.searching.proposals import Proposer
 from tkernels.autotune.storing import leases, storages, studies
-from tkernels.core import tables
+from tkernels.core.tables import table_files
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
@@ -105,7 +105,7 @@ def assert_workers_share_the_work(judge, tuning_dir, count, storage):
     assert in_processes(count, work) == [0] * count
     assert Counter(Counter(trial[:3] for trial in judge.measured).values()) == {1: 10 * (2 + count)}
     assert len({trial[3] for trial in judge.measured if trial[0] <= 128}) > 1
-    assert len(tables.read_table(tables.table_path(tuning_dir, judge.device))) == 2 + count
+    assert len(table_files.read_table(table_files.table_path(tuning_dir, judge.device))) == 2 + count
 
 
 def test_eight_processes_on_one_journal_repeat_and_lose_nothing(judge, tuning_dir):
@@ -224,10 +224,10 @@ def test_no_connection_to_a_database_outlasts_the_tuning(judge, tmp_path):
 
 def test_a_rerun_measures_only_what_a_larger_budget_adds(judge, tuning_dir):
     first = tune(budget=5)
-    tables.table_path(tuning_dir, judge.device).unlink()
+    table_files.table_path(tuning_dir, judge.device).unlink()
     judge.begin = lambda *_: pytest.fail("a finished key needs no worker")
     assert tune(budget=5) == first
-    assert len(tables.read_table(tables.table_path(tuning_dir, judge.device))) == 2
+    assert len(table_files.read_table(table_files.table_path(tuning_dir, judge.device))) == 2
     del judge.begin
     assert tune(budget=12)[0].trials[:5] == first[0].trials
     assert len(judge.measured) == len(set(judge.measured)) == 24
@@ -245,7 +245,7 @@ def test_the_deadline_settles_the_key_in_progress_and_starts_no_other(judge, tun
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: 20 * len(judge.measured)))
     (study,) = tune(minutes=1)
     assert len(study.trials) == 3
-    assert [entry.config for entry in tables.read_table(tables.table_path(tuning_dir, judge.device))] == [
+    assert [entry.config for entry in table_files.read_table(table_files.table_path(tuning_dir, judge.device))] == [
         study.best_config
     ]
 
@@ -263,7 +263,7 @@ def test_a_key_with_no_working_config_gets_no_entry_and_a_fresh_start(judge, tun
     judge.before_trial = raising(error)
     (study,) = tune(JOBS[:1])
     assert study.failure == f"all {trials} configs failed; BLOCK=64 num_warps=4: {error}"
-    assert not tables.table_paths(tuning_dir)
+    assert not table_files.table_paths(tuning_dir)
     judge.before_trial = lambda: None
     assert tune(JOBS[:1])[0].best_config == {"BLOCK": 16, "num_warps": 1}
 

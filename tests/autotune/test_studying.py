@@ -11,8 +11,9 @@ from tkernels.autotune import studying
 from tkernels.autotune.measuring.workers import Failure
 from tkernels.autotune.storing import entries
 from tkernels.autotune.storing.summary import TrialSummary
-from tkernels.core import keys, lookup
+from tkernels.core import keys
 from tkernels.core.space import Space, listed_space
+from tkernels.core.tables import lookup
 
 pytestmark = [pytest.mark.usefixtures("tuning_dir"), pytest.mark.filterwarnings("ignore:.*use of fork")]
 

@@ -8,10 +8,12 @@ import tkernels as tk
 from tkernels.autotune.measuring import compilers
 from tkernels.autotune.measuring.bucket_ends import BucketEnds
 from tkernels.autotune.measuring.workers import Failure
-from tkernels.core import agreement, call_facts, keys, lookup, tables
-from tkernels.core.borrowing import Borrowing
+from tkernels.core import keys
+from tkernels.core.measuring import agreement
 from tkernels.core.op import registry, reload_tables
 from tkernels.core.parameters import Parameters
+from tkernels.core.tables import call_facts, lookup, table_files
+from tkernels.core.tables.borrowing import Borrowing
 from tkernels.testing import execute
 
 pytestmark = [pytest.mark.usefixtures("tuning_dir"), pytest.mark.filterwarnings("error::RuntimeWarning")]
@@ -43,7 +45,9 @@ def trusting(width):
 def store(block, **fields):
     usual = {"op": row_sums.name, "key": row_sums.key(rows(100), False), "device": MODEL, "kind": "measured"}
     usual |= {"config": {"BLOCK": block}, "triton": lookup.triton_version(), "kernel_hash": row_sums.kernel_hash}
-    tables.merge_into(tables.table_path(tables.user_folder(), MODEL), [tables.Entry(**usual | fields)])
+    table_files.merge_into(
+        table_files.table_path(table_files.user_folder(), MODEL), [table_files.Entry(**usual | fields)]
+    )
     reload_tables()
 
 

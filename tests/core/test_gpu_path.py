@@ -9,14 +9,16 @@ import torch
 
 import tkernels as tk
 from tkernels import ops
-from tkernels.core import keys, lookup, tables
+from tkernels.core import keys
 from tkernels.core.arguments import map_tensors
 from tkernels.core.devices import Gpu, cpu_tensors_on
 from tkernels.core.modules import built_in_ops
 from tkernels.core.op import MAX_PLANS, reload_tables
+from tkernels.core.tables import lookup, table_files
 from tkernels.language.launching import ADDRESS_BIAS
-from tkernels.testing import fake_libcuda, standin
+from tkernels.testing import standin
 from tkernels.testing.comparing import copy_of
+from tkernels.testing.standin import fake_libcuda
 
 BUILT_IN = built_in_ops()
 CPU = torch.device("cpu")
@@ -55,7 +57,7 @@ def test_auto_follows_the_rule(function, args, route, reason):
 @pytest.mark.parametrize(("result_mib", "winner"), [(2, "triton"), (64, "torch")])
 def test_a_measurement_overrules_the_rule(result_mib, winner, tuning_dir):
     args, config = rows_call(result_mib), {"BLOCK": 256, "num_warps": 2}
-    entry = tables.Entry(
+    entry = table_files.Entry(
         op="index_select",
         key=ops.index_select.key(*args, False),
         device="Some GPU",
@@ -65,7 +67,7 @@ def test_a_measurement_overrules_the_rule(result_mib, winner, tuning_dir):
         triton=lookup.triton_version(),
         kernel_hash=ops.index_select.kernel_hash,
     )
-    tables.merge_into(tables.table_path(tuning_dir, "Some GPU"), [entry])
+    table_files.merge_into(table_files.table_path(tuning_dir, "Some GPU"), [entry])
     reload_tables()
     with standin(model="Some GPU") as gpu:
         assert tk.explain(tk.index_select, *args).route == winner

@@ -9,7 +9,7 @@ import torch
 
 import tkernels as tk
 from tkernels import ops
-from tkernels.core.identity import identity_of
+from tkernels.core.identity.digests import identity_of
 from tkernels.triton.kernels import Autotuned
 
 HELPERS = """

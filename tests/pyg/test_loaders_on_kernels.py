@@ -6,7 +6,8 @@ from pyg_cases import describe, make_data, make_loader, read
 from torch.overrides import TorchFunctionMode
 
 import tkernels as tk
-from tkernels.ops.sampling import sample_typed, sampling_reference
+from tkernels.ops.sampling import sample_typed
+from tkernels.ops.sampling.reference import sampling_reference
 
 pytestmark = pytest.mark.ecosystem
 

@@ -16,8 +16,8 @@ import pytest
 from tkernels.autotune import tuner
 from tkernels.autotune.measuring.judges import Verdict
 from tkernels.autotune.recording.shapes_file import read_shapes
-from tkernels.core import lookup, tables
 from tkernels.core.op import registry, reload_tables
+from tkernels.core.tables import lookup, table_files
 from tkernels.perf.reading import read_results
 
 FILES = Path(__file__).with_name("files")
@@ -38,7 +38,7 @@ def holds(read, stored):
 @pytest.mark.parametrize(
     ("name", "read"),
     [
-        (TABLE, lambda path: {"entries": [asdict(entry) for entry in tables.read_table(path)]}),
+        (TABLE, lambda path: {"entries": [asdict(entry) for entry in table_files.read_table(path)]}),
         ("shapes.json", lambda path: {"shapes": [asdict(usage) for usage in read_shapes(path)]}),
         ("results.json", lambda path: asdict(read_results(path))),
         ("../f111713/results.json", lambda path: asdict(read_results(path))),
@@ -46,7 +46,7 @@ def holds(read, stored):
         ("../31740e3/shapes.json", lambda path: {"shapes": [asdict(usage) for usage in read_shapes(path)]}),
         (
             "../31740e3/stand-in-sm_90.table.json",
-            lambda path: {"entries": [asdict(entry) for entry in tables.read_table(path)]},
+            lambda path: {"entries": [asdict(entry) for entry in table_files.read_table(path)]},
         ),
     ],
 )

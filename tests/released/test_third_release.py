@@ -13,8 +13,8 @@ from test_files import MadeUpTimes
 
 import tkernels as tk
 from tkernels.autotune import tuner
-from tkernels.core import lookup, tables
 from tkernels.core.op import registry, reload_tables
+from tkernels.core.tables import lookup, table_files
 from tkernels.testing import execute
 
 FILES = Path(__file__).with_name("31740e3")
@@ -22,7 +22,7 @@ MODEL, TABLE = "stand-in sm_90", "stand-in-sm_90.table.json"
 ENTRIES = json.loads((FILES / TABLE).read_text())["entries"]
 OF_OPS = [entry for entry in ENTRIES if "." not in entry["op"]]
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::tkernels.core.lookup.TableWarning")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::tkernels.core.tables.lookup.TableWarning")
 
 
 @pytest.fixture
@@ -79,9 +79,9 @@ def test_the_studies_of_ops_resume(library, monkeypatch):
 
 
 def test_a_librarys_study_resumes_and_the_table_keeps_every_entry(library, tuning_dir):
-    before = tables.read_table(tuning_dir / TABLE)
+    before = table_files.read_table(tuning_dir / TABLE)
     with execute(), tk.triton.enabled("tune") as summary:
         assert block_of_sums(library, 100) == 128
     assert "keys tuned: 1; configs timed: 0 of 3" in str(summary)
-    (added,) = [entry for entry in tables.read_table(tuning_dir / TABLE) if entry not in before]
-    assert (len(tables.read_table(tuning_dir / TABLE)), len(added.trusted)) == (len(before) + 1, 1)
+    (added,) = [entry for entry in table_files.read_table(tuning_dir / TABLE) if entry not in before]
+    assert (len(table_files.read_table(tuning_dir / TABLE)), len(added.trusted)) == (len(before) + 1, 1)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tkernels.bridge.function import OpFunction
+from tkernels.bridge.op_function import OpFunction
 from tkernels.core.declaration import Example, Function
 from tkernels.core.keys import Key
 from tkernels.core.op import registry

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from tkernels.core import torch_internals
 from tkernels.core.arguments import map_tensors, tensors_in
 from tkernels.core.context import call_nested
 from tkernels.core.inference import listed
 from tkernels.core.op import Op
+from tkernels.core.private import torch_internals
 
 _MOST_REMEMBERED = 256
 

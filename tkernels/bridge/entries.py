@@ -18,8 +18,8 @@ import torch
 
 from tkernels.bridge import schemas
 from tkernels.bridge.library import Differentiate, define
-from tkernels.core import torch_internals
 from tkernels.core.op import Op
+from tkernels.core.private import torch_internals
 
 # Never unregistered, as compiled graphs may hold them.
 _by_call = torch.library.Library("tkernels", "FRAGMENT")

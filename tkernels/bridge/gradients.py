@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
-from tkernels.core import torch_internals
 from tkernels.core.arguments import tensors_in
 from tkernels.core.context import context_with, current_context
 from tkernels.core.devices import device_of
 from tkernels.core.inference import listed
+from tkernels.core.private import torch_internals
 
 Result = TypeVar("Result")
 _Tensor = torch.Tensor

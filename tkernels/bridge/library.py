@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from tkernels.bridge.gradients import standalone
-from tkernels.core import torch_internals
 from tkernels.core.arguments import check_one_device, tensors_in
 from tkernels.core.declaration import Function
 from tkernels.core.inference import listed
-from tkernels.core.torch_internals import hidden_from_dynamo
+from tkernels.core.private import torch_internals
+from tkernels.core.private.torch_internals import hidden_from_dynamo
 from tkernels.shapes import TensorMeta
 from tkernels.shapes.sizes import is_unknown
 

@@ -14,14 +14,14 @@ from typing import Any
 
 import torch
 
-from tkernels.core import torch_internals
 from tkernels.core.arguments import tensors_in
 from tkernels.core.backends import check_backend, current_backend
 from tkernels.core.context import context_with, current_context
 from tkernels.core.devices import placement
 from tkernels.core.dispatch import served_or_torch
-from tkernels.core.forks import at_fork
 from tkernels.core.modules import built_in_ops
+from tkernels.core.private import torch_internals
+from tkernels.core.processes.forks import at_fork
 
 _MOST_KEPT_ALIVE = 1024
 

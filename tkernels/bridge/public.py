@@ -10,7 +10,6 @@ import torch
 from tkernels.bridge import library
 from tkernels.bridge.gradients import Gradient, joined_to_graph, needs_gradient
 from tkernels.bridge.parsing import has_no_aliases, without_aliases
-from tkernels.core import torch_internals
 from tkernels.core.arguments import tensors_in
 from tkernels.core.context import current_context, observers
 from tkernels.core.declaration import Function
@@ -18,6 +17,7 @@ from tkernels.core.dispatch import served_or_torch, skips_kernels, stop_if_expla
 from tkernels.core.inference import listed
 from tkernels.core.op import Op, PublicFunction
 from tkernels.core.parameters import Parameters
+from tkernels.core.private import torch_internals
 from tkernels.core.routing import TRACED, TRIVIAL_BYTES
 
 Arguments = ParamSpec("Arguments")

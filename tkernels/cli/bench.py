@@ -9,12 +9,12 @@ import typer
 
 from tkernels.cli.common import Columns, Modules, OpNames, console
 from tkernels.core.modules import select_ops
-from tkernels.perf import bench as benchmark
-from tkernels.perf import bounds
 from tkernels.perf.demo.graphs import Dataset, load_graph
+from tkernels.perf.measuring import bench as benchmark
+from tkernels.perf.measuring import bounds
 from tkernels.perf.results import Results, Row
 from tkernels.perf.units import counted
-from tkernels.testing.standin import check_target
+from tkernels.testing.standin.device import check_target
 
 
 def _measure(results: Results, rows: Iterable[Row], out: Path) -> None:
@@ -25,7 +25,7 @@ def _measure(results: Results, rows: Iterable[Row], out: Path) -> None:
 
 
 def _against_pyg_lib(python: Path, graph: Dataset | None, quick: bool, only: str, out: Path) -> Results:
-    from tkernels.perf.pyg_lib import measuring
+    from tkernels.perf.rivals.pyg_lib import measuring
 
     results = Results.for_this_machine(on_cpu=True)
     results.notes += [graph.columns] if graph and graph.columns else []

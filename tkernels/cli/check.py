@@ -12,12 +12,12 @@ import typer
 from tkernels.cli.common import Modules, OpNames, console, print_table
 from tkernels.core import keys
 from tkernels.core.modules import select_ops
-from tkernels.testing import checking
-from tkernels.testing.config_coverage import MOST_CONFIGS
-from tkernels.testing.forking import usable_processes
-from tkernels.testing.outcome import Outcome
-from tkernels.testing.running import executed_target
-from tkernels.testing.standin import check_target
+from tkernels.testing.check import checking
+from tkernels.testing.check.config_coverage import MOST_CONFIGS
+from tkernels.testing.check.forking import usable_processes
+from tkernels.testing.check.outcome import Outcome
+from tkernels.testing.check.running import executed_target
+from tkernels.testing.standin.device import check_target
 
 _SECONDS_BETWEEN_LOG_LINES = 10
 _CONFIGS_HELP = (

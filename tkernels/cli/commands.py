@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from tkernels.core import tables
-from tkernels.core.startup import in_new_processes
+from tkernels.core.processes.startup import in_new_processes
+from tkernels.core.tables import table_files
 from tkernels.triton import serving, summary
 from tkernels.triton.settings import Settings
 
@@ -52,7 +52,7 @@ def exit_code_of(command: list[str]) -> int:
 def served(command: list[str], settings: Settings) -> tuple[int, summary.Summary]:
     """Run a command with `tkernels.triton` on in all its Python processes, and print their summary."""
     if os.environ.get("TKERNELS_TUNING_DIR"):  # The program may change its directory.
-        os.environ["TKERNELS_TUNING_DIR"] = str(tables.user_folder().absolute())
+        os.environ["TKERNELS_TUNING_DIR"] = str(table_files.user_folder().absolute())
     # Not before the program imports Triton itself, which settles then whether it interprets.
     with in_new_processes(serving.serving, after=("torch", "triton"), **asdict(settings)) as folder:
         code = exit_code_of(command)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tkernels.cli.common import console, print_table
-from tkernels.perf.comparison_report import Report, report_on, reports_on_history
+from tkernels.perf.history.comparison_report import Report, report_on, reports_on_history
 from tkernels.perf.reading import read_all, read_results
 
 

@@ -12,16 +12,16 @@ import typer
 from tkernels.autotune.tuner import DEFAULT_TARGET, tune
 from tkernels.cli.common import Columns, console, print_table
 from tkernels.core import keys
-from tkernels.core.lookup import TableWarning
-from tkernels.core.optional_triton import HAS_TRITON
-from tkernels.perf import runner
-from tkernels.perf.cases import Case
+from tkernels.core.private.optional_triton import HAS_TRITON
+from tkernels.core.tables.lookup import TableWarning
 from tkernels.perf.dashboard import write_dashboard
 from tkernels.perf.demo import stages, training
 from tkernels.perf.demo.batches import FANOUTS
 from tkernels.perf.demo.graphs import Dataset, default_graph, load_graph
+from tkernels.perf.measuring import runner
 from tkernels.perf.results import AUTO, TORCH, Results, Row
 from tkernels.perf.units import counted, duration, factor
+from tkernels.perf.workloads.cases import Case
 
 _NO_GPU = (
     f"No GPU: tuning is estimated, the kernels are compiled for {DEFAULT_TARGET} and that code is executed on the CPU, "

@@ -6,12 +6,13 @@ from typing import Annotated, Any
 import typer
 
 from tkernels.cli import commands
-from tkernels.core.startup import in_new_processes
+from tkernels.core.processes.startup import in_new_processes
 from tkernels.triton.settings import Settings
 
 
 def _executed(command: list[str], settings: Settings, target: str) -> int:
-    from tkernels.testing import execute, whole_process
+    from tkernels.testing import execute
+    from tkernels.testing.executor import whole_process
 
     with execute(target):  # What it refuses is refused here, before the command starts.
         pass

@@ -16,11 +16,12 @@ from tkernels.autotune.recording.shapes_file import costliest_first, read_shapes
 from tkernels.autotune.storing.summary import StudySummary
 from tkernels.cli import commands
 from tkernels.cli.common import Modules, OpNames, console, print_table
-from tkernels.core import keys, tables
+from tkernels.core import keys
 from tkernels.core.keys import Key
-from tkernels.core.lookup import TableWarning
 from tkernels.core.modules import select_ops
 from tkernels.core.op import Op, registry
+from tkernels.core.tables import table_files
+from tkernels.core.tables.lookup import TableWarning
 from tkernels.perf.results import Results
 from tkernels.triton.settings import Settings
 
@@ -67,7 +68,7 @@ def _print_summary(studies: Sequence[StudySummary]) -> None:
     console.print()
     print_table(headings, map(_row, studies), title)
     if any(study.best_config is not None for study in studies):
-        console.print(f"Saved {tables.table_path(tables.user_folder(), device)}", soft_wrap=True)
+        console.print(f"Saved {table_files.table_path(table_files.user_folder(), device)}", soft_wrap=True)
 
 
 def _tune_command(command: list[str], settings: Settings, out: Path | None) -> int:
@@ -77,7 +78,7 @@ def _tune_command(command: list[str], settings: Settings, out: Path | None) -> i
             settings = replace(settings, storage=str(Path(settings.storage).expanduser().absolute()))
     code, summary = commands.served(command, settings)
     for device in sorted({study.device for study in summary.studies if study.best_config is not None}):
-        print(f"tkernels: the table is {tables.table_path(tables.user_folder(), device)}", file=sys.stderr)
+        print(f"tkernels: the table is {table_files.table_path(table_files.user_folder(), device)}", file=sys.stderr)
     if out is not None and summary.studies:
         results = Results.for_this_machine()
         results.studies += summary.studies

@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 import torch
 
 from tkernels.core import inference
-from tkernels.core.identity import Identity, identity_of
+from tkernels.core.identity.digests import Identity, identity_of
+from tkernels.core.identity.released_hash import released_hash
 from tkernels.core.keys import Key
 from tkernels.core.parameters import Parameters
-from tkernels.core.released_hash import released_hash
+from tkernels.core.private.triton_mend import mending
 from tkernels.core.space import Config, Space, space_of
-from tkernels.core.triton_mend import mending
 
 Function: TypeAlias = Callable[..., Any]
 # A key, or a function from a device to arguments.

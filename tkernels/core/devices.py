@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from tkernels.core import torch_internals
-from tkernels.core.forks import at_fork
-from tkernels.core.optional_triton import HAS_TRITON
-from tkernels.core.timers import GpuTimer, Timer
+from tkernels.core.measuring.timers import GpuTimer, Timer
+from tkernels.core.private import torch_internals
+from tkernels.core.private.optional_triton import HAS_TRITON
+from tkernels.core.processes.forks import at_fork
 from tkernels.shapes import TensorMeta
 
 _NOTHING_TO_DO = nullcontext()
@@ -123,7 +123,7 @@ class _Placement:
 
 placement = _Placement()
 if HAS_TRITON:
-    from tkernels.core import triton_internals
+    from tkernels.core.private import triton_internals
 
     placement.gpus_compile = not triton_internals.interprets()
     placement.on_cpu = None if placement.gpus_compile else Interpreter()

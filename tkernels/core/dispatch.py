@@ -9,8 +9,8 @@ from tkernels.core.arguments import Declined, LeftToTorch, are_plain_on_cpu, map
 from tkernels.core.backends import check_backend
 from tkernels.core.context import CallContext, call_nested, current_context, observers
 from tkernels.core.devices import placement
+from tkernels.core.private.torch_internals import hidden_from_dynamo
 from tkernels.core.routing import Decision
-from tkernels.core.torch_internals import hidden_from_dynamo
 
 # An error with one of these notes reaches the user, even if torch could take the call.
 _KERNELS_FAILED = "The kernels failed on valid arguments. TKERNELS_BACKEND=torch avoids them."

@@ -10,7 +10,7 @@ from tkernels.core.arguments import map_tensors, tensors_in
 from tkernels.core.context import call_nested
 from tkernels.core.keys import Key
 from tkernels.core.parameters import Parameters
-from tkernels.core.torch_internals import FakeTensor
+from tkernels.core.private.torch_internals import FakeTensor
 from tkernels.shapes import TensorMeta
 
 

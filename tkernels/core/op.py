@@ -9,20 +9,21 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from tkernels.core import arguments, lookup
-from tkernels.core.agreement import poison
+from tkernels.core import arguments
 from tkernels.core.arguments import Declined
 from tkernels.core.backends import check_backend
-from tkernels.core.borrowing import Borrowing
 from tkernels.core.context import CallContext, context_with, current_context, enter_context, leave_context, observers
 from tkernels.core.declaration import Declaration, Function
 from tkernels.core.devices import Device, device_of, why_no_device
 from tkernels.core.dispatch import Decided, Routes, blame_kernels
 from tkernels.core.inference import listed
 from tkernels.core.keys import Key
+from tkernels.core.measuring.agreement import poison
 from tkernels.core.replay import Replay, Trace
 from tkernels.core.routing import LAUNCH_BOUND, TRIVIAL_BYTES, Decision, decide
 from tkernels.core.space import Config
+from tkernels.core.tables import lookup
+from tkernels.core.tables.borrowing import Borrowing
 from tkernels.shapes import TensorMeta
 
 MAX_PLANS = 512

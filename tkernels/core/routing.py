@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tkernels.core import keys, lookup
+from tkernels.core import keys
 from tkernels.core.declaration import Declaration
 from tkernels.core.devices import Device
 from tkernels.core.keys import Key
 from tkernels.core.space import Config
+from tkernels.core.tables import lookup
 
 # Below this, one of torch's kernels ends before a launch from Python could begin, so no table is consulted.
 TRIVIAL_BYTES = 2**20

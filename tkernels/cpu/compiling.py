@@ -19,7 +19,7 @@ def _digest(files: Iterable[Path]) -> bytes:
 
 
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-_SOURCE_HASH = _digest([*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[1].glob("ops/*/loops/*.py")])
+_SOURCE_HASH = _digest([*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[1].glob("ops/**/loops/*.py")])
 _dispatchers: list[Any] = []  # They own the machine code.
 
 

@@ -8,7 +8,7 @@ from functools import cache
 from types import ModuleType
 from typing import TypeVar
 
-from tkernels.core.forks import at_fork
+from tkernels.core.processes.forks import at_fork
 
 Loaded = TypeVar("Loaded")
 

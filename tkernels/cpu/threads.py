@@ -11,7 +11,7 @@ from time import monotonic
 
 import torch
 
-from tkernels.core.forks import at_fork
+from tkernels.core.processes.forks import at_fork
 
 # The address of the function that runs a team, the threads, the units of work, and the units in a part.
 Plan = tuple[int, int, int, int]

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from tkernels.core import torch_internals
+from tkernels.core.private import torch_internals
 from tkernels.distributed import guards, optimizers, registry
 from tkernels.distributed.lookup import look_up
 from tkernels.distributed.reports import OrderError, Step

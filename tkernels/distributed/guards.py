@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from tkernels.core import torch_internals
+from tkernels.core.private import torch_internals
 from tkernels.distributed import registry
 
 

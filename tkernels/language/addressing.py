@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from tkernels.core.optional_triton import tl
+from tkernels.core.private.optional_triton import tl
 from tkernels.language.definitions import TRITON_DTYPES, Value, Values, device_function
 
 WIDEST_ACCESS = 16

@@ -5,7 +5,7 @@ bfloat16 goes through its bits, because Triton's interpreter truncates it and co
 
 from __future__ import annotations
 
-from tkernels.core.optional_triton import tl
+from tkernels.core.private.optional_triton import tl
 from tkernels.language.definitions import Value, device_function
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
-from tkernels.core.optional_triton import HAS_TRITON, tl
+from tkernels.core.private.optional_triton import HAS_TRITON, tl
 
 TRITON_DTYPES: dict[torch.dtype, Any] = {}
 if HAS_TRITON:

@@ -10,13 +10,13 @@ import torch
 
 from tkernels.core.context import CallContext, current_context
 from tkernels.core.devices import Device
-from tkernels.core.optional_triton import HAS_TRITON
+from tkernels.core.private.optional_triton import HAS_TRITON
+from tkernels.core.private.triton_mend import mended
 from tkernels.core.replay import TracedAddress, holds_addresses
-from tkernels.core.triton_mend import mended
 from tkernels.shapes import TensorMeta
 
 if HAS_TRITON:
-    from tkernels.core import triton_internals
+    from tkernels.core.private import triton_internals
 
 # An address travels as 2 * address + ADDRESS_BIAS: always odd and always 64-bit, so Triton never specialises on it.
 ADDRESS_BIAS = 2**62 + 1

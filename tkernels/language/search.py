@@ -6,7 +6,7 @@ walks the top levels in shared memory, where scattered reads are cheap; `count` 
 
 from __future__ import annotations
 
-from tkernels.core.optional_triton import tl
+from tkernels.core.private.optional_triton import tl
 from tkernels.language.casts import promoted, widened
 from tkernels.language.definitions import Value, Values, device_function
 

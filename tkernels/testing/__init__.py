@@ -2,11 +2,11 @@
 
 from tkernels import pickling
 from tkernels.testing.comparing import assert_same
-from tkernels.testing.compiled import KernelFacts
-from tkernels.testing.executor import execute
-from tkernels.testing.simulator import SimulationError, simulate
-from tkernels.testing.standin import compile_for, standin
-from tkernels.testing.targets import TARGETS
+from tkernels.testing.executor.device import execute
+from tkernels.testing.simulator.device import SimulationError, simulate
+from tkernels.testing.standin.device import compile_for, standin
+from tkernels.testing.standin.kernel_facts import KernelFacts
+from tkernels.testing.standin.targets import TARGETS
 
 __all__ = ["TARGETS", "KernelFacts", "SimulationError", "assert_same", "compile_for", "execute", "simulate", "standin"]
 

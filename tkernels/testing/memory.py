@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tkernels.core.agreement import poison
+from tkernels.core.measuring.agreement import poison
 
 Addresses = NDArray[np.int64]
 

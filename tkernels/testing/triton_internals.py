@@ -1,6 +1,6 @@
-"""The private Triton APIs that only the test tools use. tests/core/test_triton_internals.py fails when one changes.
+"""The private Triton APIs that only the test tools use.
 
-Import this module only where Triton is installed.
+tests/core/private/test_triton_internals.py fails when one changes. Import this module only where Triton is installed.
 """
 
 import inspect
@@ -24,8 +24,8 @@ from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
 
-from tkernels.core.autotuner_internals import pruned_configs, run_config
-from tkernels.core.triton_internals import STAND_IN, autotuner_run, interpreter_asserts, replaced
+from tkernels.core.private.autotuner_internals import pruned_configs, run_config
+from tkernels.core.private.triton_internals import STAND_IN, autotuner_run, interpreter_asserts, replaced
 
 _KERNEL_TYPES = (JITFunction, interpreter.InterpretedFunction)
 

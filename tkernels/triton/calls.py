@@ -8,17 +8,18 @@ from typing import Any
 
 import torch
 
-from tkernels.core import keys, lookup, tables
-from tkernels.core.identity import digest, identity_of
+from tkernels.core import keys
+from tkernels.core.identity.digests import digest, identity_of
 from tkernels.core.keys import Key
-from tkernels.core.optional_triton import HAS_TRITON, tl
+from tkernels.core.private.optional_triton import HAS_TRITON, tl
+from tkernels.core.private.torch_internals import is_traceable_wrapper_subclass
 from tkernels.core.space import Config, space_hash
-from tkernels.core.torch_internals import is_traceable_wrapper_subclass
+from tkernels.core.tables import lookup, table_files
 from tkernels.triton.kernels import Autotuned, Items, Kernel, items_of, plain
-from tkernels.triton.snapshot import overlap
+from tkernels.triton.trials.snapshot import overlap
 
 if HAS_TRITON:
-    from tkernels.core import autotuner_internals
+    from tkernels.core.private import autotuner_internals
 
 
 # The fact that stands for all of a call but its tensors' contents. No argument can have this name.
@@ -150,7 +151,7 @@ class Call:
         found = (each for name, value in self._given.items() for each in pointers(name, value))
         return {name: value for name, value in found if has_own_memory(value)}
 
-    def facts(self, config: Config, inputs: Collection[str] = ()) -> tables.Facts:
+    def facts(self, config: Config, inputs: Collection[str] = ()) -> table_files.Facts:
         """What must be the same for a finding on this call and config to hold for another.
 
         It covers the arguments outside `key=` too, as Triton times the configs on whichever values a process meets
@@ -159,14 +160,14 @@ class Call:
         exact_names = self.autotuned.exact_names
         arguments = {name: _without_data(value, name in exact_names) for name, value in self._given.items()}
         grid = None if callable(self.kwargs.get("grid")) else plain(self.kwargs.get("grid"))
-        code = self.kernel.kernel_hash, self.space_hash, tables.minor_version(lookup.triton_version())
+        code = self.kernel.kernel_hash, self.space_hash, table_files.minor_version(lookup.triton_version())
         facts = {_CALL: digest(code, arguments, self._overlaps(), grid, items_of(config), self.tiling(config))}
         for name, tensor in self.tensors.items():
             if name in inputs and tensor.dtype in (torch.int32, torch.int64) and tensor.numel() <= _MOST_LENGTHS:
                 facts[name] = digest(tensor.tolist())
         return facts
 
-    def is_trusted(self, config: Config, entry: tables.Entry, may_wait: bool) -> bool:
+    def is_trusted(self, config: Config, entry: table_files.Entry, may_wait: bool) -> bool:
         """Unless it `may_wait` for the GPU, it goes by all but the tensors' contents."""
         call = self.facts(config)[_CALL]
         alike = [facts for facts in entry.trusted if facts.get(_CALL) == call]

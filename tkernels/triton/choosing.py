@@ -10,20 +10,21 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from tkernels.core import autotuner_internals, keys, triton_internals
-from tkernels.core.agreement import MOST_CHECKS, Evidence
+from tkernels.core import keys
 from tkernels.core.devices import Device, is_capturing
-from tkernels.core.imports import import_apart
+from tkernels.core.measuring.agreement import MOST_CHECKS, Evidence
+from tkernels.core.private import autotuner_internals, triton_internals
+from tkernels.core.private.triton_internals import Run
+from tkernels.core.processes.imports import import_apart
 from tkernels.core.space import Config
-from tkernels.core.tables import MOST_TRUSTED, Entry, Facts
-from tkernels.core.triton_internals import Run
+from tkernels.core.tables.table_files import MOST_TRUSTED, Entry, Facts
 from tkernels.triton.calls import Call
-from tkernels.triton.checking import Refused, check
+from tkernels.triton.comparing.checking import Refused, check
+from tkernels.triton.comparing.witnesses import witnesses_of
 from tkernels.triton.entries import Entries
 from tkernels.triton.settings import Settings
 from tkernels.triton.summary import CHECKS, Source, Summary, warn
-from tkernels.triton.trials import release_frames
-from tkernels.triton.witnesses import witnesses_of
+from tkernels.triton.trials.launches import release_frames
 
 
 @dataclass(frozen=True)

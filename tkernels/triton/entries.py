@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tkernels.core import lookup
-from tkernels.core.lookup import Choice, Stored
-from tkernels.core.tables import Entry
+from tkernels.core.tables import lookup
+from tkernels.core.tables.lookup import Choice, Stored
+from tkernels.core.tables.table_files import Entry
 from tkernels.triton.calls import Call
 
 

@@ -10,13 +10,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tkernels.core.identity import identity_of
-from tkernels.core.optional_triton import HAS_TRITON, tl
-from tkernels.core.released_hash import released_hash
+from tkernels.core.identity.digests import identity_of
+from tkernels.core.identity.released_hash import released_hash
+from tkernels.core.private.optional_triton import HAS_TRITON, tl
 from tkernels.core.space import Config, Space, listed_space
 
 if HAS_TRITON:
-    from tkernels.core import autotuner_internals
+    from tkernels.core.private import autotuner_internals
 
 # A config in a form that can be hashed.
 Items: TypeAlias = tuple[tuple[str, Any], ...]

@@ -10,18 +10,18 @@ import torch
 
 from tkernels.core.devices import Device, placement, real_gpu
 from tkernels.core.op import reload_tables
-from tkernels.core.optional_triton import HAS_TRITON
+from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.triton.calls import Call
 from tkernels.triton.kernels import Autotuned, plain
 from tkernels.triton.settings import Settings
 from tkernels.triton.summary import Source, Summary, warn
 
 if HAS_TRITON:
-    from tkernels.core import triton_internals
+    from tkernels.core.private import triton_internals
     from tkernels.triton.choosing import Chooser, OpenChecks
 
 if TYPE_CHECKING:
-    from tkernels.core.triton_internals import Run
+    from tkernels.core.private.triton_internals import Run
 
 
 def _device() -> Device | None:

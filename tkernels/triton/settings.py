@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
-from tkernels.core.optional_triton import HAS_TRITON
+from tkernels.core.private.optional_triton import HAS_TRITON
 
 OnMiss: TypeAlias = Literal["nearest", "tune", "error"]
 

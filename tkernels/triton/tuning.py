@@ -12,20 +12,21 @@ from tkernels.autotune.measuring.workers import Failure
 from tkernels.autotune.storing import entries
 from tkernels.autotune.storing.studies import SharedStudy as SharedStudy  # So that importing this module loads Optuna.
 from tkernels.autotune.storing.summary import StudySummary, TrialSummary
-from tkernels.core import keys, lookup, tables
-from tkernels.core.agreement import Evidence
+from tkernels.core import keys
 from tkernels.core.devices import Device
-from tkernels.core.files import FileError
+from tkernels.core.files.json_files import FileError
+from tkernels.core.measuring.agreement import Evidence
 from tkernels.core.space import Config, listed_space
-from tkernels.core.tables import Entry
-from tkernels.triton import voting
+from tkernels.core.tables import lookup, table_files
+from tkernels.core.tables.table_files import Entry
 from tkernels.triton.calls import Call
+from tkernels.triton.comparing import voting
+from tkernels.triton.comparing.witnesses import witnesses_of
 from tkernels.triton.entries import Entries
 from tkernels.triton.settings import Settings
 from tkernels.triton.summary import Summary, TunedKey, warn
-from tkernels.triton.timing import stopwatch_for
-from tkernels.triton.trials import CannotTry, ConfigFailed, DeviceLost, Trials, trials_of
-from tkernels.triton.witnesses import witnesses_of
+from tkernels.triton.trials.launches import CannotTry, ConfigFailed, DeviceLost, Trials, trials_of
+from tkernels.triton.trials.timing import stopwatch_for
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,9 @@ def store(entry: Entry, summary: Summary) -> None:
     try:
         entries.store(entry)
     except FileError as error:
-        lookup.warn_once(tables.table_path(tables.user_folder(), entry.device), f"{error}; nothing is stored in it")
+        lookup.warn_once(
+            table_files.table_path(table_files.user_folder(), entry.device), f"{error}; nothing is stored in it"
+        )
     except OSError as error:
         warn(summary, entry.op, f"tuned, but not stored: {error}")
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from tkernels.core.keys import Key, dtype_name
-from tkernels.core.optional_triton import tl
+from tkernels.core.private.optional_triton import tl
 from tkernels.core.space import Config, Space
 from tkernels.language.addressing import (
     WIDEST_ACCESS,

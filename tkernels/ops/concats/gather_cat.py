@@ -11,10 +11,10 @@ from torch import Tensor
 from tkernels import shapes
 from tkernels.bridge import in_dtype, library, needs_gradient, op, saveable
 from tkernels.bridge.gradients import Gradient, joined_to_graph
-from tkernels.core import torch_internals
 from tkernels.core.keys import Key, bucket
+from tkernels.core.private import torch_internals
+from tkernels.core.private.torch_internals import is_traced
 from tkernels.core.space import Config
-from tkernels.core.torch_internals import is_traced
 from tkernels.cpu.loading import loops
 from tkernels.cpu.threads import share
 from tkernels.cpu.vectors import is_plain_matrix, new_output, vector, words_of

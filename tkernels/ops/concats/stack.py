@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tkernels import shapes
 from tkernels.bridge import computed_into, in_dtype, integer
-from tkernels.core import torch_internals
+from tkernels.core.private import torch_internals
 from tkernels.ops.concats.cat import cast_for, cat_op, serve
 from tkernels.shapes.sizes import require_tensors
 

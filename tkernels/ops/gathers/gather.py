@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tkernels import shapes
 from tkernels.bridge import check_flags, computed_into, integer, op
-from tkernels.core import torch_internals
 from tkernels.core.keys import Key, bucket, dtype_name, dtype_named
+from tkernels.core.private import torch_internals
 from tkernels.core.space import Config
 from tkernels.ops import sweeps
 from tkernels.ops.gathers import gather_kernel

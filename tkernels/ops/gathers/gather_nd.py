@@ -10,9 +10,9 @@ from torch import Tensor
 
 from tkernels import shapes
 from tkernels.bridge import op, saveable
-from tkernels.core import torch_internals
 from tkernels.core.dtypes import as_signed, has_few_torch_ops
 from tkernels.core.keys import Key, bucket, dtype_name, dtype_named
+from tkernels.core.private import torch_internals
 from tkernels.core.space import Config
 from tkernels.ops import sweeps
 from tkernels.ops.gathers import gather_kernel

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from tkernels import bridge, shapes
-from tkernels.core import dtypes, keys, torch_internals
+from tkernels.core import dtypes, keys
+from tkernels.core.private import torch_internals
 from tkernels.core.space import Config
 from tkernels.ops import key_parts, random_inputs, sweeps
 from tkernels.ops.gathers import gather_kernel

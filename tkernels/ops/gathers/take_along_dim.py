@@ -10,7 +10,7 @@ from torch import Tensor
 from tkernels import shapes
 from tkernels.bridge import computed_into, integer
 from tkernels.core.context import call_nested
-from tkernels.core.torch_internals import lacks_data
+from tkernels.core.private.torch_internals import lacks_data
 from tkernels.ops.gathers.gather import backward, gather_op, save_as_torch_does
 
 

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from tkernels import shapes
 from tkernels.bridge import op
-from tkernels.core import torch_internals
 from tkernels.core.arguments import check_one_device
 from tkernels.core.keys import Key, bucket, dtype_name, dtype_named
 from tkernels.core.op import SweepPoint
+from tkernels.core.private import torch_internals
 from tkernels.core.space import Config
 from tkernels.language.launching import temporary
 from tkernels.ops.numbering import by_sorting, numbering_kernels

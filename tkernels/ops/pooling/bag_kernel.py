@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tkernels.core.keys import Key
-from tkernels.core.optional_triton import tl
+from tkernels.core.private.optional_triton import tl
 from tkernels.core.space import Config, Space
 from tkernels.language.addressing import (
     ceil_div,

@@ -10,12 +10,12 @@ from torch import Tensor
 from tkernels import shapes
 from tkernels.bridge import Declined, LeftToTorch, check_flags, current_backend, integer, needs_gradient, op
 from tkernels.bridge.gradients import Gradient, joined_to_graph
-from tkernels.core import torch_internals
 from tkernels.core.arguments import tensors_in
 from tkernels.core.context import call_nested, current_context
 from tkernels.core.dispatch import NOT_FOR_TORCH
 from tkernels.core.inference import listed
 from tkernels.core.keys import Key, dtype_named
+from tkernels.core.private import torch_internals
 from tkernels.core.routing import LAUNCH_BOUND, TRIVIAL_BYTES
 from tkernels.core.space import Config
 from tkernels.ops import sweeps

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from tkernels.bridge import needs_gradient, op, saveable
 from tkernels.bridge.gradients import Gradient
-from tkernels.core import torch_internals
 from tkernels.core.context import call_nested
 from tkernels.core.keys import Key, dtype_named
+from tkernels.core.private import torch_internals
+from tkernels.core.private.torch_internals import lacks_data
 from tkernels.core.space import Config
-from tkernels.core.torch_internals import lacks_data
 from tkernels.language.launching import temporary
 from tkernels.ops import sweeps
 from tkernels.ops.pooling import bag_kernel, random_bags

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from tkernels.bridge.gradients import joined_to_graph, needs_gradient
-from tkernels.core import lookup, torch_internals
 from tkernels.core.context import call_nested, current_context, observers
 from tkernels.core.devices import device_of
 from tkernels.core.dispatch import served_or_torch
-from tkernels.core.torch_internals import is_traced
+from tkernels.core.private import torch_internals
+from tkernels.core.private.torch_internals import is_traced
+from tkernels.core.tables import lookup
 from tkernels.ops.pooling import offsets as bag_offsets
 from tkernels.ops.pooling.bag_kernel import sum_dtype
 from tkernels.ops.pooling.gather_backward import GRADIENT, gather_backward, row_dots

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from tkernels.core import torch_internals
+from tkernels.core.private import torch_internals
 from tkernels.ops.pooling import offsets as bag_offsets
 from tkernels.ops.pooling.bag_kernel import sum_dtype
 

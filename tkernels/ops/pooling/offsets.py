@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tkernels.core import torch_internals
-from tkernels.core.torch_internals import is_traced
+from tkernels.core.private import torch_internals
+from tkernels.core.private.torch_internals import is_traced
 
 
 def check_on_host(offsets: Tensor, count: int, name: str = "offsets", error: type[Exception] = ValueError) -> slice:

@@ -10,8 +10,8 @@ from torch import Tensor
 from tkernels import shapes
 from tkernels.bridge import in_dtype, op, saveable
 from tkernels.bridge.gradients import Gradient
-from tkernels.core import torch_internals
 from tkernels.core.keys import Key, bucket
+from tkernels.core.private import torch_internals
 from tkernels.core.space import Config
 from tkernels.ops import sweeps
 from tkernels.ops.pooling import bag_kernel, gradients, in_torch, random_bags

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from tkernels.core.arguments import check_one_device
-from tkernels.core.torch_internals import break_graph, detached_as, version_of
-from tkernels.ops.sampling import csc, weight_sums
-from tkernels.ops.sampling.watched import Watched, private_copy
+from tkernels.core.private.torch_internals import break_graph, detached_as, version_of
+from tkernels.ops.sampling.indexing import csc, weight_sums
+from tkernels.ops.sampling.indexing.watched import Watched, private_copy
 from tkernels.shapes.sizes import as_int, require_index, require_rank, require_tensor
 
 Array = Tensor | np.ndarray[Any, Any]

@@ -34,7 +34,9 @@ def _with_torch(found: Found, first_nodes: Table) -> Tensor:
 def _on_cpu(found: Found, first_nodes: Table) -> Tensor:
     vectors = [NOTHING if tensor is None else new_vector(tensor) for tensor in found[:5]]
     out = new_output(found.nodes, (sum([vector[1] for vector in vectors]),), torch.int64)
-    loops("sampling", "grouping").group(first_nodes, found.node_counts, found.edge_counts, *vectors, new_vector(out))
+    loops("sampling.cpu", "grouping").group(
+        first_nodes, found.node_counts, found.edge_counts, *vectors, new_vector(out)
+    )
     return out
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tkernels.core.arguments import check_one_device
-from tkernels.core.torch_internals import break_graph, hidden_from_dynamo
+from tkernels.core.private.torch_internals import break_graph, hidden_from_dynamo
 from tkernels.ops.sampling import draws, sampling_op
 from tkernels.ops.sampling.graph import Graph, require_inside, unwrapped
 from tkernels.ops.sampling.samples import Hop, Request, Sample

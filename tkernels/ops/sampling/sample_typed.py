@@ -35,7 +35,7 @@ def load_loops(typed: TypedGraph) -> None:
     """All that sampling this graph on a CPU can need, so that processes which are forked later share them."""
     needed = {"sampling": True, "weighted": typed.graph.edge_weight is not None, "grouping": not typed.is_plain}
     for name in filter(needed.get, needed):
-        loops("sampling", name)
+        loops("sampling.cpu", name)
 
 
 @typed_op.sample_typed_op.function(checked_as=typed_op.written_by)

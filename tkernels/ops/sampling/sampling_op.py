@@ -17,14 +17,12 @@ from tkernels.bridge import LeftToTorch, op
 from tkernels.core.arguments import are_plain_on_cpu, tensors_in
 from tkernels.core.dispatch import Routes
 from tkernels.core.keys import Key, bucket
+from tkernels.core.private.torch_internals import is_traced
 from tkernels.core.space import Config
-from tkernels.core.torch_internals import is_traced
 from tkernels.ops.numbering import numbering_kernels
 from tkernels.ops.random_inputs import Draw, size_in
-from tkernels.ops.sampling import on_cpu, sampling_reference
-from tkernels.ops.sampling.graph import Graph, unchecked_graph
-from tkernels.ops.sampling.samples import Hop, Request, Sample
-from tkernels.ops.sampling.sampling_launches import (
+from tkernels.ops.sampling.cpu import on_cpu
+from tkernels.ops.sampling.gpu.sampling_launches import (
     MOST_IDS,
     Buffers,
     Call,
@@ -35,6 +33,9 @@ from tkernels.ops.sampling.sampling_launches import (
     launch_sampling,
     most_new_nodes,
 )
+from tkernels.ops.sampling.graph import Graph, unchecked_graph
+from tkernels.ops.sampling.reference import sampling_reference
+from tkernels.ops.sampling.samples import Hop, Request, Sample
 from tkernels.shapes import TensorMeta
 from tkernels.shapes.sampling import EVERY_EDGE
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tkernels.ops.sampling import csc_on_cpu
-from tkernels.ops.sampling.csc import narrowest_index
 from tkernels.ops.sampling.graph import Graph, unchecked_graph
 from tkernels.ops.sampling.hiding import LinkIndex
+from tkernels.ops.sampling.indexing import csc_on_cpu
+from tkernels.ops.sampling.indexing.csc import narrowest_index
 from tkernels.ops.sampling.rules import FANOUT, FIELDS, SHIFT, SOURCE, STREAM, TARGET, Rules
 
 

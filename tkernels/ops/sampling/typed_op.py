@@ -19,15 +19,16 @@ from tkernels.core.keys import Key, bucket
 from tkernels.core.space import Config
 from tkernels.ops.numbering import numbering_kernels
 from tkernels.ops.random_inputs import Draw, size_in
-from tkernels.ops.sampling import on_cpu, sampling_reference
+from tkernels.ops.sampling.cpu import on_cpu
+from tkernels.ops.sampling.gpu.sampling_launches import MOST_IDS
+from tkernels.ops.sampling.gpu.typed_launches import TypedPlan, launch_typed
 from tkernels.ops.sampling.graph import Graph, unchecked_graph
 from tkernels.ops.sampling.hiding import Hidden
+from tkernels.ops.sampling.reference import sampling_reference
 from tkernels.ops.sampling.rules import FANOUT, FIELDS, MAX_DEGREE, SOURCE, TARGET, Found, Rules, Table, on_device
 from tkernels.ops.sampling.samples import Request
-from tkernels.ops.sampling.sampling_launches import MOST_IDS
 from tkernels.ops.sampling.sampling_op import why_strided
 from tkernels.ops.sampling.typed_graph import Relation, TypedGraph
-from tkernels.ops.sampling.typed_launches import TypedPlan, launch_typed
 from tkernels.shapes import TensorMeta
 
 # With many types the worst case is far above a real sample. So a hop first gets room for so many edges at most, at

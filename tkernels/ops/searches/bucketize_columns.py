@@ -10,7 +10,7 @@ import torch
 from tkernels import shapes
 from tkernels.bridge import op
 from tkernels.core.keys import Key, bucket, dtype_name, dtype_named
-from tkernels.core.optional_triton import tl
+from tkernels.core.private.optional_triton import tl
 from tkernels.core.space import Config
 from tkernels.language.addressing import (
     ceil_div,

@@ -11,7 +11,7 @@ from functools import lru_cache
 import torch
 
 from tkernels.core.keys import Key
-from tkernels.core.optional_triton import tl
+from tkernels.core.private.optional_triton import tl
 from tkernels.core.routing import LAUNCH_BOUND, LAUNCH_BOUND_BYTES
 from tkernels.core.space import Config, Space
 from tkernels.language.addressing import (

@@ -1,0 +1,1 @@
+"""Comparing runs, to find slowdowns."""

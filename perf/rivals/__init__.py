@@ -1,0 +1,1 @@
+"""What tkernels is compared with: compositions of torch ops, and other libraries."""

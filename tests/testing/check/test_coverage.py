@@ -1,0 +1,264 @@
+"""`check` says "ok" only for every config, and looks beyond the sizes and layouts of the example."""
+
+import os
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from typer.testing import CliRunner
+from users_kernels import declared
+
+import tkernels as tk
+from tkernels.cli import build_app
+from tkernels.core.op import registry, reload_tables
+from tkernels.core.tables import lookup, table_files
+from tkernels.testing.check import checking, config_coverage, variants
+from tkernels.testing.check.config_coverage import MOST_CONFIGS, Coverage, candidate_of
+from tkernels.testing.check.forking import in_processes
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU has no bounds to check, and cannot fork")
+
+
+def outcome_of(op, **options):
+    (outcome,) = checking.check(op, **options)
+    return outcome
+
+
+def normal(*shape):
+    return [lambda device: torch.randn(shape, device=device)]
+
+
+@triton.jit(do_not_specialize=["columns", "stride"])
+def _row_max_kernel(out_ptr, x_ptr, columns, stride, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK > 1)
+    row, at = tl.program_id(0), tl.arange(0, BLOCK)
+    tl.store(out_ptr + row, tl.max(tl.load(x_ptr + row * stride + at, at < columns, -float("inf"))))
+
+
+def row_max(space, is_wrong=lambda config, x: False, kernel=_row_max_kernel, columns=63, **fields):
+    """Its configs share one compiled kernel."""
+
+    def row_max(config, out, x):
+        block = {"BLOCK": 64} if kernel is _row_max_kernel else {}
+        kernel[(len(x),)](out, x, 1 if is_wrong(config, x) else x.shape[1], x.shape[1], **block)
+
+    return declared(row_max, **{"reference": lambda x: x.amax(1), "examples": normal(9, columns)} | fields, space=space)
+
+
+def tuned(*blocks):
+    return triton.autotune([triton.Config({"BLOCK": block}) for block in blocks], key=[])(_row_max_kernel)
+
+
+FEW, MANY = tk.Space(A=range(4), B=range(MOST_CONFIGS // 4)), tk.Space(A=range(4), B=range(5))
+
+
+def test_ok_means_that_every_config_ran_at_every_size():
+    outcome = outcome_of(row_max(FEW, columns=64))
+    assert (outcome.verdict, outcome.configs, outcome.calls) == ("ok", MOST_CONFIGS, 2 + 2 * MOST_CONFIGS)
+    outcome = outcome_of(row_max(FEW, lambda config, x: config == {"A": 2, "B": 1} and x.shape[1] % 2, columns=64))
+    assert "at [9, 63], with A=2 B=1: the result differs" in outcome.failure
+
+
+def test_a_long_list_is_ok_in_part_until_all_are_asked_for():
+    op = row_max(MANY)
+    assert outcome_of(op).unchecked == {"some configs": "5 of 20 ran; --configs all runs the rest"}
+    outcomes = [outcome_of(op, configs=configs) for configs in (1, 7, "all")]
+    assert [(each.configs, each.verdict) for each in outcomes] == [(1, "ok in part"), (7, "ok in part"), (20, "ok")]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_sample_has_every_value_and_every_winner(seed):
+    space = tk.Space(lambda config: config["A"] <= config["B"], A=range(5), B=range(5), C=range(3))
+    first, winner, *_ = legal = [candidate_of(config) for config in space]
+    coverage = Coverage(set(legal), {first})
+    chosen = [pick for _, (pick,) in config_coverage.plan(coverage, [coverage], {winner}, None, seed)]
+    assert winner in chosen
+    assert len({value for each in (first, *chosen) for value in each.values}) == 13
+    assert len(chosen) <= 8
+
+
+def test_a_stored_winner_is_run(tuning_dir):
+    sampled = outcome_of(row_max(MANY)).coverage.ran
+    worst = next(config for config in MANY if candidate_of(config) not in sampled)
+    op = row_max(MANY, lambda config, x: config == worst)
+    assert outcome_of(op).verdict == "ok in part"
+    entry = table_files.Entry(
+        op=op.name,
+        key={"another": 1},
+        device="Another GPU",
+        kind="measured",
+        config=worst,
+        triton=lookup.triton_version(),
+        kernel_hash=op.kernel_hash,
+    )
+    table_files.merge_into(table_files.table_path(tuning_dir, entry.device), [entry])
+    reload_tables()
+    assert f"with {candidate_of(worst)}: the result differs" in outcome_of(op).failure
+
+
+def test_so_is_one_that_was_stored_for_a_kernel_of_tritons_autotuner(tuning_dir):
+    config, fields = triton.Config({"BLOCK": 16}).all_kwargs(), {"triton": "3.6.0", "kernel_hash": "", "key": {}}
+    entry = table_files.Entry(
+        op="library.norms._row_max_kernel", device="A GPU", kind="measured", config=config, **fields
+    )
+    table_files.merge_into(table_files.table_path(tuning_dir, entry.device), [entry])
+    reload_tables()
+    op = row_max([{"A": 0}], kernel=tuned(64, 128, 256, 512, 1024, 16))
+    (outcome,) = checking.check(op, configs=2)
+    assert "BLOCK=16 " in outcome.failure
+
+
+@pytest.mark.parametrize("blocks", [(64, 16), (16, 64)])
+def test_a_wrong_config_of_tritons_autotuner_is_named(blocks):
+    failure = outcome_of(row_max([{"A": 0}], kernel=tuned(*blocks))).failure
+    assert "with A=0 and BLOCK=16 " in failure
+    assert "in _row_max_kernel: the result differs" in failure
+
+
+def test_a_config_that_triton_drops_is_not_counted_as_run():
+    assert outcome_of(row_max([{"A": 0}], kernel=tuned(64))).verdict == "ok"
+    outcome = outcome_of(row_max([{"A": 0}], kernel=tuned(1, 64)))
+    assert outcome.verdict == "ok in part"
+    assert outcome.unchecked["some configs"].startswith("2 of 3 ran; BLOCK=1 ")
+
+
+def test_the_autotuned_kernels_of_a_backward_are_run_too():
+    kernel = tuned(64, 16)
+
+    def backward(ctx, grad):
+        (x,), largest = ctx.saved_tensors, torch.empty_like(grad)
+        kernel[(len(x),)](largest, x, x.shape[1], x.shape[1])
+        return grad[:, None] * (x == largest[:, None])
+
+    op = row_max([{"A": 0}], backward=backward, setup_context=lambda ctx, inputs, _: ctx.save_for_backward(*inputs))
+    outcome = outcome_of(op)
+    assert "in training and BLOCK=16 " in outcome.failure
+    assert list(outcome.refused) == ["training on a CPU"]
+
+
+@triton.jit
+def _descriptor_kernel(out_ptr, x_ptr, BLOCK: tl.constexpr):
+    rows = tl.make_tensor_descriptor(x_ptr, [9, 63], [64, 1], [1, BLOCK]).load([tl.program_id(0), 0])
+    tl.store(out_ptr + tl.program_id(0), tl.max(rows))
+
+
+def test_the_simulator_runs_each_config_of_what_the_executor_lacks():
+    def checked(*blocks):
+        kernel = triton.autotune([triton.Config({"BLOCK": block}) for block in blocks], key=[])(_descriptor_kernel)
+
+        def row_max(config, out, x):
+            kernel[(len(x),)](out, torch.nn.functional.pad(x, (0, 1)))
+
+        return outcome_of(declared(row_max, reference=lambda x: x.amax(1), space=[{"A": 0}], examples=normal(9, 63)))
+
+    assert list(checked(64).unchecked) == ["the compiled code"]
+    assert "BLOCK=32 " in checked(64, 32).failure
+
+
+@triton.jit
+def _unmasked_kernel(out_ptr, x_ptr):
+    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(out_ptr + at, 2 * tl.load(x_ptr + at))
+
+
+def unmasked(programs, **fields):
+    def double(config, out, x):
+        _unmasked_kernel[(programs(x.numel()),)](out, x)
+
+    return declared(double, reference=lambda x: 2 * x, space=[{"A": 0}], examples=normal(4096), **fields)
+
+
+@pytest.mark.parametrize(
+    ("programs", "cause"), [(lambda size: -(-size // 1024), "out of bounds"), (lambda size: size // 1024, "no program")]
+)
+def test_an_even_example_does_not_hide_a_missing_mask(programs, cause):
+    failure = outcome_of(unmasked(programs)).failure
+    assert failure.startswith("at [4095]")
+    assert cause in failure
+
+
+def test_a_refused_size_is_a_note():
+    def whole_blocks(size):
+        assert size % 1024 == 0, "whole blocks only"
+        return size // 1024
+
+    for op in (
+        unmasked(whole_blocks),
+        unmasked(lambda _: 4, unsupported=lambda x: "whole blocks only" * (len(x) % 2) or None),
+    ):
+        outcome = outcome_of(op)
+        assert (outcome.verdict, list(outcome.refused)) == ("ok", ["the size 4095 in place of 4096"])
+        assert "whole blocks only" in outcome.refused["the size 4095 in place of 4096"]
+
+
+@triton.jit
+def _column_sum_kernel(out_ptr, x_ptr):
+    row, column = tl.program_id(0) * 32 + tl.arange(0, 32), tl.arange(0, 64)
+    tl.atomic_add(out_ptr + column, tl.sum(tl.load(x_ptr + row[:, None] * 64 + column[None, :]), 0))
+
+
+def test_a_sum_for_fixed_sizes_is_judged_in_float64_though_its_reference_casts():
+    def column_sum(config, out, x):
+        _column_sum_kernel[(len(x) // 32,)](out.zero_(), x)
+
+    op = declared(column_sum, reference=lambda x: x.float().sum(0), space=[{"A": 0}], examples=normal(20000, 64))
+    outcome = outcome_of(op)
+    assert (outcome.failure, outcome.verdict) == (None, "ok in part")
+    assert ["should refuse other sizes: it is wrong" in reason for reason in outcome.unchecked.values()] == [True] * 2
+
+
+@pytest.mark.parametrize(
+    ("prepare", "strides"),
+    [
+        (lambda x: x, "[1, 9]"),
+        (lambda x: x if x.stride(1) == 1 else x.contiguous(), "[79, 1]"),
+        (torch.Tensor.contiguous, None),
+    ],
+)
+def test_an_op_with_meta_gets_strided_inputs(prepare, strides):
+    def row_max(config, out, x):
+        _row_max_kernel[(len(x),)](out, prepare(x), x.shape[1], x.shape[1], 64)
+
+    def meta(x):
+        return tk.shapes.TensorMeta(x.shape[:1], x.dtype)
+
+    outcome = outcome_of(
+        declared(row_max, reference=lambda x: x.amax(1), meta=meta, strided=True, examples=normal(9, 63))
+    )
+    assert outcome.failure.startswith(f"at [9, 63] of strides {strides}") if strides else outcome.verdict == "ok"
+
+
+def test_a_cut_keeps_layouts_and_what_the_arguments_say_of_each_other():
+    x, offsets = torch.randn(8, 64).t().requires_grad_(), torch.tensor([0, 5, 30, 64])
+    assert variants.even_lengths((x, offsets, 64)) == [64, 8]
+    cut, cut_offsets, length, shape = variants.with_length((x, offsets, 64, (64, 8)), 64, 63)
+    assert torch.equal(cut, x[:63])
+    assert (cut.stride(), cut.requires_grad, cut.is_leaf) == ((1, 63), True, True)
+    assert (cut_offsets.tolist(), length, shape) == ([0, 5, 30, 63], 63, (63, 8))
+
+
+def test_forked_processes_find_what_one_does():
+    ops = [row_max(FEW, lambda config, x: config["A"] == 3), row_max(MANY, columns=64)]
+    assert list(checking.check(ops, processes=4)) == list(checking.check(ops))
+    with in_processes([os.getpid] * 2, 2) as ids:
+        assert os.getpid() not in list(ids)
+
+
+def test_beside_a_gpu_other_processes_fill_tritons_cache(tmp_path, monkeypatch):
+    op, steps = row_max([{"A": 0}], kernel=tuned(2, 4)), []
+    job = checking._Check(op, op.examples[0], checking._Settings(None, 0, None, 2, steps.append))
+    size = checking._Size(None, lambda seed: (torch.empty(9, 63),), Coverage())
+    picks = [candidate_of(triton.Config({"BLOCK": block}).all_kwargs(), "_row_max_kernel") for block in (2, 4)]
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    job._compile_ahead([checking._Run(size, None, [pick]) for pick in picks], "sm_80")
+    assert (len(list(tmp_path.glob("*/*.cubin"))), steps[-1]) == (2, "row_max: 2 of 2 compiled")
+
+
+def test_the_command_counts_configs_and_shows_progress(own_ops):
+    registry["row_max"] = row_max(MANY)
+    result = CliRunner().invoke(build_app(), ["check", "--op", "row_max", "--configs", "3"])
+    assert result.exit_code == 0, result.output
+    for said in ("checking row_max", "[1/1] row_max: ok in part", "3 of 20 ran; --configs all runs the rest"):
+        assert said in result.output
+    assert "--configs must be" in str(CliRunner().invoke(build_app(), ["check", "--configs", "0"]).exception)

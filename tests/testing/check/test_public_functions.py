@@ -1,0 +1,47 @@
+"""`check` runs what users call: a fault that lies only in a public function, or only in `cpu=`, fails it."""
+
+import pytest
+import torch
+
+import tkernels as tk
+from tkernels import ops
+from tkernels.bridge import public
+from tkernels.core.modules import built_in_ops
+from tkernels.testing.check import checking
+from tkernels.testing.check.function_check import ways_to_call
+
+
+def failure_of(op, monkeypatch):
+    monkeypatch.setattr(op, "examples", op.examples[:1])
+    monkeypatch.setattr(checking.sizes, "long_in_turn", lambda key: ())
+    (outcome,) = checking.check(op, configs=1)
+    return outcome.failure
+
+
+@pytest.mark.parametrize("name", ["index_select", "gather"])
+def test_a_wrong_gradient_of_a_drop_in(name, monkeypatch):
+    def sevenfold(result, gradient, args, join=public.joined_to_graph):
+        return join(result, gradient._replace(backward=lambda *given: 7 * gradient.backward(*given)), args)
+
+    monkeypatch.setattr(public, "joined_to_graph", sevenfold)
+    assert f".{name} on the kernels: the gradient of input differs" in failure_of(getattr(ops, name), monkeypatch)
+
+
+def test_a_cpu_loop_that_gives_zeros(monkeypatch):
+    monkeypatch.setattr(ops.gather_cat, "cpu", lambda *args: torch.zeros_like(ops.gather_cat.reference(*args)))
+    assert "with cpu=: the result differs" in failure_of(ops.gather_cat, monkeypatch)
+
+
+def test_a_wrong_dialect(monkeypatch):
+    monkeypatch.setattr(tk.onnx.operators, "wrapped", lambda index, size: index // 2)
+    assert "gather_elements on auto: the result differs" in failure_of(ops.gather, monkeypatch)
+
+
+def test_every_exported_function_is_declared_on_an_op():
+    declared = [way.callee for op in built_in_ops() for way in ways_to_call(op)]
+    exported = {
+        name: getattr(module, name) for module in (tk, tk.paddle, tk.onnx, tk.popart) for name in module.__all__
+    }
+    others = {name for name, value in exported.items() if callable(value) and value not in declared}
+    control = {"backend", "bucket", "disable", "enable", "enabled", "explain", "lower_gather", "op"}
+    assert {name for name in others if name.islower()} == control

@@ -1,0 +1,1 @@
+"""Versioned JSON files: reading, validating and writing them."""

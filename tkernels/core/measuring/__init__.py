@@ -1,0 +1,1 @@
+"""Timing calls, and the rules by which two times or two results differ."""

@@ -1,0 +1,103 @@
+"""A mend for a miscompile in Triton, which holds only inside `with mended:` and only for the thread that is there.
+
+Triton compiles one body for each name of a device function, and its names leave things out. 3.6 flattens tuples, so
+`((a, b), (c,))` runs the body of `((a,), (b, c))`, and every version confuses two functions that one factory made.
+The mend only lengthens the names. What it compiles has cache keys of its own, in memory and on disk.
+"""
+
+import copy
+import hashlib
+import threading
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+from tkernels.core.private.optional_triton import HAS_TRITON, tl
+from tkernels.core.processes.forks import at_fork
+
+
+def _structure(value: Any, enclosing: tuple[Any, ...] = ()) -> Any:
+    """All that the body of a device function can depend on in one argument, nesting included."""
+    if isinstance(value, (tl.tuple, tuple, list)):
+        names = value.type.fields if isinstance(value, tl.tuple) else getattr(value, "_fields", None)
+        return names, [_structure(item, enclosing) for item in value]
+    if isinstance(value, tl.constexpr):
+        return _structure(value.value, enclosing)
+    if hasattr(value, "cache_key") and hasattr(value, "fn"):
+        # Its cache key leaves out captured values other than constexprs and functions.
+        captured = [cell.cell_contents for cell in value.fn.__closure__ or ()]
+        return value.cache_key, None if value.fn in enclosing else _structure(captured, (*enclosing, value.fn))
+    if isinstance(value, tl.core.base_value):
+        members = value.type.fields if hasattr(value.type, "base_cls") else []  # Those of an aggregate.
+        return value.type.mangle(), [_structure(getattr(value, name), enclosing) for name, _ in members]
+    return repr(value)
+
+
+def _under_own_name(
+    original: Any, generator: Any, function: Any, args: Any, kwargs: Any, *rest: Any, **named: Any
+) -> Any:
+    if not function.__module__.startswith("triton."):
+        call = _structure(function), _structure(args), [(name, _structure(kwargs[name])) for name in sorted(kwargs)]
+        function = copy.copy(function)
+        function.__qualname__ += f"_{hashlib.sha256(repr(call).encode()).hexdigest()[:16]}"
+    return original(generator, function, args, kwargs, *rest, **named)
+
+
+def _key_of_its_own(original: Any, *args: Any) -> str:
+    return f"{original(*args)}-tkernels"
+
+
+@cache
+def _replacements() -> list[tuple[Any, str, Any, Any]]:
+    """Each private name's owner, the name, Triton's function and ours."""
+    from triton.compiler.code_generator import CodeGenerator
+    from triton.compiler.compiler import ASTSource
+    from triton.runtime import jit
+
+    def replacement(owner: Any, name: str, mend: Any) -> tuple[Any, str, Any, Any]:
+        original = getattr(owner, name)
+
+        def either(*args: Any, **kwargs: Any) -> Any:
+            is_inside = threading.get_ident() in mended.threads
+            return mend(original, *args, **kwargs) if is_inside else original(*args, **kwargs)
+
+        return owner, name, original, either
+
+    return [
+        replacement(CodeGenerator, "call_JitFunction", _under_own_name),
+        replacement(ASTSource, "hash", _key_of_its_own),
+        replacement(jit, "compute_cache_key", _key_of_its_own),
+    ]
+
+
+class _Mended:
+    """The first thread to enter puts the replacements in, and the last to leave takes them out."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.threads: list[int] = []
+
+    def __enter__(self) -> None:
+        with self.lock:
+            for owner, name, _, ours in _replacements() if HAS_TRITON and not self.threads else ():
+                setattr(owner, name, ours)
+            self.threads.append(threading.get_ident())
+
+    def __exit__(self, *error: object) -> None:
+        with self.lock:
+            self.threads.remove(threading.get_ident())
+            for owner, name, tritons, _ in _replacements() if HAS_TRITON and not self.threads else ():
+                setattr(owner, name, tritons)
+
+
+mended = _Mended()
+at_fork(after_in_child=lambda: setattr(mended, "lock", threading.Lock()))
+
+
+def mending(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def inside(*args: Any, **kwargs: Any) -> Any:
+        with mended:
+            return function(*args, **kwargs)
+
+    return inside

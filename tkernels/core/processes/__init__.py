@@ -1,0 +1,1 @@
+"""Hooks into a user's command and its processes, and importing code while a program runs."""

@@ -1,0 +1,1 @@
+"""Sampling on a GPU: the kernels and their launches."""

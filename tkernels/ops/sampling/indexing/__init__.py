@@ -1,0 +1,1 @@
+"""Building a graph's index, and noticing when it is out of date."""

@@ -1,0 +1,1 @@
+"""Sampling in plain torch: the oracle of the checks, and the fallback."""

@@ -1,0 +1,1 @@
+"""`tkernels check`, which compares an op with its reference. Start at `checking.py`."""

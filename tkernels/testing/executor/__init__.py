@@ -1,0 +1,1 @@
+"""The executor, which runs the compiled PTX of a kernel on CPU tensors."""

@@ -1,0 +1,201 @@
+"""A stand-in GPU. CPU tensors take the GPU's whole path, down to the launch, which is recorded and not run."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from tkernels.core import backends
+from tkernels.core.devices import Gpu, GpuRuntime, cpu_tensors_on
+from tkernels.core.measuring.timers import Timer
+from tkernels.core.private.optional_triton import HAS_TRITON
+from tkernels.shapes import TensorMeta
+from tkernels.testing.simulator.device import Grid, check_grid
+from tkernels.testing.standin import fake_libcuda
+from tkernels.testing.standin.kernel_facts import KernelFacts, facts_of
+from tkernels.testing.standin.targets import TARGETS, DescribingDriver
+
+if HAS_TRITON:
+    from tkernels.core.private.triton_internals import interprets, replaced
+    from tkernels.testing import triton_internals
+
+
+@dataclass(frozen=True)
+class RecordedLaunch:
+    """What a GPU would have been given. `args` has every parameter of the kernel, in order."""
+
+    compiled: Any
+    target: str
+    grid: Grid
+    gpu: int
+    stream: int
+    args: tuple[Any, ...]
+
+    @property
+    def name(self) -> str:
+        return str(self.compiled.name)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        named = dict(zip(self.compiled.src.fn.arg_names, self.args, strict=True))
+        return {**named, "num_warps": self.compiled.metadata.num_warps}
+
+    @property
+    def facts(self) -> KernelFacts:
+        return facts_of(self.compiled, self.target)
+
+
+class StandIn(Gpu):
+    """What `standin` yields. Set `current` and `streams` to play a program that switches GPUs and streams."""
+
+    runs_kernels = False
+
+    def __init__(self, target: str, model: str, index: int, timer: Timer | None) -> None:
+        def injected_timer(index: int) -> Timer:
+            if timer is None:
+                raise RuntimeError("a stand-in runs nothing, so it cannot be timed")
+            return timer
+
+        runtime = GpuRuntime(lambda: self.current, self._selected, lambda at: self.streams.get(at, 0), injected_timer)
+        super().__init__(index, model, target, runtime)
+        self.current = 0
+        self.streams: dict[int, int] = {}
+        self.launches: list[RecordedLaunch] = []
+        # The compiled kernels that were given made-up handles.
+        self.loaded: list[Any] = []
+
+    def launch(self, launch: RecordedLaunch) -> None:
+        self.launches.append(launch)
+
+    @contextmanager
+    def _selected(self, index: int) -> Iterator[None]:
+        previous, self.current = self.current, index
+        try:
+            yield
+        finally:
+            self.current = previous
+
+    def empty(self, meta: TensorMeta, where: torch.device, *, scratch: bool = False) -> torch.Tensor:
+        tensor = Gpu.empty(self, meta, where)
+        # The host may read a 0-D output as a length, and no kernel will have written it.
+        return tensor if meta.shape else tensor.zero_()
+
+
+class _Driver(DescribingDriver):
+    """The part of Triton's driver that compiling and launching use.
+
+    Triton keeps compiled kernels, bound to their launchers, for as long as the process lives; so do these drivers.
+    """
+
+    device: StandIn
+
+    def __init__(self, target: str, real_launcher: bool, records: bool) -> None:
+        super().__init__(target)
+        self.records = records
+        self._real_utils = self._real_launcher = None
+        if real_launcher:
+            fake_libcuda.load()
+            self._real_utils, self._real_launcher = triton_internals.cuda_launcher()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real_utils, name)
+
+    def get_current_device(self) -> tuple["_Driver", int]:
+        return self, self.device.current
+
+    def get_current_stream(self, device: tuple["_Driver", int]) -> int:
+        return self.device.runtime.current_stream(device[1])
+
+    def load_binary(self, *_: object) -> tuple[int, ...]:
+        # A persistent kernel's launcher divides by the registers. `KernelFacts` has their real number.
+        module, function, registers, spills, max_threads = 1, 1, 32, 0, 1024
+        return module, function, registers, spills, max_threads
+
+    def unload_module(self, module: object) -> None:
+        pass
+
+    def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
+        real: Callable[..., None] = self._real_launcher(source, metadata) if self._real_launcher else lambda *_: None
+        gpu = self.get_current_device()
+        compiled = triton_internals.loaded_kernel(source, gpu)
+        self.device.loaded.append(compiled)
+        if not self.records:
+            return real
+
+        def launch(*given: Any) -> None:
+            grid, stream, args = triton_internals.split_launcher_arguments(given)
+            check_grid(compiled.name, grid)
+            if gpu[1] != self.device.current:
+                raise RuntimeError(f"{compiled.name} was loaded on GPU {gpu[1]}, but {self.device.current} is current")
+            self.device.launch(RecordedLaunch(compiled, self.target, grid, gpu[1], stream, args))
+            real(*given)
+
+        return launch
+
+
+_driver = cache(_Driver)
+
+
+def check_target(target: str) -> None:
+    if target not in TARGETS:
+        raise ValueError(f"the target must be one of {', '.join(TARGETS)}, not {target!r}")
+
+
+@contextmanager
+def installed(device: StandIn, real_launcher: bool = False, records: bool = True) -> Iterator[None]:
+    """Make `device` Triton's GPU, and the device of CPU tensors."""
+    if not HAS_TRITON:
+        raise RuntimeError("compiling a kernel needs Triton, which is not installed; it is in the extra [triton]")
+    if interprets():
+        raise RuntimeError("Triton cannot compile under TRITON_INTERPRET=1; unset it (`simulate` does not need it)")
+    if real_launcher and TARGETS[device.arch].backend != "cuda":
+        raise ValueError(f"the real launcher is that of CUDA, which {device.arch} does not use")
+    driver = _driver(device.arch, real_launcher, records)
+    with (
+        replaced(driver, "device", device),
+        triton_internals.active_driver(driver),
+        triton_internals.launches_restored(),
+        triton_internals.autotuning_skipped(),
+        cpu_tensors_on(device),
+    ):
+        try:
+            yield
+        finally:
+            while device.loaded:
+                triton_internals.forget_handles(device.loaded.pop())
+
+
+@contextmanager
+def standin(
+    target: str = "sm_90",
+    *,
+    model: str | None = None,
+    index: int = 0,
+    real_launcher: bool = False,
+    records: bool = True,
+    timer: Timer | None = None,
+) -> Iterator[StandIn]:
+    """Treat CPU tensors as if they were on a GPU. Kernels are compiled and launched, but outputs stay unwritten.
+
+    Args:
+        target: One of `TARGETS`.
+        model: The GPU model whose tuning tables apply.
+        index: The GPU that the tensors are on. GPU 0 is the current one.
+        real_launcher: Go on through Triton's C launcher into a fake libcuda. Needs a C compiler, and no real GPU.
+        records: Keep each launch in `.launches`. Turn it off to measure host time.
+        timer: Supplies made-up times, to test code that measures.
+    """
+    check_target(target)
+    device = StandIn(target, model or f"stand-in {target}", index, timer)
+    with installed(device, real_launcher, records):
+        yield device
+
+
+def compile_for(target: str, call: Callable[..., object], *args: Any, **kwargs: Any) -> list[KernelFacts]:
+    """The facts of each kernel that `call(*args, **kwargs)` launches, specialised just as on a real `target`."""
+    with standin(target) as gpu, backends.backend("triton"):
+        call(*args, **kwargs)
+    return [launch.facts for launch in gpu.launches]
