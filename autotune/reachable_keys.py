@@ -4,10 +4,10 @@ from contextlib import suppress
 
 import torch
 
+from tkernels.bridge.op import Op
 from tkernels.core import keys
 from tkernels.core.context import context_with
 from tkernels.core.keys import Key
-from tkernels.core.op import Op
 
 LARGEST_SIZE = 2**40
 # These fields count tensors, each of which costs time and memory however small it is.

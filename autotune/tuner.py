@@ -17,9 +17,9 @@ from tkernels.autotune.searching.search import check_budget
 from tkernels.autotune.storing.entries import entry_of, store
 from tkernels.autotune.storing.summary import StudySummary
 from tkernels.autotune.studying import DEFAULT_TIMEOUT, JOURNAL_NAME, Task, open_storage, run_study
+from tkernels.bridge.op import Op
 from tkernels.core.devices import placement, real_gpu
 from tkernels.core.keys import Key
-from tkernels.core.op import Op
 from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.core.tables import table_files
 from tkernels.testing.standin.device import check_target

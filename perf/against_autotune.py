@@ -23,9 +23,9 @@ from unittest import mock
 import torch
 
 import tkernels.triton
+from tkernels.bridge.registry import reload_tables
 from tkernels.core.devices import real_gpu
 from tkernels.core.measuring.timers import Timer
-from tkernels.core.op import reload_tables
 from tkernels.core.private.optional_triton import tl
 from tkernels.language.definitions import Value, device_function
 

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 import tkernels as tk
-from tkernels.core.backends import current_backend
+from tkernels.core.context import current_backend
 from tkernels.core.private.optional_triton import tl
 from tkernels.language.definitions import Value, device_function
 from tkernels.testing import assert_same, execute

@@ -15,8 +15,8 @@ from unittest import mock
 import torch
 
 import tkernels as tk
+from tkernels.core.dispatch import MAX_PLANS
 from tkernels.core.measuring.timers import Samples, time_on_cpu
-from tkernels.core.op import MAX_PLANS
 from tkernels.core.private.optional_triton import tl
 from tkernels.language.definitions import Value, device_function
 from tkernels.perf.against_autotune import empty_tables

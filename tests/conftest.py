@@ -16,7 +16,7 @@ _importable = [*map(str, Path(__file__).parents[:2]), os.getenv("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _importable))
 
 import tkernels as tk  # noqa: E402
-from tkernels.core.op import registry, reload_tables  # noqa: E402
+from tkernels.bridge.registry import registry, reload_tables  # noqa: E402
 from tkernels.testing import execute, triton_internals  # noqa: E402
 
 HAS_GPU = torch.cuda.is_available()

@@ -11,7 +11,7 @@ from tkernels.bridge.explain import explain as explain
 from tkernels.bridge.override import disable as disable
 from tkernels.bridge.override import enable as enable
 from tkernels.bridge.override import enabled as enabled
-from tkernels.core.backends import backend as backend
+from tkernels.core.context import backend as backend
 from tkernels.core.keys import bucket as bucket
 from tkernels.core.space import Space as Space
 from tkernels.core.version import __version__ as __version__

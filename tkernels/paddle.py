@@ -7,7 +7,7 @@ import torch
 
 from tkernels.core.private.torch_internals import hidden_from_dynamo
 from tkernels.ops.concats.cat import cat, cat_op, of_one_dtype
-from tkernels.ops.gathers.gather_nd import gather_nd as gather_nd_op
+from tkernels.ops.gathers.gather_nd import gather_nd_op
 from tkernels.ops.gathers.index_select import index_select_op
 from tkernels.ops.numbering.reindex import as_op, reindex, reindex_op
 from tkernels.ops.sampling.graph import unread_graph
@@ -24,7 +24,6 @@ __all__ = ["bucketize", "concat", "gather", "gather_nd", "reindex_graph", "reind
 Tensor = torch.Tensor
 
 
-@index_select_op.function(checked_as=lambda function, input, dim, index, _: function(input, index, dim))
 def gather(x: Tensor, index: Tensor, axis: int | Tensor | None = None) -> Tensor:
     """Slices of `x` along `axis`, 0 by default. Negative indices wrap.
 
@@ -36,7 +35,6 @@ def gather(x: Tensor, index: Tensor, axis: int | Tensor | None = None) -> Tensor
     return result
 
 
-@gather_nd_op.function(checked_as=lambda function, input, index, _: function(input, index))
 def gather_nd(x: Tensor, index: Tensor) -> Tensor:
     """Slices of `x` chosen by the tuples in the last dimension of `index`. Negative indices wrap."""
     infermeta.gather_nd(x, index)
@@ -44,13 +42,11 @@ def gather_nd(x: Tensor, index: Tensor) -> Tensor:
     return result
 
 
-@cat_op.function(checked_as=of_one_dtype)
 def concat(x: Sequence[Tensor], axis: int | Tensor = 0) -> Tensor:
     """Join tensors of one dtype and one rank. `axis` may be a one-element tensor."""
     return cat(x, dialects.concat_axis("x", x, dialects.axis_value(axis)))
 
 
-@bucketize_op.function(checked_as=lambda function, x, edges, *flags: function(x.float(), edges.float(), *flags))
 def bucketize(x: Tensor, sorted_sequence: Tensor, out_int32: bool = False, right: bool = False) -> Tensor:
     """The bucket of each value among 1-D boundaries. Both are floats, int32 or int64, and may differ in dtype."""
     infermeta.bucketize(x, sorted_sequence, out_int32, right)
@@ -64,7 +60,6 @@ def _of_one_type(function: Any, *op_args: Any) -> Any:
     return as_op(lambda x, neighbors, counts, **buffers: function(x, *neighbors, *counts, **buffers), *op_args)
 
 
-@reindex_op.function(checked_as=_of_one_type)
 def reindex_graph(
     x: Tensor,
     neighbors: Tensor,
@@ -79,7 +74,6 @@ def reindex_graph(
     return _reindex(x, [neighbors], [count], value_buffer, index_buffer)
 
 
-@reindex_op.function(checked_as=as_op)
 def reindex_heter_graph(
     x: Tensor,
     neighbors: Sequence[Tensor],
@@ -102,7 +96,6 @@ def _takes_every_edge(function: Any, graph: Any, seeds: Tensor, *_: object) -> N
         raise AssertionError("sample_size=-1 does not give each node's in-edges")
 
 
-@sample_op.function(checked_as=_takes_every_edge)
 @hidden_from_dynamo
 def sample_neighbors(
     row: Tensor,
@@ -163,3 +156,12 @@ def _vector(name: str, tensor: Tensor) -> Tensor:
 
 def _flat(tensor: Tensor) -> Tensor:
     return tensor.squeeze(1) if tensor.ndim == 2 else tensor
+
+
+index_select_op.serves(gather, checked_as=lambda function, input, dim, index, _: function(input, index, dim))
+gather_nd_op.serves(gather_nd, checked_as=lambda function, input, index, _: function(input, index))
+cat_op.serves(concat, checked_as=of_one_dtype)
+bucketize_op.serves(bucketize, checked_as=lambda function, x, edges, *flags: function(x.float(), edges.float(), *flags))
+reindex_op.serves(reindex_graph, checked_as=_of_one_type)
+reindex_op.serves(reindex_heter_graph, checked_as=as_op)
+sample_op.serves(sample_neighbors, checked_as=_takes_every_edge)

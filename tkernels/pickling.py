@@ -4,6 +4,7 @@ A pickle names a function or a class by its module. Ours give their public packa
 `tkernels.pyg`, so their files are free to move. This module's own name is in pickles, so it must not move.
 """
 
+import copyreg
 import importlib
 import sys
 from collections.abc import Sequence
@@ -13,7 +14,8 @@ from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any
 
-from tkernels.core.op import Op, registry
+from tkernels.bridge.op import Op
+from tkernels.bridge.registry import registry
 
 # For each public package, the modules inside it by which releases up to 31740e3 pickled its names. The list is
 # closed: a later move needs no entry.
@@ -43,7 +45,7 @@ def publish(package_name: str) -> None:
     """Make the names in a package's `__all__` pickle by that package. Call it at the end of its `__init__`."""
     package = sys.modules[package_name]
     for name in package.__all__:
-        if isinstance(value := getattr(package, name), (FunctionType, type, Op)):
+        if isinstance(value := getattr(package, name), (FunctionType, type)):
             value.__module__ = package_name
     # A released module may still exist, and yet no longer define the names that it did.
     for name, owner in _PACKAGE_OF.items():
@@ -51,10 +53,10 @@ def publish(package_name: str) -> None:
             _forward_missing_names(sys.modules[name])
 
 
-def find_op(module: str, name: str) -> Op:
+def find_op(module: str, name: str) -> Any:
     """Unpickle a declared op. Its variable may have another name than the op."""
-    if module.startswith("tkernels.ops."):  # A built-in op is always declared, wherever its file has moved.
-        return registry[name]
+    if module.startswith("tkernels.ops."):  # Releases pickled some public functions as their ops.
+        return vars(sys.modules["tkernels"]).get(name, registry[name])
     found = getattr(importlib.import_module(module), name, None)
     return found if isinstance(found, Op) else registry[name]
 
@@ -82,4 +84,5 @@ class _MovedModules(MetaPathFinder, Loader):
         _forward_missing_names(module)
 
 
+copyreg.pickle(Op, lambda op: (find_op, (op.__module__, op.name)))
 sys.meta_path.append(_MovedModules())

@@ -11,11 +11,6 @@ __all__ = ["bucketize"]
 _DTYPES = (torch.uint32, torch.int32, torch.float16, torch.float32)
 
 
-@bucketize_op.function(
-    checked_as=lambda function, x, edges, out_int32, right: function(x.float(), edges.float(), right).to(
-        torch.int32 if out_int32 else torch.int64
-    )
-)
 def bucketize(input: torch.Tensor, boundaries: torch.Tensor, right: int = 0) -> torch.Tensor:
     """The bucket of each value, as int32. `right` is 0 or 1.
 
@@ -30,3 +25,11 @@ def bucketize(input: torch.Tensor, boundaries: torch.Tensor, right: int = 0) -> 
         raise ValueError(f"right must be 0 or 1, not {right}")
     result: torch.Tensor = bucketize_op(input, boundaries, True, bool(right))
     return result
+
+
+bucketize_op.serves(
+    bucketize,
+    checked_as=lambda function, x, edges, out_int32, right: function(x.float(), edges.float(), right).to(
+        torch.int32 if out_int32 else torch.int64
+    ),
+)

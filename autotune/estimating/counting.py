@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tkernels.core.op import Op
+from tkernels.bridge.op import Op
 from tkernels.core.space import Config
 from tkernels.testing import KernelFacts, execute
 from tkernels.testing.executor.device import ExecutedLaunch, Programs
@@ -44,7 +44,7 @@ def work_of(op: Op, args: Sequence[Any], config: Config, target: str) -> list[Wo
 
     def run(args: Sequence[Any], programs: Programs) -> list[ExecutedLaunch]:
         with execute(target, races=False, programs=programs) as execution:
-            op.run_config(config, args)
+            op.kernels.run_config(config, args)
         # The op's cache of plans keeps the execution alive, and its launches would keep their tensors.
         launches, execution.launches = execution.launches, []
         return [launch for launch in launches if math.prod(launch.grid)]

@@ -15,9 +15,9 @@ from tkernels.autotune.measuring.judges import Verdict
 from tkernels.autotune.measuring.portable import OpSource, outline
 from tkernels.autotune.measuring.workers import SETUP_SECONDS, Failure, Worker
 from tkernels.autotune.storing.summary import TrialSummary
+from tkernels.bridge.op import Op
 from tkernels.core import keys
 from tkernels.core.keys import Key
-from tkernels.core.op import Op
 from tkernels.core.space import Config, Space
 from tkernels.core.tables.table_files import Facts
 from tkernels.testing import execute

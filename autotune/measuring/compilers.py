@@ -24,7 +24,7 @@ def usable_cores() -> int:
 
 def launches_of(source: OpSource, outlined: Sequence[Any], target: str, config: Config) -> list[RecordedLaunch]:
     with standin(target) as gpu:
-        source.op.run_config(config, blank(outlined))
+        source.op.kernels.run_config(config, blank(outlined))
     return gpu.launches
 
 

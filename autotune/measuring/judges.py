@@ -6,8 +6,8 @@ from typing import Literal, Protocol
 
 from tkernels.autotune.measuring.portable import OpSource
 from tkernels.autotune.storing.summary import TrialSummary
+from tkernels.bridge.op import Op
 from tkernels.core.keys import Key
-from tkernels.core.op import Op
 from tkernels.core.space import Config, Space
 from tkernels.core.tables.table_files import Facts
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from tkernels.autotune.measuring.workers import Failure
+from tkernels.bridge.op import Op
+from tkernels.bridge.registry import load_module, registry
 from tkernels.core.arguments import map_tensors
-from tkernels.core.modules import load_module
-from tkernels.core.op import Op, registry
 
 _SCRIPT_NAME = "__tkernels_script__"
 

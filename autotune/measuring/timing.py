@@ -13,12 +13,12 @@ from tkernels.autotune.measuring.portable import OpSource
 from tkernels.autotune.measuring.racing import FINALISTS, is_faster, winner_of
 from tkernels.autotune.measuring.workers import SETUP_SECONDS, Failure, Worker
 from tkernels.autotune.storing.summary import TrialSummary
+from tkernels.bridge.op import Op
 from tkernels.core import keys
 from tkernels.core.devices import Device
 from tkernels.core.keys import Key
 from tkernels.core.measuring.noise import Time
 from tkernels.core.measuring.timers import Samples
-from tkernels.core.op import Op
 from tkernels.core.space import Config, Space
 from tkernels.core.tables.table_files import Facts
 from tkernels.testing import TARGETS

@@ -12,11 +12,11 @@ import torch
 from tkernels.autotune.measuring.bucket_ends import Sizes
 from tkernels.autotune.measuring.portable import OpSource, outline
 from tkernels.autotune.measuring.workers import Failure
+from tkernels.bridge.op import Op
 from tkernels.core.context import context_with
 from tkernels.core.devices import Device, device_of
 from tkernels.core.keys import Key
 from tkernels.core.measuring.timers import Samples, Timer
-from tkernels.core.op import Op
 from tkernels.core.space import Config
 from tkernels.core.tables.call_facts import facts_of
 from tkernels.core.tables.table_files import Facts
@@ -78,7 +78,7 @@ def measure(config: Config, best_us: float) -> float:
     subject = _prepared[0]
     scratch = copy_of(subject.args)
     _check(config, scratch)
-    return median_us(subject.device.timer(), partial(subject.op.bind_config(config), scratch), best_us)
+    return median_us(subject.device.timer(), partial(subject.op.kernels.bind_config(config), scratch), best_us)
 
 
 def median_us(timer: Timer, call: Callable[[], object], best_us: float) -> float:
@@ -113,7 +113,7 @@ def _as_a_caller_would(op: Op, config: Config, args: Sequence[Any]) -> Callable[
         context = copy_context()  # Made once, so that entering it is not timed.
 
     def call() -> object:
-        op.forget_plans()
+        op.kernels.forget_plans()
         return context.run(op.apply, *args)
 
     return call

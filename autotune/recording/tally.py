@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from tkernels.autotune.recording.shapes_file import Usage
+from tkernels.bridge.op import Op
 from tkernels.bridge.override import observing
 from tkernels.core.context import context_with, current_context, observers
 from tkernels.core.inference import listed
 from tkernels.core.keys import Key, check_key
-from tkernels.core.op import Op
 
 # Of a fixed width, so that they can be rewritten in place.
 _COUNTS = b"[%20d,%30d,"

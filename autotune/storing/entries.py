@@ -3,7 +3,7 @@
 from tkernels.autotune.measuring.judges import Verdict
 from tkernels.autotune.measuring.workers import may_not_recur
 from tkernels.autotune.storing.summary import StudySummary
-from tkernels.core.op import reload_tables
+from tkernels.bridge.registry import reload_tables
 from tkernels.core.space import Tunable, space_hash
 from tkernels.core.tables import lookup, table_files
 

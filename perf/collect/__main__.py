@@ -15,8 +15,8 @@ from pathlib import Path
 
 import torch
 
+from tkernels.bridge.registry import select_ops
 from tkernels.core.files.json_files import FileError
-from tkernels.core.modules import select_ops
 from tkernels.perf import against_autotune
 from tkernels.perf.collect import kernel_checks, needs, outcomes, sanitizer, sources, summary
 from tkernels.perf.collect.job import UNFINISHED, Job, parse

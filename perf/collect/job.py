@@ -4,7 +4,7 @@ import argparse
 from dataclasses import dataclass
 from pathlib import Path
 
-from tkernels.core.modules import select_ops
+from tkernels.bridge.registry import select_ops
 from tkernels.perf.collect.order import in_turns
 from tkernels.perf.measuring import bench
 from tkernels.perf.workloads.cases import Workload

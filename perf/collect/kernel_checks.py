@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 
 from tkernels.autotune.measuring.workers import device_fault
+from tkernels.bridge.op import Op
+from tkernels.bridge.registry import select_ops
 from tkernels.core import keys
 from tkernels.core.declaration import Example
-from tkernels.core.modules import select_ops
-from tkernels.core.op import Op
 from tkernels.perf.collect import outcomes
 from tkernels.perf.collect.job import UNFINISHED, Job
 from tkernels.perf.collect.order import in_turns

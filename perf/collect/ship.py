@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from tkernels.core.op import reload_tables
+from tkernels.bridge.registry import reload_tables
 from tkernels.core.tables import table_files
 from tkernels.perf.collect import summary
 from tkernels.perf.measuring import bench, bounds

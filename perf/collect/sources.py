@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import tkernels
+from tkernels.bridge.op import Op
 from tkernels.core.files.json_files import FileError
-from tkernels.core.op import Op
 from tkernels.perf.collect.job import Job
 
 # The packages that a call of an op runs through.

@@ -4,10 +4,10 @@ import sys
 import time
 from pathlib import Path
 
+from tkernels.bridge.op import Op
+from tkernels.bridge.registry import select_ops
 from tkernels.core import keys
 from tkernels.core.keys import Key
-from tkernels.core.modules import select_ops
-from tkernels.core.op import Op
 from tkernels.core.routing import TRIVIAL_BYTES
 from tkernels.perf import against_autotune
 from tkernels.perf.collect import kernel_checks, outcomes

@@ -10,9 +10,10 @@ import torch
 
 from tkernels.autotune.tuner import DEFAULT_TARGET
 from tkernels.bridge.explain import explain
-from tkernels.core import backends
+from tkernels.bridge.op import Op
+from tkernels.bridge.registry import reload_tables
+from tkernels.core.context import backend
 from tkernels.core.keys import Key
-from tkernels.core.op import Op, reload_tables
 from tkernels.core.routing import Decision
 from tkernels.core.tables import table_files
 from tkernels.perf.demo import batches
@@ -99,7 +100,7 @@ class Check:
 def check(case: Case) -> Check:
     """Run a call through its compiled kernels, and compare every bit of the result with torch's."""
     gpu, failure = runner.this_gpu(), None
-    with backends.backend("triton"), execute(DEFAULT_TARGET) if gpu is None else poisoned_outputs(gpu):
+    with backend("triton"), execute(DEFAULT_TARGET) if gpu is None else poisoned_outputs(gpu):
         decision = explain(case.function, *case.args)
         try:
             assert_same(case.function(*case.args), case.baseline(*case.args))

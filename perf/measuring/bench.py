@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tkernels.core.op import Op
+from tkernels.bridge.op import Op
 from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.perf import host_time, tuning_cost
 from tkernels.perf.collect.needs import obstacle_to_tuning

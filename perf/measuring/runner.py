@@ -12,11 +12,11 @@ import torch
 from tkernels.autotune.estimating.on_paper import CHIPS
 from tkernels.autotune.measuring.workers import one_line
 from tkernels.bridge.explain import explain
-from tkernels.core import backends
-from tkernels.core.context import context_with
+from tkernels.bridge.op import Op
+from tkernels.bridge.registry import registry
+from tkernels.core.context import backend, context_with
 from tkernels.core.devices import Device, real_gpu
 from tkernels.core.measuring.timers import Timer, time_on_cpu
-from tkernels.core.op import Op, registry
 from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.core.tables import lookup
 from tkernels.perf.measuring.bounds import bound_of
@@ -101,7 +101,7 @@ def _fill(row: Row, case: Case, rounds: int, target: str | None, with_compile: b
     row.bytes_moved = sum(called.bytes_moved(*args) for called, args in op_calls)
     row.flops = None if op.flops is None else int(op.flops(*op_args))
     row.default_config = op.default_for(key)
-    with backends.backend("auto"):
+    with backend("auto"):
         row.route = explain(case.function, *case.args).route
 
     contenders = {AUTO: Peer(_variant(case, AUTO)), TORCH: Peer(partial(case.baseline, *case.args))}
@@ -125,7 +125,7 @@ def _fill(row: Row, case: Case, rounds: int, target: str | None, with_compile: b
 
     arch = target if gpu is None else gpu.arch
     if HAS_TRITON and target is not None and arch in TARGETS:
-        facts = compile_for(arch, op.launch_kernels, blank_copy_of(op_args))
+        facts = compile_for(arch, op.kernels.run, *blank_copy_of(op_args))
         row.facts = list({kernel.name: kernel for kernel in facts}.values())
 
 

@@ -6,10 +6,9 @@ from typing import Any, Literal
 
 import torch
 
-from tkernels.core import backends
+from tkernels.bridge.op import Op
 from tkernels.core.arguments import tensors_in
-from tkernels.core.context import observers
-from tkernels.core.op import Op
+from tkernels.core.context import backend, observers
 from tkernels.ops.random_inputs import Draw
 
 # From a full size to the one that fits this machine.
@@ -40,7 +39,7 @@ class Case:
         calls: list[tuple[Op, Sequence[Any]]] = []
         observers.append(lambda op, args: calls.append((op, args)))
         try:
-            with backends.backend("torch"):
+            with backend("torch"):
                 self.function(*self.args)
         finally:
             observers.pop()

@@ -8,9 +8,10 @@ import torch
 from torch import float32
 
 import tkernels as tk
+from tkernels.bridge.op import Op
+from tkernels.bridge.registry import registry
 from tkernels.core import keys
-from tkernels.core.declaration import Example
-from tkernels.core.op import Op, SweepPoint, registry
+from tkernels.core.declaration import Example, SweepPoint
 from tkernels.ops.random_inputs import Draw
 from tkernels.perf.rivals.baselines import sparse_embeddings
 from tkernels.perf.workloads.cases import Sizer, Workload

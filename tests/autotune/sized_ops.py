@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 import tkernels as tk
-from tkernels.core.op import registry
+from tkernels.bridge.registry import registry
 
 
 @triton.jit

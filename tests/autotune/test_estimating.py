@@ -13,7 +13,7 @@ from tkernels.autotune.estimating.on_paper import CHIPS, estimated_cycles, least
 from tkernels.autotune.estimating.ranking import Estimate, Estimator
 from tkernels.autotune.measuring import compilers, portable
 from tkernels.autotune.storing.summary import TrialSummary
-from tkernels.core.op import registry
+from tkernels.bridge.registry import registry
 from tkernels.core.tables import table_files
 from tkernels.testing import KernelFacts, execute, standin
 
@@ -134,7 +134,7 @@ def test_a_part_of_a_call_stands_for_the_whole(op, key, monkeypatch):
     monkeypatch.setattr(counting, "_scaled", lambda launch, scale: parts.append(launch) or scaled(launch, scale))
     args, config = op.inputs(key, CPU, 0), op.default_for(key)
     with execute(races=False) as whole:
-        op.run_config(config, args)
+        op.kernels.run_config(config, args)
     counted = work_of(op, args, config, "sm_90")
     for name in ("instructions", "lines", "atomics"):
         expected = sum(getattr(launch.counts, name) for launch in whole.launches)
@@ -153,5 +153,5 @@ def test_blank_arguments_compile_the_very_kernels_that_real_ones_need(op, args):
     config = op.default_for(op.key(*args))
     ahead = compilers.launches_of(portable.OpSource.of(op, ()), portable.outline(args), "sm_90", config)
     with standin() as gpu:
-        op.run_config(config, args)
+        op.kernels.run_config(config, args)
     assert [launch.compiled.hash for launch in ahead] == [launch.compiled.hash for launch in gpu.launches] != []

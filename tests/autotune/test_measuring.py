@@ -19,10 +19,10 @@ from tkernels.autotune.measuring.portable import OpSource
 from tkernels.autotune.measuring.racing import is_faster
 from tkernels.autotune.measuring.timing import verdict_of
 from tkernels.autotune.measuring.workers import Worker
+from tkernels.bridge.registry import registry, reload_tables
 from tkernels.cli import build_app
 from tkernels.core.measuring.noise import Time
 from tkernels.core.measuring.timers import Samples
-from tkernels.core.op import registry, reload_tables
 from tkernels.core.tables import table_files
 from tkernels.perf.measuring import bench, runner
 from tkernels.perf.results import Results

@@ -8,9 +8,9 @@ import tkernels as tk
 from tkernels.autotune.measuring import compilers
 from tkernels.autotune.measuring.bucket_ends import BucketEnds
 from tkernels.autotune.measuring.workers import Failure
+from tkernels.bridge.registry import registry, reload_tables
 from tkernels.core import keys
 from tkernels.core.measuring import agreement
-from tkernels.core.op import registry, reload_tables
 from tkernels.core.parameters import Parameters
 from tkernels.core.tables import call_facts, lookup, table_files
 from tkernels.core.tables.borrowing import Borrowing
@@ -24,7 +24,7 @@ MODEL, DEFAULT = "stand-in sm_90", 8192
 @pytest.fixture(autouse=True)
 def declared(monkeypatch):
     monkeypatch.setitem(registry, row_sums.name, row_sums)
-    monkeypatch.setattr(row_sums, "_borrowing", Borrowing(row_sums))
+    monkeypatch.setattr(row_sums.kernels, "_borrowing", Borrowing(row_sums))
 
 
 def rows(width, count=4):

@@ -10,7 +10,7 @@ from torch import tensor as T
 
 import tkernels as tk
 from tkernels import ops
-from tkernels.core.op import Op
+from tkernels.bridge.registry import registry
 from tkernels.testing import simulate, standin
 
 nan, inf = math.nan, math.inf
@@ -252,8 +252,13 @@ def test_auto_gives_torch_a_small_call_without_routing_it_and_a_large_one_to_the
         indexed = {"index_select": (x, 0, rows), "gather": (x, 0, rows[:, None]), "embedding": (rows, x)}
         return {**indexed, "bucketize": (x, EDGES), "searchsorted": (EDGES, x)}.get(name, ([x, x], 1))
 
-    routed, launch = [], Op.launch_kernels
-    monkeypatch.setattr(Op, "launch_kernels", lambda op, args: routed.append(op) or launch(op, args))
+    routed = []
+
+    def noting(op, kernels):
+        return lambda *args: routed.append(op) or kernels(*args)
+
+    for op in registry.values():
+        monkeypatch.setattr(op.routes, "kernels", noting(op, op.routes.kernels))
     with standin():
         for length, calls in ((8, 0), (2**17, 1)):
             assert_indistinguishable(getattr(tk, name)(*arguments(length)), torchs(name)(*arguments(length)))

@@ -16,8 +16,8 @@ from tkernels.autotune import tuner
 from tkernels.autotune.measuring import compilers
 from tkernels.autotune.recording.shapes_file import Usage, write_shapes
 from tkernels.autotune.storing.summary import StudySummary
+from tkernels.bridge.registry import select_ops
 from tkernels.cli import build_app
-from tkernels.core.modules import select_ops
 from tkernels.testing import standin
 
 EXAMPLE = Path(__file__).parents[2] / "examples/custom_kernel.py"

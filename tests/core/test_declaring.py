@@ -5,8 +5,8 @@ import sys
 import pytest
 
 import tkernels as tk
-from tkernels.core import keys, modules
-from tkernels.core.op import registry
+from tkernels.bridge.registry import load_module, registry, select_ops
+from tkernels.core import keys
 
 SOURCE = '''
 import functools
@@ -50,7 +50,7 @@ def load(tmp_path, monkeypatch):
         registry.pop("declared", None)
         path = tmp_path / f"{name or f'user_ops_{next(_numbers)}'}.py"
         path.write_text(source)
-        modules.load_module(str(path))
+        load_module(str(path))
         return registry.pop("declared")
 
     monkeypatch.setattr(sys, "path", sys.path.copy())
@@ -90,7 +90,7 @@ def test_a_module_that_cannot_be_loaded_is_explained(load, source, name, message
 
 
 def test_ops_are_selected_by_any_public_name():
-    assert [op.name for op in modules.select_ops(["stack", "cat", "embedding"])] == ["cat", "index_select"]
+    assert [op.name for op in select_ops(["stack", "cat", "embedding"])] == ["cat", "index_select"]
 
 
 def test_a_bucket_is_the_nearest_power_of_two():

@@ -9,11 +9,11 @@ import torch
 
 import tkernels as tk
 from tkernels import ops
+from tkernels.bridge.registry import built_in_ops, reload_tables
 from tkernels.core import keys
 from tkernels.core.arguments import map_tensors
 from tkernels.core.devices import Gpu, cpu_tensors_on
-from tkernels.core.modules import built_in_ops
-from tkernels.core.op import MAX_PLANS, reload_tables
+from tkernels.core.dispatch import MAX_PLANS
 from tkernels.core.tables import lookup, table_files
 from tkernels.language.launching import ADDRESS_BIAS
 from tkernels.testing import standin
@@ -116,7 +116,7 @@ def test_a_replay_launches_just_what_the_launcher_would(op, monkeypatch):
 
     with standin() as gpu, tk.backend("triton"):
         for _ in range(2):
-            op.launch_kernels(args)
+            op.kernels.run(*args)
         others, empty, calls = copy_of(args), torch.empty, []
         monkeypatch.setattr(torch, "empty", same_memory_each_call)
         for is_replay in (True, False):
@@ -127,7 +127,7 @@ def test_a_replay_launches_just_what_the_launcher_would(op, monkeypatch):
                     patch.setattr(op, "launcher", None)
                 else:
                     reload_tables()
-                op.launch_kernels(others)
+                op.kernels.run(*others)
             calls.append([(each.compiled, each.grid, as_numbers(each.args)) for each in gpu.launches])
     assert calls[0] == calls[1] != []
 
@@ -208,7 +208,7 @@ def test_the_caches_are_bounded():
     with standin() as gpu, tk.backend("triton"):
         for length in range(1, len(index)):
             tk.index_select(table, 0, index[:length])
-            assert len(ops.index_select._plans) <= MAX_PLANS
+            assert len(ops.index_select.kernels._plans) <= MAX_PLANS
     assert sum(len(variants) for _, variants in gpu.compiled.values()) <= 2
 
 
@@ -252,6 +252,6 @@ def test_every_argument_gets_through_tritons_real_launcher(op):
         gpu.launches = Watched()
         for stream in (5, 6, 7):  # Through Triton, recorded, then replayed.
             gpu.streams[0] = stream
-            op.launch_kernels(args)
+            op.kernels.run(*args)
         check_previous_launch()
     assert len(expected) >= 3

@@ -8,9 +8,9 @@ import torch
 
 import tkernels as tk
 from tkernels import ops
+from tkernels.bridge.registry import reload_tables
 from tkernels.core.files import json_files
 from tkernels.core.files.json_files import FileError, write_document
-from tkernels.core.op import reload_tables
 from tkernels.core.tables import lookup, table_files
 from tkernels.testing import standin
 

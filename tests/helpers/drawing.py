@@ -96,13 +96,15 @@ def check_against_reference(kernels, awkward, op, config, args):
     has_work = expected[0].numel() if isinstance(expected, tuple) else expected.numel()
     on_gpu = awkward.device.type == "cuda"
     if on_gpu or random.Random(f"{op.name} {awkward.number}").random() < EXECUTED_SHARE:
-        actual, _ = check_with_replays(kernels, op.bind_config(config), args, expected, awkward.number, has_work)
+        actual, _ = check_with_replays(
+            kernels, op.kernels.bind_config(config), args, expected, awkward.number, has_work
+        )
     if not on_gpu:
         with simulate(awkward.number) as simulation:
-            actual = op.run_config(config, args)
+            actual = op.kernels.run_config(config, args)
         assert simulation.launches or not has_work, "no kernel was launched"
         assert_same(actual, expected)
         if has_work and awkward.number % COMPILE_EVERY == 0:
             target = OTHER_TARGETS[awkward.number // COMPILE_EVERY % len(OTHER_TARGETS)]
-            assert compile_for(target, op.run_config, config, blank_copy_of(args))
+            assert compile_for(target, op.kernels.run_config, config, blank_copy_of(args))
     return actual, expected

@@ -16,9 +16,9 @@ import triton
 import triton.language as tl
 
 import tkernels as tk
+from tkernels.bridge.registry import registry
 from tkernels.core.devices import cpu_tensors_on, device_of
 from tkernels.core.measuring.timers import Samples
-from tkernels.core.op import registry
 from tkernels.testing import triton_internals
 from tkernels.testing.simulator.device import Simulation
 

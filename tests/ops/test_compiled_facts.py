@@ -6,8 +6,8 @@ import torch
 
 import tkernels as tk
 from tkernels import ops
+from tkernels.bridge.registry import built_in_ops
 from tkernels.core import keys
-from tkernels.core.modules import built_in_ops
 from tkernels.perf.workloads.catalogue import WORKLOADS
 from tkernels.testing import TARGETS, compile_for, standin
 from tkernels.testing.standin import kernel_facts
@@ -29,7 +29,9 @@ def workload_facts(name):
 @pytest.mark.parametrize("op", BUILT_IN, ids=lambda op: op.name)
 def test_default_configs_compile_and_do_not_spill(op, target):
     for key in op.examples if target == "sm_90" else op.examples[:1]:
-        facts = compile_for(target, op.run_config, op.default_for(key), op.inputs(keys.shrink(key, 2**20), CPU, 0))
+        facts = compile_for(
+            target, op.kernels.run_config, op.default_for(key), op.inputs(keys.shrink(key, 2**20), CPU, 0)
+        )
         assert facts
         assert [kernel.name for kernel in facts if kernel.spilled_bytes] == []
         assert all(kernel.registers > 0 for kernel in facts)
@@ -74,7 +76,8 @@ def test_the_hash_insert_has_atomics_and_no_fence():
 def test_the_hash_insert_has_one_lane_a_thread_on_rocm(target, probe_block):
     config = {**ops.factorize.default_for({}), "PROBE_BLOCK": probe_block}
     facts = {
-        kernel.name: kernel for kernel in compile_for(target, ops.factorize.run_config, config, (torch.arange(9),))
+        kernel.name: kernel
+        for kernel in compile_for(target, ops.factorize.kernels.run_config, config, (torch.arange(9),))
     }
     assert facts["_insert_kernel"].num_warps * TARGETS[target].warp_size == probe_block
 

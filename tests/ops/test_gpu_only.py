@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import tkernels as tk
+from tkernels.bridge.registry import built_in_ops
 from tkernels.core.arguments import tensors_in
-from tkernels.core.modules import built_in_ops
 from tkernels.testing import assert_same
 from tkernels.testing.check import checking
 

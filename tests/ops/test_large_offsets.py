@@ -11,9 +11,8 @@ import torch
 from helpers.drawing import check_with_replays
 
 import tkernels as tk
+from tkernels.bridge.registry import built_in_ops, reload_tables
 from tkernels.core import keys
-from tkernels.core.modules import built_in_ops
-from tkernels.core.op import reload_tables
 from tkernels.core.private.optional_triton import tl
 from tkernels.language import addressing
 from tkernels.ops.gathers import gather_kernel

@@ -12,13 +12,13 @@ import pytest
 import torch
 
 import tkernels as tk
-from tkernels.core.backends import current_backend
+from tkernels.core.context import current_backend
 from tkernels.core.tables import table_files
 
 ROOT = Path(__file__).parents[2]
 EVERY_OP = """
 from tkernels.core import keys
-from tkernels.core.op import registry
+from tkernels.bridge.registry import registry
 from tkernels.testing import assert_same
 from tkernels.testing.check.function_check import ways_to_call
 for op in registry.values():

@@ -16,7 +16,7 @@ import pytest
 from tkernels.autotune import tuner
 from tkernels.autotune.measuring.judges import Verdict
 from tkernels.autotune.recording.shapes_file import read_shapes
-from tkernels.core.op import registry, reload_tables
+from tkernels.bridge.registry import registry, reload_tables
 from tkernels.core.tables import lookup, table_files
 from tkernels.perf.reading import read_results
 

@@ -13,7 +13,7 @@ from test_files import MadeUpTimes
 
 import tkernels as tk
 from tkernels.autotune import tuner
-from tkernels.core.op import registry, reload_tables
+from tkernels.bridge.registry import registry, reload_tables
 from tkernels.core.tables import lookup, table_files
 from tkernels.testing import execute
 

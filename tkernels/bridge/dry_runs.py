@@ -9,8 +9,8 @@ import torch
 from tkernels.core.arguments import map_tensors, tensors_in
 from tkernels.core.context import call_nested
 from tkernels.core.inference import listed
-from tkernels.core.op import Op
 from tkernels.core.private import torch_internals
+from tkernels.core.spec import Spec
 
 _MOST_REMEMBERED = 256
 
@@ -44,7 +44,7 @@ class _NoticingRandomness(torch_internals.TorchDispatchMode):
 
 
 class DryRuns:
-    def __init__(self, op: Op) -> None:
+    def __init__(self, op: Spec) -> None:
         self._op = op
         self._known: dict[tuple[Any, ...], Any] = {}
 

@@ -18,20 +18,21 @@ import torch
 
 from tkernels.bridge import schemas
 from tkernels.bridge.library import Differentiate, define
-from tkernels.core.op import Op
+from tkernels.core.dispatch import Routes
 from tkernels.core.private import torch_internals
+from tkernels.core.spec import Spec
 
 # Never unregistered, as compiled graphs may hold them.
 _by_call = torch.library.Library("tkernels", "FRAGMENT")
 _declarations: Counter[str] = Counter()
 _owners: dict[str, "Entries"] = {}
 # For graphs, which can hold a string but no op.
-by_handle: WeakValueDictionary[str, Op] = WeakValueDictionary()
+by_handle: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
 
 class Entries:
-    def __init__(self, op: Op, differentiate: Differentiate) -> None:
-        self._op, self._differentiate = op, differentiate
+    def __init__(self, op: Spec, routes: Routes, differentiate: Differentiate) -> None:
+        self._op, self._routes, self._differentiate = op, routes, differentiate
         self._name = re.sub(r"\W|^(?=\d)", "_", op.name, flags=re.ASCII)
         _declarations[self._name] += 1
         # Tells this declaration from earlier ones of its name.
@@ -62,7 +63,7 @@ class Entries:
             return None
         self._library, self._signature, _owners[self._name] = library, signature, self
         if self._op.fusable:
-            name, reference = f"{self._name}.decomposed", partial(_bound, self._op.run_reference, bind)
+            name, reference = f"{self._name}.decomposed", partial(_bound, self._routes.run_reference, bind)
             library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
             library.impl(name, reference, "CompositeImplicitAutograd")
             self.decomposed = getattr(torch.ops.tkernels, self._name).decomposed
@@ -70,8 +71,14 @@ class Entries:
 
     def _define(self, library: torch.library.Library, schema: str, bind: Callable[..., Any]) -> Any:
         op = self._op
-        run, in_torch = partial(_bound, lambda *args: op.dispatch(args), bind), partial(_bound, op.run_reference, bind)
-        overload = define(library, schema, run, partial(_bound, op.meta, bind), self._differentiate, in_torch)
+        overload = define(
+            library,
+            schema,
+            implementation=partial(_bound, lambda *args: self._routes.dispatch(args), bind),
+            rule=partial(_bound, op.meta, bind),
+            differentiate=self._differentiate,
+            in_torch=partial(_bound, self._routes.run_reference, bind),
+        )
         if (flops := op.flops) is not None:
             formula = partial(_bound, flops, lambda args, kwargs: _without_result(op, args, kwargs))
             torch_internals.count_flops_by(overload.overloadpacket, formula)
@@ -101,6 +108,6 @@ def _bound(function: Callable[..., Any], bind: Callable[..., Any], /, *args: Any
     return result[0] if isinstance(result, (tuple, list)) and len(result) == 1 else result  # A schema has no 1-tuple.
 
 
-def _without_result(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+def _without_result(op: Spec, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
     positional, named = op.parameters.split(args)
     return op.parameters.bind(positional, named | {name: kwargs[name] for name in kwargs if name != "out_val"})

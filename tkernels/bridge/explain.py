@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tkernels.core.context import context_with
-from tkernels.core.dispatch import Decided
-from tkernels.core.routing import Decision
+from tkernels.core.routing import Decided, Decision
 
 
 def explain(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Decision:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from tkernels.core.arguments import Declined, overlaps_itself
-from tkernels.core.backends import current_backend
+from tkernels.core.context import current_backend
 
 Tensor = torch.Tensor
 

@@ -14,12 +14,11 @@ from typing import Any
 
 import torch
 
+from tkernels.bridge.registry import built_in_ops
 from tkernels.core.arguments import tensors_in
-from tkernels.core.backends import check_backend, current_backend
-from tkernels.core.context import context_with, current_context
+from tkernels.core.context import check_backend, context_with, current_backend, current_context
 from tkernels.core.devices import placement
-from tkernels.core.dispatch import served_or_torch
-from tkernels.core.modules import built_in_ops
+from tkernels.core.dispatch import serve_or_pass_to_torch
 from tkernels.core.private import torch_internals
 from tkernels.core.processes.forks import at_fork
 
@@ -124,7 +123,9 @@ def _override(op: str, on_kernels: Callable[..., Any], original: Callable[..., A
     def kernel(keyset: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         if current_context().is_nested:  # Part of a call that has been given to torch already.
             return original(keyset, *args, **kwargs)
-        return served_or_torch(op, counted, partial(original, keyset), args, kwargs, on_passed=note_passed)
+        return serve_or_pass_to_torch(
+            op, counted, partial(original, keyset), args, kwargs, is_override=True, on_passed=note_passed
+        )
 
     return kernel
 

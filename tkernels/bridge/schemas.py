@@ -8,7 +8,7 @@ from typing import Any, Optional, Union, get_args, get_origin
 import torch
 from torch.types import Number
 
-from tkernels.core.declaration import Declaration
+from tkernels.core.spec import Spec
 
 Tensor = torch.Tensor
 _Parameter = inspect.Parameter
@@ -52,7 +52,7 @@ def _returns(count: int | None) -> Any:
     return Tensor if count is None else tuple[(Tensor,) * count] if count else None  # type: ignore[misc]
 
 
-def annotated_signature(op: Declaration) -> inspect.Signature | None:
+def annotated_signature(op: Spec) -> inspect.Signature | None:
     """With no annotation, a parameter is a tensor or of its default's type, and the result is one tensor."""
     if op.parameters.is_variadic:
         return None
@@ -76,7 +76,7 @@ def annotated_signature(op: Declaration) -> inspect.Signature | None:
     return inspect.Signature(own, return_annotation=returns)
 
 
-def signature_of_call(op: Declaration, args: Sequence[Any], outputs: int | None) -> inspect.Signature:
+def signature_of_call(op: Spec, args: Sequence[Any], outputs: int | None) -> inspect.Signature:
     parameters = [
         _Parameter(name, _Parameter.POSITIONAL_OR_KEYWORD, annotation=_hint_for(arg))
         for name, arg in zip(op.parameters.names_for(args), args, strict=True)
@@ -89,7 +89,7 @@ def fits(signature: inspect.Signature, args: Sequence[Any], outputs: int | None)
     return signature.return_annotation == _returns(outputs) and all(map(_accepts, hints, args))
 
 
-def schema_of(op: Declaration, signature: inspect.Signature) -> str | None:
+def schema_of(op: Spec, signature: inspect.Signature) -> str | None:
     """None if the dispatcher has no type for a parameter."""
 
     def prototype() -> None: ...

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from tkernels.core.backends import check_backend, current_backend
+from tkernels.core.context import check_backend, current_backend
 
 COMMANDS = ("demo", "check", "record", "tune", "run", "bench", "report", "compare")
 

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from tkernels.bridge.registry import select_ops
 from tkernels.cli.common import Columns, Modules, OpNames, console
-from tkernels.core.modules import select_ops
 from tkernels.perf.demo.graphs import Dataset, load_graph
 from tkernels.perf.measuring import bench as benchmark
 from tkernels.perf.measuring import bounds

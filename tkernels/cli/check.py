@@ -9,9 +9,9 @@ from typing import Annotated, Literal
 import torch
 import typer
 
+from tkernels.bridge.registry import select_ops
 from tkernels.cli.common import Modules, OpNames, console, print_table
 from tkernels.core import keys
-from tkernels.core.modules import select_ops
 from tkernels.testing.check import checking
 from tkernels.testing.check.config_coverage import MOST_CONFIGS
 from tkernels.testing.check.forking import usable_processes

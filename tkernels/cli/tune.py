@@ -14,12 +14,12 @@ import typer
 from tkernels.autotune import studying, tuner
 from tkernels.autotune.recording.shapes_file import costliest_first, read_shapes
 from tkernels.autotune.storing.summary import StudySummary
+from tkernels.bridge.op import Op
+from tkernels.bridge.registry import registry, select_ops
 from tkernels.cli import commands
 from tkernels.cli.common import Modules, OpNames, console, print_table
 from tkernels.core import keys
 from tkernels.core.keys import Key
-from tkernels.core.modules import select_ops
-from tkernels.core.op import Op, registry
 from tkernels.core.tables import table_files
 from tkernels.core.tables.lookup import TableWarning
 from tkernels.perf.results import Results

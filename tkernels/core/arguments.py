@@ -36,21 +36,6 @@ def map_tensors(function: Callable[[torch.Tensor], Any], args: Sequence[Any]) ->
     return tuple(map(visit, args))
 
 
-def made_contiguous(args: Sequence[Any]) -> tuple[Any, ...]:
-    """A view that is given twice gets one copy, so that a write through one name is seen through the other."""
-    copies: dict[tuple[Any, ...], torch.Tensor] = {}
-
-    def contiguous(tensor: torch.Tensor) -> torch.Tensor:
-        view = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
-        if tensor.is_contiguous():
-            return tensor
-        if view not in copies:
-            copies[view] = tensor.contiguous()
-        return copies[view]
-
-    return map_tensors(contiguous, args)
-
-
 def describe(args: Sequence[Any], signature: list[Any], tensors: list[torch.Tensor], pointers: list[int]) -> None:
     """Append all that can change a launch, other than the addresses themselves, to `signature`.
 

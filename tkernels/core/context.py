@@ -12,6 +12,8 @@ from tkernels.core.keys import Key
 from tkernels.core.replay import Trace
 from tkernels.core.space import Config
 
+BACKENDS = ("auto", "triton", "torch")
+
 
 class CallContext(NamedTuple):
     backend: str
@@ -58,3 +60,20 @@ def call_nested(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
         return function(*args, **kwargs)
     finally:
         leave_context(token)
+
+
+def current_backend() -> str:
+    return current_context().backend
+
+
+def check_backend(name: str, origin: str = "TKERNELS_BACKEND") -> None:
+    if name not in BACKENDS:
+        raise ValueError(f"{origin} must be one of {', '.join(BACKENDS)}, not {name!r}")
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Run the block on `"auto"` (kernels or torch), `"triton"` (always the kernels) or `"torch"` (never)."""
+    check_backend(name, "the backend")
+    with context_with(backend=name):
+        yield

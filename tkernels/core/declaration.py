@@ -1,192 +1,110 @@
-"""The one description of an op, from which dispatch, tuning, checks and benchmarks are derived."""
+"""The record in which an author declares an op. `spec.py` fills in the fields that the author leaves out."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, wraps
-from types import SimpleNamespace
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from tkernels.core import inference
-from tkernels.core.identity.digests import Identity, identity_of
-from tkernels.core.identity.released_hash import released_hash
 from tkernels.core.keys import Key
-from tkernels.core.parameters import Parameters
-from tkernels.core.private.triton_mend import mending
-from tkernels.core.space import Config, Space, space_of
+from tkernels.core.space import Config, Space
 
 Function: TypeAlias = Callable[..., Any]
 # A key, or a function from a device to arguments.
 Example: TypeAlias = Key | Callable[[torch.device], Any]
 
-# `(atol, rtol)`, as `torch.testing.assert_close` has them.
-_USUAL_TOLERANCES = {
-    torch.float16: (1e-5, 1e-3),
-    torch.bfloat16: (1e-5, 1.6e-2),
-    torch.float32: (1e-5, 1.3e-6),
-    torch.float64: (1e-7, 1e-7),
-    torch.complex64: (1e-5, 1.3e-6),
-    torch.complex128: (1e-7, 1e-7),
-}
+
+class SweepPoint(NamedTuple):
+    """One size at which the benchmark times an op."""
+
+    name: str
+    shapes: str  # In words, for the dashboard.
+    result_bytes: int
+    function: Function  # The public function to call.
+    arguments: Function  # From a `Draw` to the function's arguments.
 
 
+class CpuMinimum(NamedTuple):
+    """The size from which an op's `cpu` function pays: the number of elements in one of its arguments."""
+
+    name: str
+    position: int
+    elements: int
+
+    def is_reached(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        value = args[self.position] if len(args) > self.position else kwargs.get(self.name)
+        size = value.numel() if isinstance(value, torch.Tensor) else 1
+        return type(size) is int and size >= self.elements  # A tracer's size is symbolic.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Declaration:
-    """The fields of `tkernels.op`, which documents them, with the gaps filled in.
+    """All that an author says about an op, apart from its launcher. These are the arguments of `tkernels.op`.
 
-    Each function here takes a call as one tuple; see `Parameters`.
+    Args:
+        reference: `(*args)` to the result, in plain torch. It is the fallback, and checks compare the kernel with it.
+        space: The configs to tune over: a `Space`, or a list of dicts or of `triton.Config`s.
+        examples: The calls that `check`, `tune` and `bench` make: functions from a device to arguments, or keys.
+        backward: As for `torch.library.register_autograd`. Without it, a call that needs a gradient runs the reference.
+        setup_context: As for `torch.library.register_autograd`.
+        mutates: The names of the arguments that the launcher and the reference write in place.
+        strided: Hand the launcher tensors of any strides. By default it gets contiguous ones, copied if need be.
+        replay: Promise that the launcher depends on its arguments alone, so that a repeated call may skip it and
+            repeat its launches. `check` tests the promise. By default the launcher runs on every call.
+        meta: The shape rule: `(*args)` to a `TensorMeta`, a tuple of them, or None. It must raise for a wrong call.
+            Without it, the reference runs on meta tensors.
+        key: `(*args)` to a dict of strings and bucketed sizes, under which a tuned config is stored. By default, each
+            tensor's dtype, layout and sizes.
+        inputs: `(key, device, seed)` to valid random arguments that have this key.
+        bytes_moved: `(*args)` to the fewest bytes that must be read and written. By default, every tensor once.
+        default: The config to use without tuning, or a function from a key to it. By default, the first legal one.
+        tolerance: Sets both `atol` and `rtol`, and 0 asks for equal bits. If none of the three is given, the
+            tolerances are those of `torch.testing.assert_close`.
+        atol: How far a float result may be from the reference's, absolutely.
+        rtol: The same, relatively.
+        verify: `(result, *args)` raises if a result is wrong. It replaces the comparison with the reference.
+        flops: `(*args)` to the count of floating-point operations, for an op that arithmetic limits.
+        cpu: `(*args)` to the result, faster than the reference, for CPU tensors on the `auto` backend. If the op has
+            outputs, it may return None to leave a call to the reference.
+        fusable: Let `torch.compile` and other tracers see the reference, which Inductor can fuse, and not the kernel.
+        name: The launcher's name by default.
+        fits: `(config, key)` to whether the config is right for all calls with that key, whose sizes may be up to 1.42
+            times the key's. With it, a tuned config also serves the keys near its own.
+        unsupported: `(*args)` to the reason why the kernel cannot serve a valid call, or None.
+        prefer_torch: `(key, bytes_moved)` to the reason why `auto` should leave an unmeasured call to torch, or None.
+        rival: `(*args)` to the result as a GPU would compute it without the kernel, if that is not the reference.
+            The tuner races the kernel against it.
+        replaces_atomics: The kernel is deterministic where torch's is not. `auto` then takes it under
+            `torch.use_deterministic_algorithms(True)`, even where torch is faster.
+        cpu_minimum: For built-in ops: the size below which a call skips `cpu`.
+        sweep: For built-in ops: the growing sizes at which `bench` times the op.
     """
 
-    def __init__(self, launcher: Function, fields: SimpleNamespace) -> None:
-        self.name: str = fields.name or launcher.__name__
-        self.parameters = Parameters(launcher)
-        self.declared_launcher = launcher
-        self.is_built_in = launcher.__module__.startswith("tkernels.ops.")
-        # Every built-in launcher takes any strides and depends on its arguments alone, and `check` holds it to both.
-        self.strided: bool = fields.strided or self.is_built_in
-        self.replay: bool = fields.replay or self.is_built_in
-        self.backward: Function | None = fields.backward
-        self.setup_context: Function | None = fields.setup_context
-        if self.setup_context is not None and self.backward is None:
-            raise ValueError(f"{self.name} has setup_context=, but no backward=")
-        if not self.is_built_in:  # Ours compile only in `language.launch`. Others may launch a kernel in any way.
-            launcher, self.backward = mending(launcher), self.backward and mending(self.backward)
-        self.space, self.default, self.fits = space_of(fields.space), fields.default, fields.fits
-        if self.default is not None and not callable(self.default) and self.default not in self.space:
-            raise ValueError(f"the default config {self.default} is not in {self.space}")
-        self.examples: tuple[Any, ...] = (fields.examples,) if callable(fields.examples) else tuple(fields.examples)
-        self.mutated = self._positions_of([fields.mutates] if isinstance(fields.mutates, str) else fields.mutates)
-        self.fusable, self.prefer_torch, self.infers_meta = fields.fusable, fields.prefer_torch, fields.meta is None
-
-        by_position = self.parameters.by_position
-        self.launcher: Function = by_position(launcher, leading=2)
-        self.reference: Function = self._without_mutated_results(by_position(fields.reference))
-        self.cpu: Function | None = fields.cpu and self._without_mutated_results(by_position(fields.cpu))
-        self.verify: Function | None = by_position(fields.verify, leading=1, needs_all=False)
-        self.meta: Function = by_position(fields.meta, needs_all=False) or self._inferred_meta
-        self.key: Callable[..., Key] = by_position(fields.key, needs_all=False) or self._inferred_key
-        self.bytes_moved: Callable[..., int] = by_position(fields.bytes_moved, needs_all=False) or self._inferred_bytes
-        self.flops: Callable[..., int] | None = by_position(fields.flops, needs_all=False)
-        self.unsupported: Callable[..., str | None] | None = by_position(fields.unsupported, needs_all=False)
-        self._draw_inputs, self._infers_key = fields.inputs, fields.key is None
-
-        given = [each for each in (fields.tolerance, fields.atol, fields.rtol) if each is not None]
-        if not all(each >= 0 for each in given):
-            raise ValueError(f"a tolerance of {self.name} is negative or NaN")
-        self.tolerance = max(given, default=0.0)
-        self.atol, self.rtol = (
-            (fields.tolerance or 0.0) if each is None else each for each in (fields.atol, fields.rtol)
-        )
-        # A declaration with all of these has always meant every bit.
-        self._has_tolerances = bool(given) or None not in (
-            fields.meta,
-            fields.key,
-            fields.inputs,
-            fields.bytes_moved,
-            self.default,
-        )
-
-    def _positions_of(self, names: Sequence[str]) -> tuple[int, ...]:
-        for name in names:
-            if name not in self.parameters.names or self.parameters.is_variadic:
-                fixed = () if self.parameters.is_variadic else self.parameters.names
-                raise ValueError(f"mutates names {name!r}, but the fixed parameters of {self.name} are {list(fixed)}")
-        return tuple(sorted({self.parameters.names.index(name) for name in names}))
-
-    def _without_mutated_results(self, function: Function) -> Function:
-        """torch's in-place ops return their argument, which is no output."""
-        if not self.mutated:
-            return function
-
-        @wraps(function)
-        def in_place(*args: Any, **kwargs: Any) -> Any:
-            result = function(*args, **kwargs)
-            given = [*args, *kwargs.values()]
-            given += [item for arg in given if isinstance(arg, (list, tuple)) for item in arg]
-            return None if all(any(each is arg for arg in given) for each in inference.listed(result)) else result
-
-        return in_place
-
-    def _inferred_meta(self, *args: Any) -> Any:
-        return inference.metas_of_reference(self.name, self.reference, args)
-
-    def _inferred_key(self, *args: Any) -> Key:
-        return inference.key_of_tensors(self.parameters, args)
-
-    def _inferred_bytes(self, *args: Any) -> int:
-        return inference.bytes_of_each_tensor([*args, *[args[at] for at in self.mutated]], self.meta(*args))
-
-    def _as_call(self, drawn: Any) -> tuple[Any, ...]:
-        """What an example or `inputs` gave: a tensor, arguments in order, or arguments by name."""
-        if isinstance(drawn, Mapping):
-            return self.parameters.bind((), dict(drawn))
-        in_order = (drawn,) if isinstance(drawn, torch.Tensor) else tuple(drawn)
-        return self.parameters.bind(
-            *((in_order, {}) if self.parameters.is_variadic else self.parameters.split(in_order))
-        )
-
-    def example_arguments(self, example: Example, device: torch.device, seed: int) -> tuple[Any, ...]:
-        if not callable(example):
-            return self.inputs(example, device, seed)
-        device = torch.device(device)
-        with torch.random.fork_rng(range(torch.cuda.device_count()) if device.type == "cuda" else []):
-            (torch.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(seed)
-            return self._as_call(example(device))
-
-    def example_key(self, example: Example) -> Key:
-        return self.key(*self.example_arguments(example, torch.device("cpu"), 0)) if callable(example) else example
-
-    def inputs(self, key: Key, device: torch.device, seed: int, sizes: Mapping[int, int] = {}) -> tuple[Any, ...]:
-        """Valid random arguments that have this key. `sizes` asks for a certain size within some of its buckets."""
-        if self._draw_inputs is not None:
-            asked = {name: sizes.get(value, value) if type(value) is int else value for name, value in key.items()}
-            return self._as_call(self._draw_inputs(asked, device, seed))
-        model = None
-        for example in filter(callable, self.examples):
-            args = self.example_arguments(example, device, seed)
-            if (own_key := self.key(*args)) == key:
-                if not sizes:
-                    return args
-                model = args
-                break
-            if model is None or own_key.keys() == key.keys():
-                model = args
-        if not self._infers_key:
-            raise ValueError(f"no example of {self.name} has this key; with key=, give inputs= too")
-        return inference.random_arguments(self.parameters, key, model, device, seed, sizes)
-
-    @property
-    def is_differentiable(self) -> bool:
-        return self.backward is not None
-
-    def tolerances_for(self, dtype: torch.dtype) -> tuple[float, float]:
-        """`(atol, rtol)` for a result of this dtype."""
-        return (self.atol, self.rtol) if self._has_tolerances else _USUAL_TOLERANCES.get(dtype, (0.0, 0.0))
-
-    def default_for(self, key: Key) -> Config:
-        if self.default is not None:
-            return dict(self.default(key) if callable(self.default) else self.default)
-        first = next(iter(self.space_for(key)), None)
-        if first is None:
-            raise ValueError(f"no config of {self.name} is legal for the key {key}")
-        return first
-
-    def space_for(self, key: Key) -> Space:
-        """The configs that are legal for calls with this key."""
-        fits = self.fits
-        return self.space if fits is None else self.space.restricted(lambda config: fits(config, key))
-
-    @cached_property
-    def identity(self) -> Identity:
-        return identity_of(self.declared_launcher)
-
-    @cached_property
-    def kernel_hash(self) -> str:
-        """That of a built-in op leaves its launcher out, so that rewording one costs its users no study."""
-        return self.identity.kernels if self.is_built_in else self.identity.whole
-
-    @cached_property
-    def released_hash(self) -> str:
-        return released_hash(self.declared_launcher)
-
-    def __repr__(self) -> str:
-        return f"<tkernels op {self.name}>"
+    reference: Function
+    space: Space | Iterable[Any]
+    examples: Sequence[Example] = ()
+    backward: Function | None = None
+    setup_context: Function | None = None
+    mutates: Sequence[str] = ()
+    strided: bool = False
+    replay: bool = False
+    meta: Function | None = None
+    key: Callable[..., Key] | None = None
+    inputs: Callable[[Key, torch.device, int], Sequence[Any]] | None = None
+    bytes_moved: Callable[..., int] | None = None
+    default: Config | Callable[[Key], Config] | None = None
+    tolerance: float | None = None
+    atol: float | None = None
+    rtol: float | None = None
+    verify: Function | None = None
+    flops: Callable[..., int] | None = None
+    cpu: Function | None = None
+    fusable: bool = False
+    name: str | None = None
+    fits: Callable[[Config, Key], bool] | None = None
+    unsupported: Callable[..., str | None] | None = None
+    prefer_torch: Callable[[Key, int], str | None] | None = None
+    rival: Function | None = None
+    replaces_atomics: bool = False
+    cpu_minimum: CpuMinimum | None = None
+    sweep: Sequence[SweepPoint] = ()

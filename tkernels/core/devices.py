@@ -18,6 +18,10 @@ from tkernels.shapes import TensorMeta
 _NOTHING_TO_DO = nullcontext()
 
 
+class DeviceAssertError(AssertionError):
+    """A `tl.device_assert` failed on CPU tensors."""
+
+
 class Device:
     """Somewhere that kernels run."""
 

@@ -1,19 +1,16 @@
-"""Which route a call takes, Triton or torch, and why."""
+"""The decision on a call's route, as `tkernels.explain` reports it, and the thresholds that several ops share."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from tkernels.core import keys
-from tkernels.core.declaration import Declaration
-from tkernels.core.devices import Device
+from tkernels.core.context import current_context
 from tkernels.core.keys import Key
 from tkernels.core.space import Config
-from tkernels.core.tables import lookup
 
 # Below this, one of torch's kernels ends before a launch from Python could begin, so no table is consulted.
 TRIVIAL_BYTES = 2**20
-# Below this, the rule expects the host's extra microseconds to outweigh the kernel's gain.
+# Below this, the host's extra microseconds are expected to outweigh the kernel's gain, unless a table says otherwise.
 LAUNCH_BOUND_BYTES = 32 * 2**20
 LAUNCH_BOUND = "the call is launch-bound"
 TRACED = "torch is tracing or transforming the call"
@@ -21,7 +18,7 @@ TRACED = "torch is tracing or transforming the call"
 
 @dataclass(slots=True)
 class Decision:
-    """What `tkernels.explain` returns."""
+    """What `tkernels.explain` returns. `source` says how the config was found, and `table` in which file."""
 
     op: str
     route: Literal["triton", "cpu", "torch"]
@@ -41,21 +38,14 @@ class Decision:
         return "\n".join(lines)
 
 
-def decide(op: Declaration, args: Sequence[Any], device: Device, backend: str) -> Decision:
-    """The route of a valid call on a device that can run the kernels."""
-    if op.unsupported is not None and (reason := op.unsupported(*args)):
-        return Decision(op.name, "torch", reason)
-    key = op.key(*args)
-    choice = lookup.choose(op, key, device.model, device.arch)
-    table = None if choice.path is None else str(choice.path)
-    if backend == "triton":
-        reason = "the backend is triton"
-    elif choice.source == "measured" and choice.entry is not None:
-        if choice.entry.winner == "torch":
-            return Decision(op.name, "torch", "torch was measured faster", None, choice.source, table, key)
-        reason = "Triton was measured faster"
-    elif op.prefer_torch is not None and (reason := op.prefer_torch(key, op.bytes_moved(*args))):
-        return Decision(op.name, "torch", reason, key=key)
-    else:
-        reason = "the size and layout rule favours Triton"
-    return Decision(op.name, "triton", reason, choice.config, choice.source, table, key)
+class Decided(BaseException):
+    """`explain` makes the real call, and this ends it as soon as the route is known."""
+
+    def __init__(self, decision: Decision) -> None:
+        self.decision = decision
+
+
+def stop_if_explaining(op: str, reason: str) -> None:
+    """Call it just before torch gets a call. Under `explain`, it ends the call with that decision."""
+    if current_context().explains:
+        raise Decided(Decision(op, "torch", reason))

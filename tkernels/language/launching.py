@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from operator import itemgetter
+from typing import Any, Self
 
 import torch
 
@@ -17,6 +18,8 @@ from tkernels.shapes import TensorMeta
 
 if HAS_TRITON:
     from tkernels.core.private import triton_internals
+
+Options = dict[str, Any]
 
 # An address travels as 2 * address + ADDRESS_BIAS: always odd and always 64-bit, so Triton never specialises on it.
 ADDRESS_BIAS = 2**62 + 1
@@ -95,10 +98,7 @@ def launch(
     """
     context = current_context()
     if named or len(args) != len(kernel.arg_names):
-        if triton_internals.python_function(kernel) is None:
-            raise TypeError("launch takes a plain Triton kernel; launch one with heuristics as kernel[grid](...)")
-        args = tuple(triton_internals.bound_arguments(kernel, args, named).values())
-        named = {name: value for name, value in named.items() if name not in kernel.arg_names}
+        args, named = _all_by_position(kernel, args, named)
     sizes = (grid,) if isinstance(grid, int) else tuple(grid)
     if context.trace is None:
         return _launch(_device_in(context), kernel, sizes, args, num_warps, named)
@@ -113,8 +113,32 @@ def launch(
     return run
 
 
+def _all_by_position(kernel: Any, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[tuple[Any, ...], Options]:
+    """All of the kernel's arguments in order, and what is left of `named`, which are Triton's options."""
+    names, pick = _remaining_parameters(kernel, len(args))
+    if len(named) == len(names) > 1:  # The usual call by keyword, which needs no defaults and has no options.
+        try:
+            return args + pick(named), {}
+        except KeyError:
+            pass
+    options = {name: value for name, value in named.items() if name not in kernel.arg_names}
+    return tuple(triton_internals.bound_arguments(kernel, args, named).values()), options
+
+
+def _remaining_parameters(kernel: Any, given: int) -> tuple[list[str], Callable[[Options], Any]]:
+    """The names of a kernel's parameters after the first `given`, and a function that picks them out of a dict."""
+    # Hashing a kernel is slow, so the cache is on the kernel itself.
+    known: dict[int, Any] = vars(kernel).setdefault("tkernels_remaining_parameters", {})
+    if given not in known:
+        if triton_internals.python_function(kernel) is None:
+            raise TypeError("launch takes a plain Triton kernel; launch one with heuristics as kernel[grid](...)")
+        names = kernel.arg_names[given:]
+        known[given] = names, itemgetter(*names) if names else None
+    return known[given]  # type: ignore[no-any-return]
+
+
 def _launch(
-    device: Device, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], num_warps: int, options: dict[str, Any]
+    device: Device, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], num_warps: int, options: Options
 ) -> Callable[..., None] | None:
     # Keyed on what Triton's own binder says of the arguments, so a hit is the kernel that Triton would pick.
     identity = (id(kernel), num_warps, *options.items())
@@ -140,6 +164,11 @@ class Geometry:
     """The last arguments of one kernel, which batches of many lengths share. It is known by identity, so cache it."""
 
     args: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, kernel: Any, **named: Any) -> Self:
+        """From the kernel's last arguments, by name."""
+        return cls(tuple([named[name] for name in kernel.arg_names[-len(named) :]]))
 
 
 def launch_over(geometry: Geometry, kernel: Any, programs: int, leading: tuple[Any, ...], num_warps: int) -> None:

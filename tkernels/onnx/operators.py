@@ -9,7 +9,7 @@ from tkernels.ops.concats.cat import cat, cat_op, of_one_dtype
 from tkernels.ops.gathers.gather import gather as torchs_gather
 from tkernels.ops.gathers.gather import gather_op
 from tkernels.ops.gathers.gather_kernel import wrapped
-from tkernels.ops.gathers.gather_nd import gather_nd as gather_nd_op
+from tkernels.ops.gathers.gather_nd import gather_nd_op
 from tkernels.ops.gathers.index_select import index_select_op
 from tkernels.shapes import dialects
 from tkernels.shapes.sizes import INDEX_DTYPES, as_int, require_index, require_rank, require_tensor
@@ -19,7 +19,6 @@ Tensor = torch.Tensor
 _INT32_GATHER_ND_OPSET = 29
 
 
-@index_select_op.function(checked_as=lambda function, input, dim, index, _: function(input, index, dim))
 def gather(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     """Slices of `data` along `axis`, whose place the shape of `indices` takes. Negative indices wrap."""
     axis = dialects.axis_of("data", data, axis)
@@ -28,7 +27,6 @@ def gather(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     return result
 
 
-@gather_op.function(checked_as=lambda function, input, dim, index, _: function(input, index, dim))
 def gather_elements(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     """For each element of `indices`, the one of `data` that it names along `axis`. Negative indices wrap."""
     axis = dialects.axis_of("data", data, axis)
@@ -37,7 +35,6 @@ def gather_elements(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     return torchs_gather(data, axis, wrapped(indices, data.shape[axis]))
 
 
-@gather_nd_op.function()
 def gather_nd(data: Tensor, indices: Tensor, batch_dims: int = 0, opset: int | None = None) -> Tensor:
     """Slices of `data` chosen by the tuples in the last dimension of `indices`. Negative indices wrap.
 
@@ -52,7 +49,12 @@ def gather_nd(data: Tensor, indices: Tensor, batch_dims: int = 0, opset: int | N
     return result
 
 
-@cat_op.function(checked_as=of_one_dtype)
 def concat(inputs: Sequence[Tensor], axis: int) -> Tensor:
     """Join tensors of one dtype and one rank."""
     return cat(inputs, dialects.concat_axis("inputs", inputs, axis))
+
+
+index_select_op.serves(gather, checked_as=lambda function, input, dim, index, _: function(input, index, dim))
+gather_op.serves(gather_elements, checked_as=lambda function, input, dim, index, _: function(input, index, dim))
+gather_nd_op.serves(gather_nd)
+cat_op.serves(concat, checked_as=of_one_dtype)

@@ -1,6 +1,7 @@
 """The built-in ops: a folder for each family of kernels, and a module for each op. `ops.NAME` is its declaration."""
 
-from tkernels.core.op import Op, registry
+from tkernels.bridge.op import Op
+from tkernels.bridge.registry import registry
 
 
 def __getattr__(name: str) -> Op:

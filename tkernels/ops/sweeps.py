@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from tkernels.core.op import SweepPoint
+from tkernels.core.declaration import SweepPoint
 from tkernels.ops.random_inputs import Draw
 
 

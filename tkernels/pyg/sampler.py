@@ -11,7 +11,7 @@ from torch_geometric.sampler import BaseSampler, HeteroSamplerOutput, SamplerOut
 from torch_geometric.sampler.base import NumNeighbors, SubgraphType
 from torch_geometric.sampler.neighbor_sampler import edge_sample, node_sample
 
-from tkernels.core.backends import current_backend
+from tkernels.core.context import current_backend
 from tkernels.ops.sampling.graph import unwrapped
 from tkernels.ops.sampling.hiding import Hidden
 from tkernels.ops.sampling.sample_typed import check_typed_seeds, load_loops, sample_typed

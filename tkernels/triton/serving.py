@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from tkernels.bridge.registry import reload_tables
 from tkernels.core.devices import Device, placement, real_gpu
-from tkernels.core.op import reload_tables
 from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.triton.calls import Call
 from tkernels.triton.kernels import Autotuned, plain

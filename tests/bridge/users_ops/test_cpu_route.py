@@ -38,6 +38,6 @@ def test_an_op_with_no_output_writes_once_and_explaining_writes_nothing():
     ids=["an op", "a drop-in"],
 )
 def test_its_error_reaches_the_caller_though_torch_could_serve(op, call, monkeypatch):
-    monkeypatch.setattr(op, "cpu", lambda *args: 1 / 0)
+    monkeypatch.setattr(op.routes, "cpu", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         call()

@@ -177,4 +177,5 @@ def test_tolerances():
         (0, 0.5),
         (0, 0.5),
     )
-    assert of(meta=like_first, key=dict, inputs=list, bytes_moved=len, default={}) == (0, 0)
+    assert of(meta=like_first, key=dict, inputs=list, bytes_moved=len, default={}) == of()
+    assert of(tolerance=0) == (0, 0)

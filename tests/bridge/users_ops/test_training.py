@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import tkernels as tk
-from tkernels.core.backends import current_backend
+from tkernels.core.context import current_backend
 from tkernels.testing import simulate, standin
 
 pytestmark = pytest.mark.usefixtures("own_ops")

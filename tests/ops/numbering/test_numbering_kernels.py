@@ -87,7 +87,7 @@ def test_scratch_is_at_most_32_bytes_an_id(monkeypatch):
         "SLOTS_PER_ID": max(ops.reindex.space.choices["SLOTS_PER_ID"]),
     }
     with standin():
-        ops.reindex.run_config(config, (x, [neighbors], [torch.full((10_000,), 10)], None, False))
+        ops.reindex.kernels.run_config(config, (x, [neighbors], [torch.full((10_000,), 10)], None, False))
     assert 0 < sum(tensor.nbytes for tensor in taken) <= 32 * 110_000
 
 

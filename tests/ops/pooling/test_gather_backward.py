@@ -10,8 +10,8 @@ from torch import tensor as T
 
 import tkernels as tk
 from tkernels import ops
+from tkernels.bridge.registry import reload_tables
 from tkernels.core.context import observers
-from tkernels.core.op import reload_tables
 from tkernels.core.tables import lookup, table_files
 from tkernels.ops.pooling.gather_backward import by_embedding_bag
 from tkernels.testing import assert_same, execute, simulate, standin

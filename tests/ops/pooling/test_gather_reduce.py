@@ -74,7 +74,7 @@ def test_any_dtype_width_strides_and_config(seed, device, kernels):
     expected, config = by_loop(*args[:4], weights=args[4]), draw.choice(list(ops.gather_reduce.space))
     # The simulator also finds int32 overflow and false alignment hints, and needs no compile.
     with kernels(seed) if device.type == "cuda" or seed % 4 == seed // 4 else simulate(seed):
-        assert_same(ops.gather_reduce.run_config(config, args), expected)
+        assert_same(ops.gather_reduce.kernels.run_config(config, args), expected)
     assert_same(ops.gather_reduce.reference(*args), expected)
     assert_same(tk.gather_reduce(*args[:4], weights=args[4]), expected, rtol=torch.finfo(dtype).eps, atol=0)
 
@@ -115,7 +115,7 @@ def test_a_sum_depends_on_its_own_rows_alone(device, kernels):
         first = tk.gather_reduce(table, index, offsets)
     with kernels(seed=2):
         args = (table, index, offsets, "sum", None)
-        assert_same(ops.gather_reduce.run_config({"BLOCK": 256, "UNROLL": 1, "num_warps": 4}, args), first)
+        assert_same(ops.gather_reduce.kernels.run_config({"BLOCK": 256, "UNROLL": 1, "num_warps": 4}, args), first)
         assert_same(tk.gather_reduce(table, index[offsets[-2] :], offsets[-2:] - offsets[-2]), first[-1:])
     assert_same(first, by_loop(table, index, offsets), 1e-4)
 
@@ -163,7 +163,7 @@ def test_bad_offsets_and_indices_are_named_on_every_route(name, way):
 
 def test_the_kernel_asserts_the_cause_and_makes_no_stray_access(monkeypatch):
     """What a GPU would report: the reference, which raises the usual exception on a CPU, is taken away."""
-    monkeypatch.setattr(ops.gather_reduce, "run_reference", lambda *args: None)
+    monkeypatch.setattr(ops.gather_reduce, "reference", lambda *args: None)
     table, index, _ = drawn([COUNT])
     cases = [(cause, index, T(each)) for cause, offsets in BAD_OFFSETS.items() for each in offsets]
     for place, bad in ((0, -1), (PIECE, ROWS), (COUNT - 2, 2**32)):

@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 import tkernels as tk
 from tkernels import ops
+from tkernels.bridge.registry import reload_tables
 from tkernels.core.context import context_with
-from tkernels.core.op import reload_tables
 from tkernels.ops.sampling import sample_neighbors as sampling
 from tkernels.ops.sampling import sampling_op
 from tkernels.ops.sampling.gpu import sampling_launches

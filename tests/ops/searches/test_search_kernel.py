@@ -84,7 +84,9 @@ def test_unsorted_boundaries_stay_in_range(method, device, kernels):
     boundaries = torch.tensor([3.0, torch.nan, -1.0, 9.0, 0.0], device=device)
     config = {**ops.bucketize.default_for({"boundaries": 4}), "METHOD": method}
     with kernels():
-        buckets = ops.bucketize.run_config(config, (torch.randn(100, device=device) * 5, boundaries, False, False))
+        buckets = ops.bucketize.kernels.run_config(
+            config, (torch.randn(100, device=device) * 5, boundaries, False, False)
+        )
     assert 0 <= buckets.min() <= buckets.max() <= 5
 
 
@@ -100,9 +102,13 @@ def test_nans_at_the_end_of_the_boundaries_lie_above_every_number(method, right,
     config = {"METHOD": method, "BLOCK": 256, "num_warps": 4}
     input, *boundaries = (torch.from_numpy(each).to(device) for each in (values, *tables))
     with kernels():
-        columns = ops.bucketize_columns.run_config(config, (input[:, None].expand(-1, 5), boundaries, False, right))
-        alone = ops.bucketize.run_config(config, (input, boundaries[0], False, right))
-        rows = ops.searchsorted.run_config(config, (torch.stack(boundaries[1::3]), input.expand(2, -1), False, right))
+        columns = ops.bucketize_columns.kernels.run_config(
+            config, (input[:, None].expand(-1, 5), boundaries, False, right)
+        )
+        alone = ops.bucketize.kernels.run_config(config, (input, boundaries[0], False, right))
+        rows = ops.searchsorted.kernels.run_config(
+            config, (torch.stack(boundaries[1::3]), input.expand(2, -1), False, right)
+        )
     assert_same(columns, torch.from_numpy(np.stack(expected, 1)))
     assert_same(alone, torch.from_numpy(expected[0]))
     assert_same(rows, torch.from_numpy(np.stack(expected[1::3])))

@@ -79,7 +79,6 @@ def test_lazy_negatives_and_tensors_that_require_grad():
 
 ZEROS, KEYS = torch.zeros(MANY, 2), torch.arange(4.0)
 LEFT_TO_TORCH = {
-    "small": (on_cpu.bucketize, torch.zeros(on_cpu.FEWEST_VALUES - 1), KEYS),
     "no keys": (on_cpu.bucketize, ZEROS, KEYS[:0]),
     "bool": (on_cpu.bucketize, ZEROS.bool(), KEYS.bool()),
     "complex": (on_cpu.bucketize, ZEROS, KEYS.cfloat()),

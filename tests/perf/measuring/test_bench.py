@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import tkernels as tk
+from tkernels.bridge.registry import built_in_ops
 from tkernels.core.measuring.timers import time_on_cpu
-from tkernels.core.modules import built_in_ops
 from tkernels.perf import host_time
 from tkernels.perf.measuring import bench, runner
 from tkernels.perf.reading import read_results

@@ -6,7 +6,7 @@ import pytest
 import torch
 import users_kernels as kernels
 
-from tkernels.core.modules import built_in_ops
+from tkernels.bridge.registry import built_in_ops
 from tkernels.testing.check import checking
 from tkernels.testing.check.examiner import CALLS
 from tkernels.testing.check.untouched import LargeTensorsUntouched

@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 from users_kernels import declared
 
 import tkernels as tk
+from tkernels.bridge.registry import registry, reload_tables
 from tkernels.cli import build_app
-from tkernels.core.op import registry, reload_tables
 from tkernels.core.tables import lookup, table_files
 from tkernels.testing.check import checking, config_coverage, variants
 from tkernels.testing.check.config_coverage import MOST_CONFIGS, Coverage, candidate_of

@@ -5,8 +5,8 @@ import torch
 
 import tkernels as tk
 from tkernels import ops
-from tkernels.bridge import public
-from tkernels.core.modules import built_in_ops
+from tkernels.bridge import drop_ins
+from tkernels.bridge.registry import built_in_ops
 from tkernels.testing.check import checking
 from tkernels.testing.check.function_check import ways_to_call
 
@@ -20,15 +20,15 @@ def failure_of(op, monkeypatch):
 
 @pytest.mark.parametrize("name", ["index_select", "gather"])
 def test_a_wrong_gradient_of_a_drop_in(name, monkeypatch):
-    def sevenfold(result, gradient, args, join=public.joined_to_graph):
+    def sevenfold(result, gradient, args, join=drop_ins.joined_to_graph):
         return join(result, gradient._replace(backward=lambda *given: 7 * gradient.backward(*given)), args)
 
-    monkeypatch.setattr(public, "joined_to_graph", sevenfold)
+    monkeypatch.setattr(drop_ins, "joined_to_graph", sevenfold)
     assert f".{name} on the kernels: the gradient of input differs" in failure_of(getattr(ops, name), monkeypatch)
 
 
 def test_a_cpu_loop_that_gives_zeros(monkeypatch):
-    monkeypatch.setattr(ops.gather_cat, "cpu", lambda *args: torch.zeros_like(ops.gather_cat.reference(*args)))
+    monkeypatch.setattr(ops.gather_cat.routes, "cpu", lambda *args: torch.zeros_like(ops.gather_cat.reference(*args)))
     assert "with cpu=: the result differs" in failure_of(ops.gather_cat, monkeypatch)
 
 

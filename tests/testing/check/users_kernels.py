@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 import tkernels as tk
-from tkernels.core.op import registry
+from tkernels.bridge.registry import registry
 
 
 def declared(launcher, **fields):

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 import tkernels as tk
-from tkernels.core.op import DeviceAssertError
+from tkernels.core.devices import DeviceAssertError
 from tkernels.core.private.triton_internals import replaced
 from tkernels.testing import SimulationError, assert_same, compile_for, execute, simulate, standin, triton_internals
 from tkernels.testing.executor import device, ptx

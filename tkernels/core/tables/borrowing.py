@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import torch
 
 from tkernels.core import inference, keys
-from tkernels.core.arguments import map_tensors, tensors_in
-from tkernels.core.declaration import Declaration
+from tkernels.core.arguments import tensors_in
 from tkernels.core.devices import is_capturing
 from tkernels.core.keys import Key
 from tkernels.core.measuring import agreement
 from tkernels.core.measuring.agreement import Evidence
 from tkernels.core.space import Config
+from tkernels.core.spec import Spec
 from tkernels.core.tables import call_facts, lookup
 from tkernels.core.tables.lookup import Choice
 
@@ -60,7 +60,7 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 class Borrowing:
     """What one op's checks have found in this process."""
 
-    def __init__(self, op: Declaration) -> None:
+    def __init__(self, op: Spec) -> None:
         self._op = op
         self._checks: dict[str, _Checks] = {}
 
@@ -116,7 +116,7 @@ class Borrowing:
     def _run(self, config: Config, args: Sequence[Any], launch: Launch) -> list[torch.Tensor]:
         """The outputs, and then copies of the arguments that are written in place."""
         op = self._op
-        own = [map_tensors(_copy, [arg])[0] if at in op.mutated else arg for at, arg in enumerate(args)]
+        own = op.with_written_copied(args, _copy)
         with torch.random.fork_rng({each.device for each in tensors_in(args) if each.is_cuda}):
             result = launch(config, own)
         if op.verify is not None:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import TypeAlias
 
 from tkernels.core import keys
-from tkernels.core.declaration import Declaration
 from tkernels.core.files.json_files import FileError
 from tkernels.core.keys import Key
 from tkernels.core.space import Config, Point, Space, config_at, point_of
+from tkernels.core.spec import Spec
 from tkernels.core.tables import table_files
 from tkernels.core.tables.table_files import Entry
 
@@ -119,7 +119,7 @@ def nearest_choices(stored: Iterable[Stored], space: Space, key: Key) -> Iterato
         yield Choice(config_at(space, point), "nearest", *nearest[point])
 
 
-def _why_stale(entry: Entry, op: Declaration) -> str | None:
+def _why_stale(entry: Entry, op: Spec) -> str | None:
     # A built-in op is right in every config, so its entries outlive an edit.
     if not op.is_built_in and entry.kernel_hash != op.kernel_hash and entry.kernel_hash != op.released_hash:
         return f"the kernel of {op.name} has changed since it was tuned"
@@ -129,7 +129,7 @@ def _why_stale(entry: Entry, op: Declaration) -> str | None:
 
 
 @cache
-def fresh_entries(op: Declaration, device: str) -> Sequence[Stored]:
+def fresh_entries(op: Spec, device: str) -> Sequence[Stored]:
     """An op's usable entries for a GPU model or an architecture: the user's first, and of those this Triton's."""
     own = [(entry, path) for entry, path in entries_of(op.name) if entry.device == device]
     fresh = [(entry, path) for entry, path in own if _why_stale(entry, op) is None]
@@ -143,12 +143,12 @@ def fresh_entries(op: Declaration, device: str) -> Sequence[Stored]:
     )
 
 
-def choose(op: Declaration, key: Key, model: str, arch: str) -> Choice:
+def choose(op: Spec, key: Key, model: str, arch: str) -> Choice:
     return _choose(op, tuple(key.items()), model, arch)
 
 
 @lru_cache(maxsize=4096)
-def _choose(op: Declaration, items: tuple[tuple[str, int | str], ...], model: str, arch: str) -> Choice:
+def _choose(op: Spec, items: tuple[tuple[str, int | str], ...], model: str, arch: str) -> Choice:
     key = dict(items)
     measured = [each for each in fresh_entries(op, model) if each[0].kind == "measured"]
     estimated = [each for each in fresh_entries(op, arch) if each[0].kind == "estimated"]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels import shapes
-from tkernels.bridge import computed_into, current_backend, in_dtype, integer, op
+from tkernels import bridge, shapes
+from tkernels.bridge import computed_into, current_backend, in_dtype, integer
 from tkernels.core.keys import Key, bucket, dtype_named
 from tkernels.core.routing import LAUNCH_BOUND, LAUNCH_BOUND_BYTES
 from tkernels.core.space import Config
@@ -113,26 +113,7 @@ def _backward(ctx: Any, grad: Tensor) -> list[Tensor]:
     ]
 
 
-@op(
-    name="cat",
-    fusable=True,
-    meta=shapes.cat,
-    reference=_reference,
-    space=concat_kernel.SPACE,
-    default=concat_kernel.default_config,
-    key=_key,
-    inputs=_inputs,
-    bytes_moved=_bytes_moved,
-    prefer_torch=_prefer_torch,
-    backward=_backward,
-    setup_context=_save_lengths,
-    examples=[
-        {"dtype": "float16", "layout": "strided", "access": "16B", "pieces": 8, "rows": 2**15, "width": 64},
-        {"dtype": "float32", "layout": "dense", "access": "4B", "pieces": 3, "rows": 2**22, "width": 1},
-        {"dtype": "bfloat16+float32", "layout": "dense", "access": "16B", "pieces": 2, "rows": 2**17, "width": 64},
-    ],
-)
-def cat_op(config: Config, out: Tensor, tensors: Sequence[Tensor], dim: int) -> None:
+def _launch(config: Config, out: Tensor, tensors: Sequence[Tensor], dim: int) -> None:
     tensors = concat_kernel.castable([tensor for tensor in tensors if tensor.numel()], out.dtype)
     shape, dim = out.shape, dim % out.ndim
     order = _memory_order(out.ndim, not out.is_contiguous())
@@ -160,9 +141,9 @@ def cat_op(config: Config, out: Tensor, tensors: Sequence[Tensor], dim: int) -> 
 def serve(tensors: Sequence[Tensor], dim: int) -> Tensor:
     args, most = (tensors, dim), concat_kernel.PIECES_PER_LAUNCH
     if len(tensors) > most and current_backend() == "auto":
-        cat_op.decline(args, f"a concat of more than {most} tensors is bound by the host")
+        cat_op.kernels.decline(args, f"a concat of more than {most} tensors is bound by the host")
     if _has_names is not None and any(map(_has_names, tensors)):
-        cat_op.decline(args, "a tensor has named dimensions")
+        cat_op.kernels.decline(args, "a tensor has named dimensions")
     return cat_op.serve(*args)  # type: ignore[no-any-return]
 
 
@@ -174,15 +155,7 @@ def cast_for(out: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.to(out.dtype) for tensor in tensors]
 
 
-@cat_op.function(
-    like=torch.cat,
-    aten=["cat"],
-    schema="cat(Tensor[] tensors, int dim=0) -> Tensor",
-    rule=shapes.cat,
-    backward=_backward,
-    setup_context=_save_lengths,
-    bytes_moved=_bytes_moved,
-)
+@bridge.drop_in(torch.cat)
 def cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
     """As `torch.cat`."""
     if out is not None:
@@ -196,9 +169,40 @@ def of_one_dtype(function: Any, tensors: Sequence[Tensor], dim: int) -> Any:
 
 
 concat = concatenate = cat
-cat_op.sweep = sweeps.by_size(
+
+
+cat_op = bridge.declare_built_in(
+    _launch,
+    bridge.Declaration(
+        name="cat",
+        fusable=True,
+        meta=shapes.cat,
+        reference=_reference,
+        space=concat_kernel.SPACE,
+        default=concat_kernel.default_config,
+        key=_key,
+        inputs=_inputs,
+        bytes_moved=_bytes_moved,
+        prefer_torch=_prefer_torch,
+        backward=_backward,
+        setup_context=_save_lengths,
+        examples=[
+            {"dtype": "float16", "layout": "strided", "access": "16B", "pieces": 8, "rows": 2**15, "width": 64},
+            {"dtype": "float32", "layout": "dense", "access": "4B", "pieces": 3, "rows": 2**22, "width": 1},
+            {"dtype": "bfloat16+float32", "layout": "dense", "access": "16B", "pieces": 2, "rows": 2**17, "width": 64},
+        ],
+        sweep=sweeps.by_size(
+            cat,
+            "rows of 1 + 15 + 48 float32",
+            256,
+            lambda n, draw: ([draw.values((n, width), torch.float32) for width in (1, 15, 48)], 1),
+        ),
+    ),
+)
+cat_op.serves(
     cat,
-    "rows of 1 + 15 + 48 float32",
-    256,
-    lambda n, draw: ([draw.values((n, width), torch.float32) for width in (1, 15, 48)], 1),
+    aten=["cat"],
+    torch_op=bridge.TorchOp("cat(Tensor[] tensors, int dim=0) -> Tensor", rule=shapes.cat),
+    gradient=bridge.Gradient(_backward, _save_lengths),
+    bytes_moved=_bytes_moved,
 )

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels import shapes
-from tkernels.bridge import in_dtype, library, needs_gradient, op, saveable
+from tkernels import bridge, shapes
+from tkernels.bridge import in_dtype, library, needs_gradient, saveable
 from tkernels.bridge.gradients import Gradient, joined_to_graph
 from tkernels.core.keys import Key, bucket
 from tkernels.core.private import torch_internals
@@ -124,22 +124,7 @@ def _backward(ctx: Any, grad: Tensor, of_table: Any = _dense_gradient) -> list[T
 _SPARSE_GRADIENT = Gradient(partial(_backward, of_table=gradients.as_sparse), _save_indices)
 
 
-@op(
-    name="gather_cat",
-    meta=_meta,
-    reference=_reference,
-    cpu=_on_cpu,
-    space=concat_kernel.SPACE,
-    default=concat_kernel.default_config,
-    key=_key,
-    inputs=_inputs,
-    bytes_moved=_bytes_moved,
-    backward=_backward,
-    setup_context=_save_indices,
-    fusable=True,
-    examples=[{**dense_rows("float32"), "pieces": 8, "rows": 2**16, "picks": 2**15, "width": 32}],
-)
-def gather_cat_op(config: Config, out: Tensor, tables: Tensors, indices: Tensors) -> None:
+def _launch(config: Config, out: Tensor, tables: Tensors, indices: Tensors) -> None:
     """`cat([t.index_select(0, i) for t, i in zip(tables, indices)], dim=1)` for 2-D tables, with no intermediates."""
     if len({index.dtype for index in indices}) > 1:
         indices = [temporary(index.long()) for index in indices]
@@ -149,9 +134,6 @@ def gather_cat_op(config: Config, out: Tensor, tables: Tensors, indices: Tensors
         if table.shape[1]
     ]
     concat_kernel.launch_concat(config, out, pieces, [out.shape[0]], [])
-
-
-gather_cat_op.publish()
 
 
 def _through_sparse_embeddings(tables: Tensors, indices: Tensors, offsets: Tensors | None, reduce: str) -> Tensor:
@@ -172,8 +154,8 @@ def _through_sparse_embeddings(tables: Tensors, indices: Tensors, offsets: Tenso
 _sparse_pooled_entry = library.define(
     pooled.LIBRARY,
     "_sparse_pooled_gather_cat(Tensor[] tables, Tensor[] indices, Tensor[] offsets, str reduce) -> Tensor",
-    implementation=lambda *args: pooled.pooled_gather_cat.dispatch(args),
-    rule=pooled.pooled_gather_cat.meta,
+    implementation=lambda *args: pooled.pooled_gather_cat_op.dispatch(args),
+    rule=pooled.pooled_gather_cat_op.meta,
     differentiate=lambda args, compute: joined_to_graph(compute(), pooled.SPARSE_GRADIENT, (*args, True)),
     in_torch=_through_sparse_embeddings,
 )
@@ -185,10 +167,6 @@ def _as_pooled(
     return function(tables, indices, offsets=offsets, reduce=reduce, sparse=sparse)
 
 
-@gather_cat_op.function()
-@gather_cat_op.function(checked_as=lambda function, *args: function(*args, sparse=True))
-@pooled.pooled_gather_cat.function(checked_as=_as_pooled)
-@pooled.pooled_gather_cat.function(checked_as=partial(_as_pooled, sparse=True))
 def gather_cat(
     tables: Tensors,
     indices: Tensors | Tensor,
@@ -223,12 +201,35 @@ def gather_cat(
     return joined_to_graph(result, _SPARSE_GRADIENT if offsets is None else pooled.SPARSE_GRADIENT, (*args, sparse))
 
 
-gather_cat_op.sweep = sweeps.by_size(
-    gather_cat,
-    "rows from 8 tables of 16 float32",
-    512,
-    lambda n, draw: (
-        [draw.values((n, 16), torch.float32) for _ in range(8)],
-        [draw.indices((n,), n) for _ in range(8)],
+gather_cat_op = bridge.declare_built_in(
+    _launch,
+    bridge.Declaration(
+        name="gather_cat",
+        meta=_meta,
+        reference=_reference,
+        cpu=_on_cpu,
+        space=concat_kernel.SPACE,
+        default=concat_kernel.default_config,
+        key=_key,
+        inputs=_inputs,
+        bytes_moved=_bytes_moved,
+        backward=_backward,
+        setup_context=_save_indices,
+        fusable=True,
+        examples=[{**dense_rows("float32"), "pieces": 8, "rows": 2**16, "picks": 2**15, "width": 32}],
+        sweep=sweeps.by_size(
+            gather_cat,
+            "rows from 8 tables of 16 float32",
+            512,
+            lambda n, draw: (
+                [draw.values((n, 16), torch.float32) for _ in range(8)],
+                [draw.indices((n,), n) for _ in range(8)],
+            ),
+        ),
     ),
 )
+gather_cat_op.publish()
+pooled.pooled_gather_cat_op.serves(gather_cat, checked_as=partial(_as_pooled, sparse=True))
+pooled.pooled_gather_cat_op.serves(gather_cat, checked_as=_as_pooled)
+gather_cat_op.serves(gather_cat, checked_as=lambda function, *args: function(*args, sparse=True))
+gather_cat_op.serves(gather_cat)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels import shapes
+from tkernels import bridge, shapes
 from tkernels.bridge import computed_into, in_dtype, integer
 from tkernels.core.private import torch_internals
 from tkernels.ops.concats.cat import cast_for, cat_op, serve
@@ -32,15 +32,7 @@ def _backward(ctx: Any, grad: Tensor) -> list[Tensor]:
     return list(map(in_dtype, grad.unbind(ctx.dim), ctx.dtypes))
 
 
-@cat_op.function(
-    like=torch.stack,
-    schema="stack(Tensor[] tensors, int dim=0) -> Tensor",
-    rule=_fake,
-    backward=_backward,
-    setup_context=_save_dtypes,
-    bytes_moved=cat_op.bytes_moved,
-    checked_as=lambda function, tensors, dim: function(tensors, dim).flatten(dim, dim + 1),
-)
+@bridge.drop_in(torch.stack)
 def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
     """As `torch.stack`."""
     if out is not None:
@@ -55,3 +47,12 @@ def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None)
     # As torch does it, which decides the strides for channels-last inputs.
     shape.insert(dim, len(tensors))
     return torch_internals.reshaped(serve(tensors, dim), shape)
+
+
+cat_op.serves(
+    stack,
+    torch_op=bridge.TorchOp("stack(Tensor[] tensors, int dim=0) -> Tensor", rule=_fake),
+    gradient=bridge.Gradient(_backward, _save_dtypes),
+    bytes_moved=cat_op.bytes_moved,
+    checked_as=lambda function, tensors, dim: function(tensors, dim).flatten(dim, dim + 1),
+)

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels import shapes
+from tkernels import bridge, shapes
 from tkernels.bridge import Declined, check_flags, current_backend, integer
 from tkernels.core.context import call_nested, current_context
 from tkernels.ops.gathers.index_select import index_select_op
 from tkernels.ops.pooling import gradients
 from tkernels.ops.pooling.bag_kernel import sum_dtype
-from tkernels.ops.pooling.gather_backward import gather_backward
+from tkernels.ops.pooling.gather_backward import gather_backward_op
 
 
 def _save_as_torch_does(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
@@ -35,9 +35,6 @@ def _dense_backward(grad: Tensor, input: Tensor, rows: int, padding: int, scale_
     return gradients.on_kernels(grad.reshape(index.shape[0], grad.shape[-1]), index, rows, None, weights)
 
 
-@gather_backward.function(
-    aten=["embedding_dense_backward"], checked_as=lambda function, *args: function(*args[:3], -1, False)
-)
 def _aten_dense_backward(grad: Tensor, *args: Any) -> Tensor:
     if not gradients.may_take_kernels(grad):
         raise Declined("the backward is left to torch without a table entry or deterministic algorithms")
@@ -57,17 +54,7 @@ def _as_op(function: Any, input: Tensor, dim: int, index: Tensor, wraps: bool) -
     return function(index, rows.flatten(1)).view(-1, *rows.shape[1:]).movedim(0, dim)
 
 
-@index_select_op.function(
-    like=torch.nn.functional.embedding,
-    schema="embedding(Tensor input, Tensor weight, *, int? padding_idx=None, bool scale_grad_by_freq=False,"
-    " bool sparse=False) -> Tensor",
-    rule=lambda input, weight, **options: shapes.embedding(input, weight),
-    backward=_backward,
-    setup_context=_save_as_torch_does,
-    trains_here=gradients.is_ours,
-    bytes_moved=lambda input, weight, *_, **__: index_select_op.bytes_moved(weight, 0, input),
-    checked_as=_as_op,
-)
+@bridge.drop_in(torch.nn.functional.embedding)
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -91,8 +78,27 @@ def embedding(
     if max_norm is not None:
         # Rescaling twice can round differently, so a call that may yet go to torch must not begin with it.
         if current_backend() != "triton":
-            index_select_op.decline(args, "with max_norm, torch's rescaling of the rows is most of the work")
+            index_select_op.kernels.decline(args, "with max_norm, torch's rescaling of the rows is most of the work")
         if not current_context().explains:
             call_nested(torch.embedding_renorm_, weight.detach(), input.contiguous(), max_norm, norm_type)
     result: Tensor = index_select_op.serve(*args)
     return result if result.numel() else result.clone()  # The reference's may be a view.
+
+
+gather_backward_op.serves(
+    _aten_dense_backward,
+    aten=["embedding_dense_backward"],
+    checked_as=lambda function, *args: function(*args[:3], -1, False),
+)
+index_select_op.serves(
+    embedding,
+    torch_op=bridge.TorchOp(
+        "embedding(Tensor input, Tensor weight, *, int? padding_idx=None, bool scale_grad_by_freq=False,"
+        " bool sparse=False) -> Tensor",
+        rule=lambda input, weight, **options: shapes.embedding(input, weight),
+    ),
+    gradient=bridge.Gradient(_backward, _save_as_torch_does),
+    use_backward_kernel=gradients.is_ours,
+    bytes_moved=lambda input, weight, *_, **__: index_select_op.bytes_moved(weight, 0, input),
+    checked_as=_as_op,
+)

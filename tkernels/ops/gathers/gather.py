@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels import shapes
-from tkernels.bridge import check_flags, computed_into, integer, op
+from tkernels import bridge, shapes
+from tkernels.bridge import check_flags, computed_into, integer
 from tkernels.core.keys import Key, bucket, dtype_name, dtype_named
 from tkernels.core.private import torch_internals
 from tkernels.core.space import Config
@@ -69,24 +69,7 @@ def backward(ctx: Any, grad: Tensor) -> Any:
     return torch.ops.aten.gather_backward(grad, input, ctx.dim, index, ctx.sparse_grad)
 
 
-@op(
-    name="gather",
-    fusable=True,
-    meta=_meta,
-    reference=_reference,
-    space=gather_kernel.SPACE,
-    default=gather_kernel.default_config,
-    key=_key,
-    inputs=_inputs,
-    bytes_moved=_bytes_moved,
-    unsupported=_unsupported,
-    prefer_torch=gather_kernel.prefer_torch,
-    examples=[
-        {"dtype": "float32", "layout": "dense", "outer": 8192, "rows": 1024, "picks": 512, "width": 1},
-        {"dtype": "float16", "layout": "expanded", "outer": 64, "rows": 2048, "picks": 1024, "width": 128},
-    ],
-)
-def gather_op(config: Config, out: Tensor, input: Tensor, dim: int, index: Tensor, modulo: bool) -> None:
+def _launch(config: Config, out: Tensor, input: Tensor, dim: int, index: Tensor, modulo: bool) -> None:
     dim %= input.ndim
     strides = list(input.stride())
     strides[dim] = 0
@@ -94,16 +77,7 @@ def gather_op(config: Config, out: Tensor, input: Tensor, dim: int, index: Tenso
     gather_kernel.launch_gather(config, out, input, index, tuple(strides), index.stride(), slice(dim, dim + 1), wrap)
 
 
-@gather_op.function(
-    like=torch.gather,
-    aten=["gather"],
-    schema="gather(Tensor input, int dim, Tensor index) -> Tensor",
-    rule=shapes.gather,
-    backward=backward,
-    setup_context=save_as_torch_does,
-    bytes_moved=_bytes_moved,
-    checked_as=lambda function, *args: function(*args[:3]),
-)
+@bridge.drop_in(torch.gather)
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False, out: Tensor | None = None) -> Tensor:
     """As `torch.gather`."""
     check_flags(sparse_grad)
@@ -115,9 +89,37 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False,
     return torch_internals.reshaped(result, index.shape)
 
 
-gather_op.sweep = sweeps.by_size(
+gather_op = bridge.declare_built_in(
+    _launch,
+    bridge.Declaration(
+        name="gather",
+        fusable=True,
+        meta=_meta,
+        reference=_reference,
+        space=gather_kernel.SPACE,
+        default=gather_kernel.default_config,
+        key=_key,
+        inputs=_inputs,
+        bytes_moved=_bytes_moved,
+        unsupported=_unsupported,
+        prefer_torch=gather_kernel.prefer_torch,
+        examples=[
+            {"dtype": "float32", "layout": "dense", "outer": 8192, "rows": 1024, "picks": 512, "width": 1},
+            {"dtype": "float16", "layout": "expanded", "outer": 64, "rows": 2048, "picks": 1024, "width": 128},
+        ],
+        sweep=sweeps.by_size(
+            gather,
+            "rows of 64 picks from 256 float32",
+            256,
+            lambda n, draw: (draw.values((n, 256), torch.float32), 1, draw.indices((n, 64), 256)),
+        ),
+    ),
+)
+gather_op.serves(
     gather,
-    "rows of 64 picks from 256 float32",
-    256,
-    lambda n, draw: (draw.values((n, 256), torch.float32), 1, draw.indices((n, 64), 256)),
+    aten=["gather"],
+    torch_op=bridge.TorchOp("gather(Tensor input, int dim, Tensor index) -> Tensor", rule=shapes.gather),
+    gradient=bridge.Gradient(backward, save_as_torch_does),
+    bytes_moved=_bytes_moved,
+    checked_as=lambda function, *args: function(*args[:3]),
 )

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tkernels import shapes
-from tkernels.bridge import op, saveable
+from tkernels import bridge, shapes
+from tkernels.bridge import saveable
 from tkernels.core.dtypes import as_signed, has_few_torch_ops
 from tkernels.core.keys import Key, bucket, dtype_name, dtype_named
 from tkernels.core.private import torch_internals
@@ -117,25 +117,16 @@ def _backward(ctx: Any, grad: Tensor) -> Tensor:
     return grad.new_zeros((slices, width)).index_add_(0, picks, grad.reshape(picks.shape[0], width)).view(shape)
 
 
-@op(
-    meta=_meta,
-    reference=_reference,
-    cpu=_on_cpu,
-    space=gather_kernel.SPACE,
-    default=gather_kernel.default_config,
-    key=_key,
-    inputs=_inputs,
-    bytes_moved=_bytes_moved,
-    backward=_backward,
-    setup_context=_save_index,
-    fusable=True,
-    examples=[{**dense_rows("bfloat16"), "depth": 2, "rows": 2**16, "picks": 2**16, "width": 256}],
-)
-def gather_nd(config: Config, out: Tensor, input: Tensor, index: Tensor, batch_dims: int = 0) -> None:
+def gather_nd(input: Tensor, index: Tensor, batch_dims: int = 0) -> Tensor:
     """Slices of `input` chosen by the tuples in the last dimension of `index`. Negative indices wrap.
 
     The shape is `index.shape[:-1] + input.shape[batch_dims + index.shape[-1]:]`.
     """
+    result: Tensor = gather_nd_op(input, index, batch_dims)
+    return result
+
+
+def _launch(config: Config, out: Tensor, input: Tensor, index: Tensor, batch_dims: int = 0) -> None:
     strides, axes = input.stride(), slice(batch_dims, batch_dims + index.shape[-1])
     after = strides[axes.stop :]
     source_strides = strides[:batch_dims] + (0,) * (index.ndim - 1 - batch_dims) + after
@@ -143,9 +134,28 @@ def gather_nd(config: Config, out: Tensor, input: Tensor, index: Tensor, batch_d
     gather_kernel.launch_gather(config, out, input, index, source_strides, index_strides, axes, Wrap.NEGATIVE)
 
 
-gather_nd.sweep = sweeps.by_size(
-    gather_nd,
-    "pairs picking 32 float32",
-    128,
-    lambda n, draw: (draw.values((256, 256, 32), torch.float32), draw.indices((n, 2), 256)),
+gather_nd_op = bridge.declare_built_in(
+    _launch,
+    bridge.Declaration(
+        name="gather_nd",
+        meta=_meta,
+        reference=_reference,
+        cpu=_on_cpu,
+        space=gather_kernel.SPACE,
+        default=gather_kernel.default_config,
+        key=_key,
+        inputs=_inputs,
+        bytes_moved=_bytes_moved,
+        backward=_backward,
+        setup_context=_save_index,
+        fusable=True,
+        examples=[{**dense_rows("bfloat16"), "depth": 2, "rows": 2**16, "picks": 2**16, "width": 256}],
+        sweep=sweeps.by_size(
+            gather_nd,
+            "pairs picking 32 float32",
+            128,
+            lambda n, draw: (draw.values((256, 256, 32), torch.float32), draw.indices((n, 2), 256)),
+        ),
+    ),
 )
+gather_nd_op.publish(gather_nd)

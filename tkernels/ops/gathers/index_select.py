@@ -1,7 +1,7 @@
-"""Whole slices along one dimension, for an index of any shape: `out[a, *p, b] = input[a, index[*p], b]`.
+"""`tkernels.index_select`, and the op behind it, which picks whole slices along one dimension.
 
-This op serves `index_select`, which is declared at the end, and also `embedding`, `x[index]` and the dialects' gathers.
-With `wraps`, a negative index counts from the end; without it, it is an error.
+The op takes an index of any shape: `out[a, *p, b] = input[a, index[*p], b]`. So it also serves `embedding`, `x[index]`
+and the dialects' gathers. With `wraps`, a negative index counts from the end. Without it, one is an error.
 """
 
 import math
@@ -23,6 +23,24 @@ from tkernels.ops.pooling import gradients
 Strides = tuple[int, ...]
 
 
+@bridge.drop_in(torch_internals.index_select)
+def index_select(input: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """As `torch.index_select`."""
+    if out is not None:
+        return bridge.computed_into(out, (input, index), lambda: index_select(input, dim, index))
+    dim, wraps = bridge.integer(dim), False
+    if index.ndim == 1 and input.ndim:
+        result: Tensor = index_select_op.serve(input, dim, index, wraps)
+        return result
+    # One of the tensors is 0-D, or the call is wrong and the shape rule raises.
+    shape = shapes.index_select(input, dim, index).shape
+    result = index_select_op.serve(torch.atleast_1d(input), dim, index.view(1), wraps)
+    return torch_internals.reshaped(result, shape)
+
+
+# What the op computes
+
+
 def _meta(input: Tensor, dim: int, index: Tensor, wraps: bool) -> shapes.TensorMeta:
     """The result's shape and dtype. It makes every check of the arguments."""
     result = shapes.gathers.take(input, dim, index)
@@ -39,6 +57,27 @@ def _reference(input: Tensor, dim: int, index: Tensor, wraps: bool) -> Tensor:
     dim %= input.ndim
     rows = input.index_select(dim, picks.reshape(-1))
     return rows.reshape((*input.shape[:dim], *index.shape, *input.shape[dim + 1 :]))
+
+
+# The launch
+
+
+def _launch(config: Config, out: Tensor, input: Tensor, dim: int, index: Tensor, wraps: bool) -> None:
+    # All gathers share one kernel. For each element of `out` it loads an index, and then the element that this names.
+    source_strides, index_strides, axis = _strides_along_output(input.stride(), dim, index.stride())
+    gather_kernel.launch_gather(config, out, input, index, source_strides, index_strides, axis, wraps)
+
+
+@lru_cache(maxsize=1024)
+def _strides_along_output(strides: Strides, dim: int, index_strides: Strides) -> tuple[Strides, Strides, slice]:
+    """How far the source and the index move for each dimension of the output, and the axis that is picked along."""
+    dim %= len(strides)
+    before, after = strides[:dim], strides[dim + 1 :]
+    in_source = before + (0,) * len(index_strides) + after
+    return in_source, (0,) * len(before) + index_strides + (0,) * len(after), slice(dim, dim + 1)
+
+
+# The gradient
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
@@ -60,6 +99,9 @@ def _backward(ctx: Any, grad: Tensor) -> Tensor:
 
     total = gradients.routed(grad, on_kernels, lambda: torch.ops.aten.index_select_backward(slices, shape, dim, picks))
     return total if ctx.shape else total.squeeze(0)
+
+
+# Routing and tuning
 
 
 def _key(input: Tensor, dim: int, index: Tensor, wraps: bool) -> keys.Key:
@@ -108,41 +150,15 @@ def _prefer_torch(key: keys.Key, bytes_moved: int) -> str | None:
     return gather_kernel.prefer_torch(key, bytes_moved)
 
 
-@lru_cache(maxsize=1024)
-def _walk(strides: Strides, dim: int, index_strides: Strides) -> tuple[Strides, Strides, slice]:
-    """How far the source and the index move for each dimension of the output, and the axis that is picked along."""
-    dim %= len(strides)
-    before, after = strides[:dim], strides[dim + 1 :]
-    in_source = before + (0,) * len(index_strides) + after
-    return in_source, (0,) * len(before) + index_strides + (0,) * len(after), slice(dim, dim + 1)
+def _example(dtype: str, layout: str, access: str, **sizes: int) -> keys.Key:
+    return {"dtype": dtype, "layout": layout, "access": access, **sizes}
 
 
-@bridge.op(
-    name="index_select",
-    meta=_meta,
-    reference=_reference,
-    backward=_backward,
-    setup_context=_save,
-    space=gather_kernel.SPACE,
-    default=gather_kernel.default_config,
-    key=_key,
-    inputs=_inputs,
-    bytes_moved=_bytes_moved,
-    prefer_torch=_prefer_torch,
-    fusable=True,
-    examples=[
-        dict(zip(("dtype", "layout", "access", "outer", "rows", "width", "picks"), key, strict=True))
-        for key in (
-            ("float32", "dense", "16B", 1, 2**18, 128, 2**17),
-            ("float16", "strided", "8B", 1, 2**18, 128, 2**17),
-            ("bfloat16", "dense", "2B", 4096, 4096, 1, 4096),
-        )
-    ],
-)
-def index_select_op(config: Config, out: Tensor, input: Tensor, dim: int, index: Tensor, wraps: bool) -> None:
-    # All gathers share one kernel. For each element of `out` it loads an index, and then the element that this names.
-    source_strides, index_strides, axis = _walk(input.stride(), dim, index.stride())
-    gather_kernel.launch_gather(config, out, input, index, source_strides, index_strides, axis, wraps)
+def _swept_arguments(rows: int, draw: random_inputs.Draw) -> tuple[Tensor, int, Tensor]:
+    return draw.values((rows, 16), torch.float32), 0, draw.indices((rows,), rows)
+
+
+# The declaration
 
 
 def _as_dynamo_knows_it(input: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Any:
@@ -152,32 +168,36 @@ def _as_dynamo_knows_it(input: Tensor, dim: int, index: Tensor, *, out: Tensor |
     return out.resize_(shapes.index_select(input, dim, index).shape).copy_(input.index_select(dim, index))
 
 
-@index_select_op.function(
-    like=torch_internals.index_select,  # It gets each call that `serve` declines, and each wrong one.
-    when_compiling=_as_dynamo_knows_it,
-    aten=["index_select"],  # What `tkernels.enable()` sends here.
-    schema="index_select(Tensor input, int dim, Tensor index) -> Tensor",  # Its entry in `torch.ops.tkernels`.
-    rule=shapes.index_select,
-    backward=_backward,
-    setup_context=_save,
-    trains_here=gradients.is_ours,  # The backward kernel may be worth it where the forward one is not.
-    bytes_moved=_bytes_moved,
-    checked_as=lambda function, input, dim, index, wraps: function(input, dim, index),
+index_select_op = bridge.declare_built_in(
+    _launch,
+    bridge.Declaration(
+        name="index_select",
+        meta=_meta,
+        reference=_reference,
+        backward=_backward,
+        setup_context=_save,
+        fusable=True,
+        space=gather_kernel.SPACE,
+        default=gather_kernel.default_config,
+        key=_key,
+        inputs=_inputs,
+        bytes_moved=_bytes_moved,
+        prefer_torch=_prefer_torch,
+        examples=[
+            _example("float32", "dense", "16B", outer=1, rows=2**18, width=128, picks=2**17),
+            _example("float16", "strided", "8B", outer=1, rows=2**18, width=128, picks=2**17),
+            _example("bfloat16", "dense", "2B", outer=4096, rows=4096, width=1, picks=4096),
+        ],
+        sweep=sweeps.by_size(index_select, unit="rows of 16 float32", unit_bytes=64, arguments=_swept_arguments),
+    ),
 )
-def index_select(input: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """As `torch.index_select`."""
-    if out is not None:
-        return bridge.computed_into(out, (input, index), lambda: index_select(input, dim, index))
-    if index.ndim == 1 and input.ndim:
-        return index_select_op.serve(input, bridge.integer(dim), index, False)  # type: ignore[no-any-return]
-    shape = shapes.index_select(input, bridge.integer(dim), index).shape  # A tensor is 0-D, or this raises.
-    result = index_select_op.serve(torch.atleast_1d(input), bridge.integer(dim), index.view(1), False)
-    return torch_internals.reshaped(result, shape)
-
-
-index_select_op.sweep = sweeps.by_size(
+index_select_op.serves(
     index_select,
-    "rows of 16 float32",
-    64,
-    lambda n, draw: (draw.values((n, 16), torch.float32), 0, draw.indices((n,), n)),
+    checked_as=lambda function, input, dim, index, wraps: function(input, dim, index),
+    aten=["index_select"],
+    torch_op=bridge.TorchOp("index_select(Tensor input, int dim, Tensor index) -> Tensor", rule=shapes.index_select),
+    gradient=bridge.Gradient(_backward, _save),
+    use_backward_kernel=gradients.is_ours,
+    bytes_moved=_bytes_moved,
+    when_compiling=_as_dynamo_knows_it,
 )

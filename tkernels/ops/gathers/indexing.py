@@ -20,9 +20,6 @@ def _is_row_major(strides: Sequence[int], sizes: Sequence[int]) -> bool:
     return all(outer >= inner for outer, inner in pairwise(dims))
 
 
-@index_select_op.function(
-    aten=["index.Tensor"], checked_as=lambda function, input, dim, index, _: function(input, [*[None] * dim, index])
-)
 def _aten_index(input: Tensor, indices: Sequence[Tensor | None]) -> Any:
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     if len(given) != 1 or given[0][1].dtype not in INDEX_DTYPES or len(indices) > input.ndim:
@@ -34,5 +31,12 @@ def _aten_index(input: Tensor, indices: Sequence[Tensor | None]) -> Any:
     if input.ndim > 2 or index.ndim > 1:
         kept = [0 if at == dim else stride for at, stride in enumerate(input.stride())]
         if not (_is_row_major(kept, input.shape) and _is_row_major(index.stride(), index.shape)):
-            index_select_op.decline(args, "torch keeps the order of permuted dimensions in its result")
+            index_select_op.kernels.decline(args, "torch keeps the order of permuted dimensions in its result")
     return index_select_op.serve(*args)
+
+
+index_select_op.serves(
+    _aten_index,
+    aten=["index.Tensor"],
+    checked_as=lambda function, input, dim, index, _: function(input, [*[None] * dim, index]),
+)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels import shapes
+from tkernels import bridge, shapes
 from tkernels.bridge import computed_into, integer
 from tkernels.core.context import call_nested
 from tkernels.core.private.torch_internals import lacks_data
@@ -47,16 +47,19 @@ def _backward(ctx: Any, grad: Tensor) -> Any:
     return backward(ctx, grad).view(ctx.shape) if ctx.is_flat else backward(ctx, grad).sum_to_size(ctx.shape)
 
 
-@gather_op.function(
-    like=torch.take_along_dim,
-    schema="take_along_dim(Tensor input, Tensor indices, int? dim=None) -> Tensor",
-    rule=shapes.take_along_dim,
-    backward=_backward,
-    setup_context=_save,
-    checked_as=lambda function, input, dim, index, modulo: function(input, index, dim),
-)
+@bridge.drop_in(torch.take_along_dim)
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None, *, out: Tensor | None = None) -> Tensor:
     """As `torch.take_along_dim`."""
     if out is not None:
         return computed_into(out, (input,), lambda: take_along_dim(input, indices, dim))
     return gather_op.serve(*_as_gather(input, indices, dim))  # type: ignore[no-any-return]
+
+
+gather_op.serves(
+    take_along_dim,
+    torch_op=bridge.TorchOp(
+        "take_along_dim(Tensor input, Tensor indices, int? dim=None) -> Tensor", rule=shapes.take_along_dim
+    ),
+    gradient=bridge.Gradient(_backward, _save),
+    checked_as=lambda function, input, dim, index, modulo: function(input, index, dim),
+)

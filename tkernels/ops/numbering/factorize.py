@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels import shapes
-from tkernels.bridge import op
+from tkernels import bridge, shapes
+from tkernels.core.declaration import SweepPoint
 from tkernels.core.keys import Key, bucket, dtype_name, dtype_named
-from tkernels.core.op import SweepPoint
 from tkernels.core.space import Config
 from tkernels.language.launching import temporary
 from tkernels.ops import sweeps
@@ -51,20 +50,7 @@ def _inputs(key: Key, device: torch.device, seed: int) -> tuple[Tensor]:
     return (random_ids(Draw(device, seed), size_in(key, "ids"), dtype_named(key["dtype"])),)
 
 
-@op(
-    name="factorize",
-    fusable=True,
-    meta=_meta,
-    reference=_reference,
-    cpu=_on_cpu,
-    space=numbering_kernels.SPACE,
-    default=numbering_kernels.default_config,
-    key=lambda ids: {"dtype": dtype_name(ids.dtype), "ids": bucket(ids.numel())},
-    inputs=_inputs,
-    bytes_moved=lambda ids: 3 * ids.nbytes,
-    examples=[{"dtype": "int64", "ids": 2**20}],
-)
-def factorize_op(config: Config, out: Outputs, ids: Tensor) -> None:
+def _launch(config: Config, out: Outputs, ids: Tensor) -> None:
     codes, uniques, found = out
     vector = ids if ids.ndim == 1 else temporary(ids.reshape(-1))
     numbering_kernels.launch_numbering(config, (codes, codes, uniques, found), [vector])
@@ -75,9 +61,7 @@ def _as_op(function: Any, ids: Tensor) -> Outputs:
     return codes, *padded(uniques, ids.numel())
 
 
-@factorize_op.function(
-    schema="factorize(Tensor ids) -> (Tensor, Tensor)", rule=shapes.factorize, waits=True, checked_as=_as_op
-)
+@bridge.traced_as_torch_op
 def factorize(ids: Tensor) -> tuple[Tensor, Tensor]:
     """`(codes, uniques)` with `uniques[codes] == ids` and `uniques` in order of first appearance. One host sync."""
     codes, uniques, found = factorize_op.dispatch((ids,))
@@ -88,8 +72,29 @@ def _skewed_ids(n: int, draw: Draw) -> tuple[Tensor]:
     return (draw.values((n,), torch.int64)[draw.skewed_indices(n, n)],)
 
 
-factorize_op.sweep = [
-    *sweeps.by_size(factorize, "skewed int64 ids", 16, _skewed_ids),
-    # So few that the call's fixed cost is most of its time.
-    SweepPoint("factorize of 200 ids", "200 skewed int64 ids", 3200, factorize, partial(_skewed_ids, 200)),
-]
+factorize_op = bridge.declare_built_in(
+    _launch,
+    bridge.Declaration(
+        name="factorize",
+        fusable=True,
+        meta=_meta,
+        reference=_reference,
+        cpu=_on_cpu,
+        space=numbering_kernels.SPACE,
+        default=numbering_kernels.default_config,
+        key=lambda ids: {"dtype": dtype_name(ids.dtype), "ids": bucket(ids.numel())},
+        inputs=_inputs,
+        bytes_moved=lambda ids: 3 * ids.nbytes,
+        examples=[{"dtype": "int64", "ids": 2**20}],
+        sweep=[
+            *sweeps.by_size(factorize, "skewed int64 ids", 16, _skewed_ids),
+            # So few that the call's fixed cost is most of its time.
+            SweepPoint("factorize of 200 ids", "200 skewed int64 ids", 3200, factorize, partial(_skewed_ids, 200)),
+        ],
+    ),
+)
+factorize_op.serves(
+    factorize,
+    torch_op=bridge.TorchOp("factorize(Tensor ids) -> (Tensor, Tensor)", rule=shapes.factorize, waits=True),
+    checked_as=_as_op,
+)

@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels import shapes
-from tkernels.bridge import op
+from tkernels import bridge, shapes
 from tkernels.core.arguments import check_one_device
+from tkernels.core.declaration import SweepPoint
 from tkernels.core.keys import Key, bucket, dtype_name, dtype_named
-from tkernels.core.op import SweepPoint
 from tkernels.core.private import torch_internals
 from tkernels.core.space import Config
 from tkernels.language.launching import temporary
@@ -127,24 +126,7 @@ def _bytes_moved(x: Tensor, neighbors: Tensors, counts: Tensors, *_: object) -> 
     return 2 * x.nbytes + 4 * sum([ids.nbytes for ids in neighbors]) + sum([count.nbytes for count in counts])
 
 
-@op(
-    name="reindex",
-    fusable=True,
-    meta=_meta,
-    reference=_reference,
-    cpu=_on_cpu,
-    space=numbering_kernels.SPACE,
-    default=numbering_kernels.default_config,
-    key=_key,
-    inputs=_inputs,
-    bytes_moved=_bytes_moved,
-    unsupported=_unsupported,
-    examples=[
-        {"dtype": "int64", "layout": "hash", "seeds": 2**16, "edges": 2**20},
-        {"dtype": "int32", "layout": "buffer", "seeds": 2**14, "edges": 2**18},
-    ],
-)
-def reindex_op(
+def _launch(
     config: Config,
     out: Outputs,
     x: Tensor,
@@ -173,14 +155,7 @@ def as_op(function: Any, x: Tensor, neighbors: Tensors, counts: Tensors, buffer:
     return src, dst, *padded(nodes, len(x) + len(src))
 
 
-# The buffers end as they began, so the entry is declared as one that mutates nothing.
-@reindex_op.function(
-    schema="reindex(Tensor x, Tensor[] neighbors, Tensor[] count, *, Tensor? value_buffer=None,"
-    " Tensor? index_buffer=None) -> (Tensor, Tensor, Tensor)",
-    rule=shapes.reindex,
-    waits=True,
-    checked_as=as_op,
-)
+@bridge.traced_as_torch_op
 def reindex(
     x: Tensor,
     neighbors: PerEdgeType,
@@ -214,11 +189,7 @@ def reindex(
     return src, dst, nodes if num_nodes == nodes.shape[0] else nodes[:num_nodes]
 
 
-@reindex_op.function(
-    schema="reindex_padded(Tensor x, Tensor[] neighbors, Tensor[] count) -> (Tensor, Tensor, Tensor, Tensor)",
-    rule=shapes.reindex_padded,
-    checked_as=lambda function, *args: function(*args[:3]),
-)
+@bridge.traced_as_torch_op
 def reindex_padded(x: Tensor, neighbors: PerEdgeType, count: PerEdgeType) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`reindex` with no host sync, for CUDA graphs: `(src, dst, nodes, num_nodes)`.
 
@@ -242,18 +213,57 @@ def _swept(skewed: Callable[[Draw, int, int], Tensor], seeds: int, fanout: int, 
     return nodes[:seeds].clone(), nodes[skewed(draw, seeds * fanout, _SWEPT_NODES)], count
 
 
-# What numbering costs depends on how many of the ids are distinct, so it is swept at two skews.
-reindex_op.sweep = [
-    SweepPoint(
-        f"{series}, {seeds:,} seeds x {fanout}",
-        f"{law} draws from 2.4M random int64 ids",
-        4 * seeds * fanout,
-        reindex,
-        partial(_swept, skewed, seeds, fanout),
-    )
-    for series, law, skewed in (
-        ("reindex", "Zipf", Draw.skewed_indices),
-        ("reindex at a mild skew", "Cubed uniform", _mildly_skewed),
-    )
-    for seeds, fanout in ((1024, 10), (10_000, 15), (100_000, 10), (1_000_000, 10))
-]
+reindex_op = bridge.declare_built_in(
+    _launch,
+    bridge.Declaration(
+        name="reindex",
+        fusable=True,
+        meta=_meta,
+        reference=_reference,
+        cpu=_on_cpu,
+        space=numbering_kernels.SPACE,
+        default=numbering_kernels.default_config,
+        key=_key,
+        inputs=_inputs,
+        bytes_moved=_bytes_moved,
+        unsupported=_unsupported,
+        examples=[
+            {"dtype": "int64", "layout": "hash", "seeds": 2**16, "edges": 2**20},
+            {"dtype": "int32", "layout": "buffer", "seeds": 2**14, "edges": 2**18},
+        ],
+        # What numbering costs depends on how many of the ids are distinct, so it is swept at two skews.
+        sweep=[
+            SweepPoint(
+                f"{series}, {seeds:,} seeds x {fanout}",
+                f"{law} draws from 2.4M random int64 ids",
+                4 * seeds * fanout,
+                reindex,
+                partial(_swept, skewed, seeds, fanout),
+            )
+            for series, law, skewed in (
+                ("reindex", "Zipf", Draw.skewed_indices),
+                ("reindex at a mild skew", "Cubed uniform", _mildly_skewed),
+            )
+            for seeds, fanout in ((1024, 10), (10_000, 15), (100_000, 10), (1_000_000, 10))
+        ],
+    ),
+)
+# The buffers end as they began, so the entry is declared as one that mutates nothing.
+reindex_op.serves(
+    reindex,
+    torch_op=bridge.TorchOp(
+        "reindex(Tensor x, Tensor[] neighbors, Tensor[] count, *, Tensor? value_buffer=None,"
+        " Tensor? index_buffer=None) -> (Tensor, Tensor, Tensor)",
+        rule=shapes.reindex,
+        waits=True,
+    ),
+    checked_as=as_op,
+)
+reindex_op.serves(
+    reindex_padded,
+    torch_op=bridge.TorchOp(
+        "reindex_padded(Tensor x, Tensor[] neighbors, Tensor[] count) -> (Tensor, Tensor, Tensor, Tensor)",
+        rule=shapes.reindex_padded,
+    ),
+    checked_as=lambda function, *args: function(*args[:3]),
+)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tkernels import shapes
-from tkernels.bridge import Declined, LeftToTorch, check_flags, current_backend, integer, needs_gradient, op
+from tkernels import bridge, shapes
+from tkernels.bridge import Declined, LeftToTorch, check_flags, current_backend, integer, needs_gradient
 from tkernels.bridge.gradients import Gradient, joined_to_graph
 from tkernels.core.arguments import tensors_in
 from tkernels.core.context import call_nested, current_context
@@ -106,20 +106,7 @@ def _bytes_moved(*args: Any) -> int:
     return random_bags.bytes_read(table, index, offsets, weights) + written
 
 
-@op(
-    name="embedding_bag",
-    fusable=True,
-    meta=_meta,
-    reference=_reference,
-    space=bag_kernel.SPACE,
-    default=bag_kernel.default_config,
-    key=_key,
-    inputs=_inputs,
-    bytes_moved=_bytes_moved,
-    rtol=random_bags.RTOL,
-    examples=[random_bags.example("bfloat16", "sum", rows=2**18, bags=2**15, picks=2**18, width=128)],
-)
-def embedding_bag_op(
+def _launch(
     config: Config,
     out: Any,
     table: Tensor,
@@ -196,19 +183,19 @@ def _aten_outputs(lookup: Lookup, *, for_training: bool) -> tuple[Tensor, ...]:
     return result, bags, sizes, winners[0] if winners else sizes.new_empty(0)
 
 
-@embedding_bag_op.function(aten=["_embedding_bag_forward_only"], checked_as=_as_aten)
 def _aten_embedding_bag(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     lookup = _aten_lookup(*args, **kwargs)
     if current_backend() == "auto" and _bytes_moved(*lookup) < TRIVIAL_BYTES:
-        embedding_bag_op.decline(lookup, LAUNCH_BOUND)
+        embedding_bag_op.kernels.decline(lookup, LAUNCH_BOUND)
     return _aten_outputs(lookup, for_training=False)
 
 
-@embedding_bag_op.function(aten=["_embedding_bag"], checked_as=_as_aten)
 def _aten_embedding_bag_for_training(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     lookup = _aten_lookup(*args, **kwargs)
     if current_backend() != "triton":
-        embedding_bag_op.decline(lookup, "what torch's backward needs would take more launches than torch's one")
+        embedding_bag_op.kernels.decline(
+            lookup, "what torch's backward needs would take more launches than torch's one"
+        )
     if torch_internals.has_saved_tensor_hooks():
         raise Declined("a checkpoint may recompute the call with torch's kernel, whose saved outputs differ")
     outputs = _aten_outputs(lookup, for_training=True)
@@ -325,11 +312,7 @@ def _on_torch(*args: Any, **kwargs: Any) -> Tensor:
     return (_with_our_node if is_ours else _checked_by_torch)(*args, **kwargs)
 
 
-@embedding_bag_op.function(
-    like=_on_torch,
-    when_compiling=_checked_by_torch,
-    checked_as=lambda function, table, index, offsets, mode, *_: function(index, table, offsets, mode=mode),
-)
+@bridge.drop_in(_on_torch)
 def embedding_bag(
     input: Tensor,
     weight: Tensor,
@@ -350,7 +333,7 @@ def embedding_bag(
         raise LeftToTorch("there is nothing to gather")
     # Rescaling twice can round differently, so a call that may yet go to torch must not begin with it.
     if max_norm is not None and current_backend() != "triton":
-        embedding_bag_op.decline(lookup, "with max_norm, torch's rescaling of the rows is most of the work")
+        embedding_bag_op.kernels.decline(lookup, "with max_norm, torch's rescaling of the rows is most of the work")
     return call.run(lookup, embedding_bag_op.serve)
 
 
@@ -359,4 +342,35 @@ def _swept(n: int, draw: Draw) -> tuple[Tensor, ...]:
     return index, random_bags.whole_numbers(draw, (n, 32), torch.float32), offsets[:-1]
 
 
-embedding_bag_op.sweep = sweeps.by_size(embedding_bag, "means of 1..10 rows of 32 float32", 128, _swept)
+embedding_bag_op = bridge.declare_built_in(
+    _launch,
+    bridge.Declaration(
+        name="embedding_bag",
+        fusable=True,
+        meta=_meta,
+        reference=_reference,
+        space=bag_kernel.SPACE,
+        default=bag_kernel.default_config,
+        key=_key,
+        inputs=_inputs,
+        bytes_moved=_bytes_moved,
+        rtol=random_bags.RTOL,
+        examples=[random_bags.example("bfloat16", "sum", rows=2**18, bags=2**15, picks=2**18, width=128)],
+        sweep=sweeps.by_size(embedding_bag, "means of 1..10 rows of 32 float32", 128, _swept),
+    ),
+)
+embedding_bag_op.serves(
+    _aten_embedding_bag,
+    aten=["_embedding_bag_forward_only"],
+    checked_as=_as_aten,
+)
+embedding_bag_op.serves(
+    _aten_embedding_bag_for_training,
+    aten=["_embedding_bag"],
+    checked_as=_as_aten,
+)
+embedding_bag_op.serves(
+    embedding_bag,
+    when_compiling=_checked_by_torch,
+    checked_as=lambda function, table, index, offsets, mode, *_: function(index, table, offsets, mode=mode),
+)

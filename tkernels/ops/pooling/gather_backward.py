@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels.bridge import needs_gradient, op, saveable
+from tkernels import bridge
+from tkernels.bridge import needs_gradient, saveable
 from tkernels.bridge.gradients import Gradient
 from tkernels.core.context import call_nested
 from tkernels.core.keys import Key, dtype_named
@@ -129,21 +130,18 @@ def _backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
 GRADIENT = Gradient(_backward, _save)
 
 
-@op(
-    meta=reductions.gather_backward,
-    reference=_reference,
-    cpu=_on_cpu,
-    space=bag_kernel.SPACE,
-    default=bag_kernel.default_config,
-    key=_key,
-    inputs=_inputs,
-    bytes_moved=_bytes_moved,
-    prefer_torch=lambda key, bytes_moved: "no table says that sorting the index beats torch's backward",
-    backward=_backward,
-    setup_context=_save,
-    examples=[random_bags.example("bfloat16", "rows", rows=0, bags=2**18, picks=2**18, width=128)],
-)
 def gather_backward(
+    grad: Tensor, index: Tensor, rows: int, sources: Tensor | None = None, weights: Tensor | None = None
+) -> Tensor:
+    """Row r is the sum of `weights[p] * grad[sources[p]]` over the places p where `index[p]` is r.
+
+    By default `sources[p]` is p. An index outside `[0, rows)` adds to no row.
+    """
+    result: Tensor = gather_backward_op(grad, index, rows, sources, weights)
+    return result
+
+
+def _launch(
     config: Config,
     out: Tensor,
     grad: Tensor,
@@ -152,10 +150,6 @@ def gather_backward(
     sources: Tensor | None = None,
     weights: Tensor | None = None,
 ) -> None:
-    """Row r is the sum of `weights[p] * grad[sources[p]]` over the places p where `index[p]` is r.
-
-    By default `sources[p]` is p. An index outside `[0, rows)` adds to no row.
-    """
     picks, offsets, weights = call_nested(_grouped, index, rows, sources, weights)
     bags = Bags(grad, temporary(picks), temporary(offsets))
     bag_kernel.launch_bags(config, out, [bags], "sum", weights=None if weights is None else temporary(weights))
@@ -168,11 +162,30 @@ def _rival(grad: Tensor, index: Tensor, rows: int, sources: Tensor | None, weigh
     return _reference(grad, index, rows, sources, weights)
 
 
-gather_backward.rival = _rival
-gather_backward.replaces_atomics = True
-gather_backward.sweep = sweeps.by_size(
-    gather_backward,
-    "rows of 32 float32, summed from as many Zipf picks",
-    128,
-    lambda n, draw: (random_bags.whole_numbers(draw, (n, 32), torch.float32), draw.skewed_indices(n, n), n),
+gather_backward_op = bridge.declare_built_in(
+    _launch,
+    bridge.Declaration(
+        name="gather_backward",
+        meta=reductions.gather_backward,
+        reference=_reference,
+        cpu=_on_cpu,
+        space=bag_kernel.SPACE,
+        default=bag_kernel.default_config,
+        key=_key,
+        inputs=_inputs,
+        bytes_moved=_bytes_moved,
+        prefer_torch=lambda key, bytes_moved: "no table says that sorting the index beats torch's backward",
+        backward=_backward,
+        setup_context=_save,
+        examples=[random_bags.example("bfloat16", "rows", rows=0, bags=2**18, picks=2**18, width=128)],
+        rival=_rival,
+        replaces_atomics=True,
+        sweep=sweeps.by_size(
+            gather_backward,
+            "rows of 32 float32, summed from as many Zipf picks",
+            128,
+            lambda n, draw: (random_bags.whole_numbers(draw, (n, 32), torch.float32), draw.skewed_indices(n, n), n),
+        ),
+    ),
 )
+gather_backward_op.publish(gather_backward)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels import shapes
-from tkernels.bridge import op, saveable
+from tkernels import bridge, shapes
+from tkernels.bridge import saveable
 from tkernels.core.keys import Key, dtype_named
 from tkernels.core.space import Config
 from tkernels.ops import sweeps
@@ -68,24 +68,18 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return of_input, None, None, None, of_weights
 
 
-@op(
-    meta=shapes.gather_reduce,
-    reference=in_torch.reference,
-    cpu=in_torch.on_cpu,
-    space=bag_kernel.SPACE,
-    default=bag_kernel.default_config,
-    key=_key,
-    inputs=lambda key, device, seed: random_bags.bags_for(key, Draw(device, seed), dtype_named(key["dtype"])),
-    bytes_moved=_bytes_moved,
-    rtol=random_bags.RTOL,
-    backward=_backward,
-    setup_context=_save,
-    examples=[
-        random_bags.example("bfloat16", "mean", rows=2**18, bags=2**15, picks=2**18, width=256),
-        random_bags.example("float32", "max", rows=2**18, bags=2**8, picks=2**18, width=32),
-    ],
-)
 def gather_reduce(
+    input: Tensor, index: Tensor, offsets: Tensor, reduce: str = "sum", *, weights: Tensor | None = None
+) -> Tensor:
+    """Row b is the `sum`, `mean` or `max` of `input[index[offsets[b]:offsets[b + 1]]]`, and 0 if that is empty.
+
+    `input` is 2-D. `weights`, one for each index, scale the rows of a `sum`.
+    """
+    result: Tensor = gather_reduce_op(input, index, offsets, reduce, weights=weights)
+    return result
+
+
+def _launch(
     config: Config,
     out: Tensor,
     input: Tensor,
@@ -95,16 +89,37 @@ def gather_reduce(
     *,
     weights: Tensor | None = None,
 ) -> None:
-    """Row b is the `sum`, `mean` or `max` of `input[index[offsets[b]:offsets[b + 1]]]`, and 0 if that is empty.
-
-    `input` is 2-D. `weights`, one for each index, scale the rows of a `sum`.
-    """
     bag_kernel.launch_bags(config, out, [Bags(input, index, offsets)], reduce, weights=weights)
 
 
-gather_reduce.sweep = sweeps.by_size(
-    gather_reduce,
-    "bags of 1..10 rows of 32 float32",
-    128,
-    lambda n, draw: (random_bags.whole_numbers(draw, (n, 32), torch.float32), *random_bags.bags(draw, n, 10, n)),
+gather_reduce_op = bridge.declare_built_in(
+    _launch,
+    bridge.Declaration(
+        name="gather_reduce",
+        meta=shapes.gather_reduce,
+        reference=in_torch.reference,
+        cpu=in_torch.on_cpu,
+        space=bag_kernel.SPACE,
+        default=bag_kernel.default_config,
+        key=_key,
+        inputs=lambda key, device, seed: random_bags.bags_for(key, Draw(device, seed), dtype_named(key["dtype"])),
+        bytes_moved=_bytes_moved,
+        rtol=random_bags.RTOL,
+        backward=_backward,
+        setup_context=_save,
+        examples=[
+            random_bags.example("bfloat16", "mean", rows=2**18, bags=2**15, picks=2**18, width=256),
+            random_bags.example("float32", "max", rows=2**18, bags=2**8, picks=2**18, width=32),
+        ],
+        sweep=sweeps.by_size(
+            gather_reduce,
+            "bags of 1..10 rows of 32 float32",
+            128,
+            lambda n, draw: (
+                random_bags.whole_numbers(draw, (n, 32), torch.float32),
+                *random_bags.bags(draw, n, 10, n),
+            ),
+        ),
+    ),
 )
+gather_reduce_op.publish(gather_reduce)

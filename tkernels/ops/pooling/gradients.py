@@ -1,21 +1,22 @@
 """The gradients of a table whose rows were gathered, and which backward computes them: the kernels' or torch's."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tkernels.bridge.gradients import joined_to_graph, needs_gradient
+from tkernels.core.arguments import Declined
 from tkernels.core.context import call_nested, current_context, observers
 from tkernels.core.devices import device_of
-from tkernels.core.dispatch import served_or_torch
 from tkernels.core.private import torch_internals
 from tkernels.core.private.torch_internals import is_traced
 from tkernels.core.tables import lookup
 from tkernels.ops.pooling import offsets as bag_offsets
 from tkernels.ops.pooling.bag_kernel import sum_dtype
-from tkernels.ops.pooling.gather_backward import GRADIENT, gather_backward, row_dots
+from tkernels.ops.pooling.gather_backward import GRADIENT, gather_backward, gather_backward_op, row_dots
 from tkernels.shapes.reductions import FLOAT_DTYPES
 
 
@@ -32,7 +33,7 @@ def may_take_kernels(tensor: Tensor) -> bool:
         return device is not None and backend == "triton"
     if device.not_for_auto is not None:
         return False
-    return torch.are_deterministic_algorithms_enabled() or bool(lookup.fresh_entries(gather_backward, device.model))
+    return torch.are_deterministic_algorithms_enabled() or bool(lookup.fresh_entries(gather_backward_op, device.model))
 
 
 def is_ours(table: object) -> bool:
@@ -46,18 +47,16 @@ def on_kernels(
     """`gather_backward`, or `Declined`."""
     args = (grad, index, rows, sources, weights)
     with torch.no_grad():
-        result: Tensor = gather_backward.launch_kernels(args)
+        result: Tensor = gather_backward_op.kernels.run(*args)
     return joined_to_graph(result, GRADIENT, args)
 
 
 def routed(grad: Tensor, with_kernels: Callable[[], Tensor], with_torch: Callable[[], Tensor]) -> Tensor:
     """A backward is never refused: what the kernels decline goes to torch, on the `triton` backend too."""
-    if not (may_take_kernels(grad) and grad.numel()):
-        return call_nested(with_torch)  # type: ignore[no-any-return]
-    result: Tensor = served_or_torch(
-        gather_backward.name, with_kernels, with_torch, (), {}, lambda: None, lambda _: None
-    )
-    return result
+    if may_take_kernels(grad) and grad.numel():
+        with suppress(Declined):
+            return with_kernels()
+    return call_nested(with_torch)  # type: ignore[no-any-return]
 
 
 def _summed(*args: Any) -> Tensor:
@@ -65,8 +64,8 @@ def _summed(*args: Any) -> Tensor:
         traced: Tensor = gather_backward(*args)
         return traced
     if needs_gradient(args):
-        return routed(args[0], lambda: on_kernels(*args), lambda: gather_backward.run_reference(*args))
-    return routed(args[0], lambda: on_kernels(*args), lambda: gather_backward.without_kernels(args))
+        return routed(args[0], lambda: on_kernels(*args), lambda: gather_backward_op.run_reference(*args))
+    return routed(args[0], lambda: on_kernels(*args), lambda: gather_backward_op.routes.without_kernels(args))
 
 
 class Places(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels import shapes
-from tkernels.bridge import in_dtype, op, saveable
+from tkernels import bridge, shapes
+from tkernels.bridge import in_dtype, saveable
 from tkernels.bridge.gradients import Gradient
 from tkernels.core.keys import Key, bucket
 from tkernels.core.private import torch_internals
@@ -151,24 +151,15 @@ def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     return [by_place.get(at) for at in range(count)]
 
 
-@op(
-    meta=_meta,
-    reference=lambda *args: _each_table(in_torch.reference, *args),
-    cpu=_on_cpu,
-    space=bag_kernel.SPACE,
-    default=bag_kernel.default_config,
-    key=_key,
-    inputs=_inputs,
-    bytes_moved=_bytes_moved,
-    rtol=random_bags.RTOL,
-    backward=_backward,
-    setup_context=_save,
-    examples=[{**random_bags.example("float32", "sum", rows=2**16, bags=2**13, picks=2**17, width=32), "pieces": 8}],
-)
-def pooled_gather_cat(
+def pooled_gather_cat(tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str = "sum") -> Tensor:
+    """`gather_cat` with `offsets`."""
+    result: Tensor = pooled_gather_cat_op(tables, indices, offsets, reduce)
+    return result
+
+
+def _launch(
     config: Config, out: Tensor, tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str = "sum"
 ) -> None:
-    """`gather_cat` with `offsets`."""
     by_dtypes, column = defaultdict(list), 0
     for table, index, bounds in zip(tables, indices, offsets, strict=True):
         if table.shape[1]:
@@ -180,9 +171,32 @@ def pooled_gather_cat(
 
 
 SPARSE_GRADIENT = Gradient(_backward, _save)
-pooled_gather_cat.sweep = sweeps.by_size(
-    pooled_gather_cat,
-    "bags of 1..10 rows from 8 tables of 16 float32",
-    512,
-    lambda n, draw: random_bags.multi_hot(draw, 8, (n, 16), n, 10),
+
+
+pooled_gather_cat_op = bridge.declare_built_in(
+    _launch,
+    bridge.Declaration(
+        name="pooled_gather_cat",
+        meta=_meta,
+        reference=lambda *args: _each_table(in_torch.reference, *args),
+        cpu=_on_cpu,
+        space=bag_kernel.SPACE,
+        default=bag_kernel.default_config,
+        key=_key,
+        inputs=_inputs,
+        bytes_moved=_bytes_moved,
+        rtol=random_bags.RTOL,
+        backward=_backward,
+        setup_context=_save,
+        examples=[
+            {**random_bags.example("float32", "sum", rows=2**16, bags=2**13, picks=2**17, width=32), "pieces": 8}
+        ],
+        sweep=sweeps.by_size(
+            pooled_gather_cat,
+            "bags of 1..10 rows from 8 tables of 16 float32",
+            512,
+            lambda n, draw: random_bags.multi_hot(draw, 8, (n, 16), n, 10),
+        ),
+    ),
 )
+pooled_gather_cat_op.publish(pooled_gather_cat)

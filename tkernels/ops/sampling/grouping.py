@@ -40,7 +40,7 @@ def _on_cpu(found: Found, first_nodes: Table) -> Tensor:
     return out
 
 
-_ROUTES = Routes("grouping", reference=_with_torch, cpu=_on_cpu)
+_ROUTES = Routes(name="grouping", reference=_with_torch, cpu=_on_cpu)
 
 
 def grouped_by_type(found: Found, first_nodes: Table) -> list[tuple[Tensor, ...]]:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from tkernels.core.dispatch import Routes
 from tkernels.ops.sampling.ragged import positions_in, spread
-from tkernels.ops.searches.on_cpu import search_any_number
+from tkernels.ops.searches import on_cpu
 
 # A batch has few links, but the index is too large for the cache, and the CPU loop overlaps their misses.
-_SEARCH = Routes("LinkIndex", reference=torch.searchsorted, cpu=search_any_number)
+_SEARCH = Routes(name="LinkIndex", reference=torch.searchsorted, cpu=on_cpu.searchsorted)
 
 
 class Hidden(NamedTuple):

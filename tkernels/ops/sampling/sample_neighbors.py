@@ -66,7 +66,6 @@ def _as_op(function: Any, *op_args: Any) -> Tensor:
     return sampling_op.written_by(route, *op_args)
 
 
-@sampling_op.sample_op.function(checked_as=_as_op)
 @hidden_from_dynamo
 def sample_neighbors(
     graph: Graph,
@@ -126,3 +125,6 @@ def sample_hop(
     request = _request(graph, frontier, [fanout], random_seed, replace, False, frontier_time, temporal_strategy)
     hop: Hop = sampling_op.routes.dispatch((request, graph._plain, (stream, first_position)))
     return hop
+
+
+sampling_op.sample_op.serves(sample_neighbors, checked_as=_as_op)

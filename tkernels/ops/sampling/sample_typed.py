@@ -38,7 +38,6 @@ def load_loops(typed: TypedGraph) -> None:
         loops("sampling.cpu", name)
 
 
-@typed_op.sample_typed_op.function(checked_as=typed_op.written_by)
 def find_sample(request: Request, graph: Graph, rules: Rules, seed_counts: Table) -> Found:
     """What `tk.pyg` calls for each batch. The seeds are valid ids of the shared numbering, in order of type."""
     if len(seed_counts) == rules.table.shape[1] == 1 and request.hidden is None:
@@ -146,3 +145,6 @@ def _by_name(found: Found, typed: TypedGraph) -> TypedSample:
         edges_per_hop=named(found.edge_counts.T.tolist(), typed.edge_types),
         tree=None if found.tree is None else named(tree, typed.node_types),
     )
+
+
+typed_op.sample_typed_op.serves(find_sample, checked_as=typed_op.written_by)

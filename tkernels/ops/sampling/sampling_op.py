@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels.bridge import LeftToTorch, op
+from tkernels import bridge
+from tkernels.bridge import LeftToTorch
 from tkernels.core.arguments import are_plain_on_cpu, tensors_in
 from tkernels.core.dispatch import Routes
 from tkernels.core.keys import Key, bucket
@@ -134,7 +135,7 @@ def _on_kernels(request: Request, graph: Graph, single_hop: SingleHop) -> Any:
 
 
 # Of a request. Only the kernels need the op's padded buffers.
-routes = Routes("sample_neighbors", reference=partial(_by, sampling_reference), cpu=_on_cpu, kernels=_on_kernels)
+routes = Routes(name="sample_neighbors", reference=partial(_by, sampling_reference), cpu=_on_cpu, kernels=_on_kernels)
 
 
 def _sampled_by(
@@ -212,24 +213,7 @@ def _bytes_moved(graph: Any, seeds: Tensor, seed_time: Any, random_seed: Tensor,
     return read + sum(result.nbytes for result in results if result is not None)
 
 
-@op(
-    name="sample_neighbors",
-    fusable=True,
-    meta=_meta,
-    unsupported=why_strided,
-    reference=partial(written_by, routes.reference),
-    mutates=["buffers"],
-    space=numbering_kernels.SPACE,
-    default=numbering_kernels.default_config,
-    key=_key,
-    inputs=_inputs,
-    bytes_moved=_bytes_moved,
-    examples=[
-        {"layout": "shared", "times": "none", "edges": 2**20, "fanout": 8},
-        {"layout": "trees", "times": "edge", "edges": 2**17, "fanout": 128},
-    ],
-)
-def sample_op(
+def _launch(
     config: Config,
     out: Tensor,
     graph: Sequence[Any],
@@ -245,3 +229,25 @@ def sample_op(
     launch_sampling(call)
     if growing is not None:
         growing.buffers = call.buffers
+
+
+sample_op = bridge.declare_built_in(
+    _launch,
+    bridge.Declaration(
+        name="sample_neighbors",
+        fusable=True,
+        meta=_meta,
+        unsupported=why_strided,
+        reference=partial(written_by, routes.reference),
+        mutates=["buffers"],
+        space=numbering_kernels.SPACE,
+        default=numbering_kernels.default_config,
+        key=_key,
+        inputs=_inputs,
+        bytes_moved=_bytes_moved,
+        examples=[
+            {"layout": "shared", "times": "none", "edges": 2**20, "fanout": 8},
+            {"layout": "trees", "times": "edge", "edges": 2**17, "fanout": 128},
+        ],
+    ),
+)

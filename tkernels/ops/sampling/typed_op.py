@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tkernels.bridge import LeftToTorch, op
+from tkernels import bridge
+from tkernels.bridge import LeftToTorch
 from tkernels.core.dispatch import Routes
 from tkernels.core.keys import Key, bucket
 from tkernels.core.space import Config
@@ -101,7 +102,7 @@ def _on_kernels(request: Request, graph: Graph, rules: Rules, seed_counts: Table
 
 # Of a request. Only the kernels need the op's padded buffers, and the counts of seeds by type that they follow from.
 routes = Routes(
-    "sample_typed",
+    name="sample_typed",
     reference=lambda request, graph, rules, _: sampling_reference.sample_by(rules, graph, request),
     cpu=lambda request, graph, rules, _: on_cpu.sample_by(rules, graph, request),
     kernels=_on_kernels,
@@ -167,21 +168,7 @@ def _bytes_moved(*args: Any) -> int:
     return int(read + sum(result.nbytes for result in found[:5] if result is not None))
 
 
-@op(
-    name="sample_typed",
-    fusable=True,
-    meta=_meta,
-    unsupported=why_strided,
-    reference=partial(written_by, routes.reference),
-    mutates=["buffers"],
-    space=numbering_kernels.SPACE,
-    default=numbering_kernels.default_config,
-    key=_key,
-    inputs=_inputs,
-    bytes_moved=_bytes_moved,
-    examples=[{"layout": "timed trees", "edges": 2**17}],
-)
-def sample_typed_op(
+def _launch(
     config: Config,
     out: Tensor,
     graph: Sequence[Any],
@@ -193,3 +180,22 @@ def sample_typed_op(
     buffers: Sequence[Tensor | None],
 ) -> None:
     launch_typed(config, out, graph, seeds, seed_time, random_seed, rules, plan, buffers)
+
+
+sample_typed_op = bridge.declare_built_in(
+    _launch,
+    bridge.Declaration(
+        name="sample_typed",
+        fusable=True,
+        meta=_meta,
+        unsupported=why_strided,
+        reference=partial(written_by, routes.reference),
+        mutates=["buffers"],
+        space=numbering_kernels.SPACE,
+        default=numbering_kernels.default_config,
+        key=_key,
+        inputs=_inputs,
+        bytes_moved=_bytes_moved,
+        examples=[{"layout": "timed trees", "edges": 2**17}],
+    ),
+)

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from tkernels import shapes
-from tkernels.bridge import Declined, check_flags, computed_into, current_backend, op, tensor_or_number
+from tkernels import bridge, shapes
+from tkernels.bridge import Declined, check_flags, computed_into, current_backend, tensor_or_number
 from tkernels.core.context import observers
+from tkernels.core.declaration import CpuMinimum
 from tkernels.core.keys import Key, bucket, dtype_name
 from tkernels.core.routing import LAUNCH_BOUND
 from tkernels.core.space import Config
@@ -48,30 +49,8 @@ def _bytes_moved(input: Tensor, boundaries: Tensor, out_int32: bool, right: bool
     return input.numel() * (input.itemsize + (4 if out_int32 else 8)) + boundaries.numel() * boundaries.itemsize
 
 
-@op(
-    name="bucketize",
-    fusable=True,
-    meta=_meta,
-    reference=_reference,
-    cpu=on_cpu.bucketize,
-    space=search_kernel.SPACE,
-    default=search_kernel.default_config,
-    key=_key,
-    inputs=_inputs,
-    bytes_moved=_bytes_moved,
-    fits=search_kernel.fits,
-    unsupported=lambda input, boundaries, out_int32, right: search_kernel.unsupported_dtypes(input, boundaries),
-    prefer_torch=search_kernel.prefer_torch,
-    examples=[
-        {"dtype": "float32", "out": "int64", "layout": "dense", "values": 2**22, "boundaries": 256},
-        {"dtype": "bfloat16+int8", "out": "int32", "layout": "strided", "values": 2**22, "boundaries": 16},
-    ],
-)
-def bucketize_op(config: Config, out: Tensor, input: Tensor, boundaries: Tensor, out_int32: bool, right: bool) -> None:
+def _launch(config: Config, out: Tensor, input: Tensor, boundaries: Tensor, out_int32: bool, right: bool) -> None:
     search_kernel.launch_search(config, out, boundaries, input, right)
-
-
-bucketize_op.small_on_cpu = (0, on_cpu.FEWEST_VALUES)
 
 
 def as_searched(value: Tensor | float, table: Tensor) -> Tensor:
@@ -87,14 +66,7 @@ def as_searched(value: Tensor | float, table: Tensor) -> Tensor:
     return exact.to(torch.result_type(table, value))
 
 
-@bucketize_op.function(
-    like=torch.bucketize,
-    aten=["bucketize.Tensor", "bucketize.Scalar"],
-    schema="bucketize(Tensor input, Tensor boundaries, *, bool out_int32=False, bool right=False) -> Tensor",
-    rule=shapes.bucketize,
-    bytes_moved=lambda input, boundaries, out_int32=False, **_: _bytes_moved(input, boundaries, out_int32, False),
-    checked_as=lambda function, *args: function(*args[:2], out_int32=args[2], right=args[3]),
-)
+@bridge.drop_in(torch.bucketize)
 def bucketize(
     input: Tensor | float,
     boundaries: Tensor,
@@ -112,9 +84,42 @@ def bucketize(
     return result
 
 
-bucketize_op.sweep = sweeps.by_size(
+bucketize_op = bridge.declare_built_in(
+    _launch,
+    bridge.Declaration(
+        name="bucketize",
+        fusable=True,
+        meta=_meta,
+        reference=_reference,
+        cpu=on_cpu.bucketize,
+        space=search_kernel.SPACE,
+        default=search_kernel.default_config,
+        key=_key,
+        inputs=_inputs,
+        bytes_moved=_bytes_moved,
+        fits=search_kernel.fits,
+        unsupported=lambda input, boundaries, out_int32, right: search_kernel.unsupported_dtypes(input, boundaries),
+        prefer_torch=search_kernel.prefer_torch,
+        examples=[
+            {"dtype": "float32", "out": "int64", "layout": "dense", "values": 2**22, "boundaries": 256},
+            {"dtype": "bfloat16+int8", "out": "int32", "layout": "strided", "values": 2**22, "boundaries": 16},
+        ],
+        cpu_minimum=CpuMinimum("input", position=0, elements=on_cpu.FEWEST_VALUES),
+        sweep=sweeps.by_size(
+            bucketize,
+            "float32 values, 255 boundaries",
+            8,
+            lambda n, draw: (draw.values((n,), torch.float32), draw.ascending((255,), torch.float32)),
+        ),
+    ),
+)
+bucketize_op.serves(
     bucketize,
-    "float32 values, 255 boundaries",
-    8,
-    lambda n, draw: (draw.values((n,), torch.float32), draw.ascending((255,), torch.float32)),
+    aten=["bucketize.Tensor", "bucketize.Scalar"],
+    torch_op=bridge.TorchOp(
+        "bucketize(Tensor input, Tensor boundaries, *, bool out_int32=False, bool right=False) -> Tensor",
+        rule=shapes.bucketize,
+    ),
+    bytes_moved=lambda input, boundaries, out_int32=False, **_: _bytes_moved(input, boundaries, out_int32, False),
+    checked_as=lambda function, *args: function(*args[:2], out_int32=args[2], right=args[3]),
 )

@@ -7,8 +7,7 @@ from itertools import groupby
 
 import torch
 
-from tkernels import shapes
-from tkernels.bridge import op
+from tkernels import bridge, shapes
 from tkernels.core.keys import Key, bucket, dtype_name, dtype_named
 from tkernels.core.private.optional_triton import tl
 from tkernels.core.space import Config
@@ -185,20 +184,15 @@ def _launch_columns(
     )
 
 
-@op(
-    meta=_meta,
-    reference=_reference,
-    cpu=_on_cpu,
-    space=search_kernel.SPACE,
-    default=search_kernel.default_config,
-    key=_key,
-    inputs=_inputs,
-    bytes_moved=_bytes_moved,
-    fits=search_kernel.fits,
-    unsupported=_unsupported,
-    examples=[{"dtype": "float32", "out": "int64", "layout": "dense", "rows": 2**18, "columns": 16, "boundaries": 64}],
-)
 def bucketize_columns(
+    input: torch.Tensor, boundaries: Tensors, *, out_int32: bool = False, right: bool = False
+) -> torch.Tensor:
+    """`bucketize` of column j of a 2-D `input` against `boundaries[j]`. The boundaries may differ in length."""
+    result: torch.Tensor = bucketize_columns_op(input, boundaries, out_int32=out_int32, right=right)
+    return result
+
+
+def _launch(
     config: Config,
     out: torch.Tensor,
     input: torch.Tensor,
@@ -207,7 +201,6 @@ def bucketize_columns(
     out_int32: bool = False,
     right: bool = False,
 ) -> None:
-    """`bucketize` of column j of a 2-D `input` against `boundaries[j]`. The boundaries may differ in length."""
     # Each column is promoted with its own boundaries, so a launch takes a run of columns with one boundary dtype.
     first = 0
     for _, same_dtype in groupby(boundaries, key=lambda edges: edges.dtype):
@@ -217,9 +210,32 @@ def bucketize_columns(
         first += len(run)
 
 
-bucketize_columns.sweep = sweeps.by_size(
-    bucketize_columns,
-    "rows of 16 float32, 31 boundaries each",
-    128,
-    lambda n, draw: (draw.values((n, 16), torch.float32), [draw.ascending((31,), torch.float32) for _ in range(16)]),
+bucketize_columns_op = bridge.declare_built_in(
+    _launch,
+    bridge.Declaration(
+        name="bucketize_columns",
+        meta=_meta,
+        reference=_reference,
+        cpu=_on_cpu,
+        space=search_kernel.SPACE,
+        default=search_kernel.default_config,
+        key=_key,
+        inputs=_inputs,
+        bytes_moved=_bytes_moved,
+        fits=search_kernel.fits,
+        unsupported=_unsupported,
+        examples=[
+            {"dtype": "float32", "out": "int64", "layout": "dense", "rows": 2**18, "columns": 16, "boundaries": 64}
+        ],
+        sweep=sweeps.by_size(
+            bucketize_columns,
+            "rows of 16 float32, 31 boundaries each",
+            128,
+            lambda n, draw: (
+                draw.values((n, 16), torch.float32),
+                [draw.ascending((31,), torch.float32) for _ in range(16)],
+            ),
+        ),
+    ),
 )
+bucketize_columns_op.publish(bucketize_columns)

@@ -61,11 +61,7 @@ def _search(
     return out
 
 
-def searchsorted(sequence: Tensor, input: Tensor, out_int32: bool, right: bool) -> Tensor | None:
-    return None if input.numel() < FEWEST_VALUES else search_any_number(sequence, input, out_int32, right)
-
-
-def search_any_number(sequence: Tensor, input: Tensor, out_int32: bool = False, right: bool = False) -> Tensor | None:
+def searchsorted(sequence: Tensor, input: Tensor, out_int32: bool = False, right: bool = False) -> Tensor | None:
     if not 0 < sequence.numel() <= _MOST_KEYS:
         return None
     length = sequence.shape[-1]

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels import shapes
-from tkernels.bridge import check_flags, computed_into, current_backend, op
+from tkernels import bridge, shapes
+from tkernels.bridge import check_flags, computed_into, current_backend
 from tkernels.core.context import call_nested
+from tkernels.core.declaration import CpuMinimum
 from tkernels.core.keys import Key, bucket
 from tkernels.core.space import Config
 from tkernels.ops import sweeps
@@ -45,30 +46,8 @@ def _inputs(key: Key, device: torch.device, seed: int) -> tuple[Tensor, Tensor, 
     return sequence, input, key["out"] == "int32", bool(seed % 2)
 
 
-@op(
-    name="searchsorted",
-    fusable=True,
-    meta=_meta,
-    reference=_reference,
-    cpu=on_cpu.searchsorted,
-    space=search_kernel.SPACE,
-    default=search_kernel.default_config,
-    key=_key,
-    inputs=_inputs,
-    bytes_moved=lambda sequence, input, out_int32, right: bucketize_op.bytes_moved(input, sequence, out_int32, right),
-    fits=search_kernel.fits,
-    unsupported=lambda sequence, input, out_int32, right: search_kernel.unsupported_dtypes(input, sequence),
-    prefer_torch=search_kernel.prefer_torch,
-    examples=[
-        {"dtype": "float32", "out": "int64", "layout": "dense", "rows": 2**15, "values": 128, "boundaries": 64},
-        {"dtype": "int64", "out": "int64", "layout": "dense", "rows": 1, "values": 2**21, "boundaries": 2**21},
-    ],
-)
-def searchsorted_op(config: Config, out: Tensor, sequence: Tensor, input: Tensor, out_int32: bool, right: bool) -> None:
+def _launch(config: Config, out: Tensor, sequence: Tensor, input: Tensor, out_int32: bool, right: bool) -> None:
     search_kernel.launch_search(config, out, sequence, input, right)
-
-
-searchsorted_op.small_on_cpu = (1, on_cpu.FEWEST_VALUES)
 
 
 def _sorted_by(sequence: Tensor, sorter: Tensor) -> Any:
@@ -80,16 +59,7 @@ def _sorted_by(sequence: Tensor, sorter: Tensor) -> Any:
     return call_nested(sequence.detach().gather, -1, sorter)
 
 
-@searchsorted_op.function(
-    like=torch.searchsorted,
-    aten=["searchsorted.Tensor", "searchsorted.Scalar"],
-    schema="searchsorted(Tensor sorted_sequence, Tensor input, *, bool out_int32=False, bool right=False) -> Tensor",
-    rule=shapes.searchsorted,
-    bytes_moved=lambda sequence, input, out_int32=False, **_: bucketize_op.bytes_moved(
-        input, sequence, out_int32, False
-    ),
-    checked_as=lambda function, *args: function(*args[:2], out_int32=args[2], right=args[3]),
-)
+@bridge.drop_in(torch.searchsorted)
 def searchsorted(
     sorted_sequence: Tensor,
     input: Tensor | float,
@@ -110,15 +80,54 @@ def searchsorted(
     rest = (as_searched(input, sorted_sequence), out_int32, right or side == "right")
     if sorter is not None:
         if current_backend() != "triton":
-            searchsorted_op.decline((sorted_sequence, *rest), "torch follows a sorter without copying the sequence")
+            searchsorted_op.kernels.decline(
+                (sorted_sequence, *rest), "torch follows a sorter without copying the sequence"
+            )
         sorted_sequence = _sorted_by(sorted_sequence, sorter)
     result: Tensor = searchsorted_op.serve(sorted_sequence, *rest)
     return result
 
 
-searchsorted_op.sweep = sweeps.by_size(
+searchsorted_op = bridge.declare_built_in(
+    _launch,
+    bridge.Declaration(
+        name="searchsorted",
+        fusable=True,
+        meta=_meta,
+        reference=_reference,
+        cpu=on_cpu.searchsorted,
+        space=search_kernel.SPACE,
+        default=search_kernel.default_config,
+        key=_key,
+        inputs=_inputs,
+        bytes_moved=lambda sequence, input, out_int32, right: bucketize_op.bytes_moved(
+            input, sequence, out_int32, right
+        ),
+        fits=search_kernel.fits,
+        unsupported=lambda sequence, input, out_int32, right: search_kernel.unsupported_dtypes(input, sequence),
+        prefer_torch=search_kernel.prefer_torch,
+        examples=[
+            {"dtype": "float32", "out": "int64", "layout": "dense", "rows": 2**15, "values": 128, "boundaries": 64},
+            {"dtype": "int64", "out": "int64", "layout": "dense", "rows": 1, "values": 2**21, "boundaries": 2**21},
+        ],
+        cpu_minimum=CpuMinimum("input", position=1, elements=on_cpu.FEWEST_VALUES),
+        sweep=sweeps.by_size(
+            searchsorted,
+            "rows of 128 queries among 64 float32",
+            1024,
+            lambda n, draw: (draw.ascending((n, 64), torch.float32), draw.values((n, 128), torch.float32)),
+        ),
+    ),
+)
+searchsorted_op.serves(
     searchsorted,
-    "rows of 128 queries among 64 float32",
-    1024,
-    lambda n, draw: (draw.ascending((n, 64), torch.float32), draw.values((n, 128), torch.float32)),
+    aten=["searchsorted.Tensor", "searchsorted.Scalar"],
+    torch_op=bridge.TorchOp(
+        "searchsorted(Tensor sorted_sequence, Tensor input, *, bool out_int32=False, bool right=False) -> Tensor",
+        rule=shapes.searchsorted,
+    ),
+    bytes_moved=lambda sequence, input, out_int32=False, **_: bucketize_op.bytes_moved(
+        input, sequence, out_int32, False
+    ),
+    checked_as=lambda function, *args: function(*args[:2], out_int32=args[2], right=args[3]),
 )

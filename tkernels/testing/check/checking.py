@@ -11,10 +11,10 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from tkernels.bridge.op import Op
 from tkernels.core import keys
 from tkernels.core.declaration import Example
 from tkernels.core.inference import bytes_of_each_tensor
-from tkernels.core.op import Op
 from tkernels.core.space import Config
 from tkernels.testing.check import blame, config_coverage, full_size, running, sizes, variants
 from tkernels.testing.check.blame import WrongError
@@ -115,7 +115,9 @@ class _Check:
             size, config = bytes_of_each_tensor(args, op.meta(*args)), op.default_for(op.key(*args))
             with examiner.judging(f"at the declared size, with {keys.describe(config)}"):
                 try:
-                    self.outcome.facts = compile_for(self.settings.target or "sm_90", op.run_config, config, args)
+                    self.outcome.facts = compile_for(
+                        self.settings.target or "sm_90", op.kernels.run_config, config, args
+                    )
                 except Exception as error:
                     if not blame.passed_through(error, "/triton/compiler/"):
                         raise
@@ -179,7 +181,7 @@ class _Check:
     def _heeds(self, length: int) -> bool:
         """Whether one more element changes a grid or a scalar. If not, the kernels were never meant for odd sizes."""
         args = self.op.example_arguments(self.example, torch.device("cpu"), self.seed)
-        run = partial(self.op.run_config, self.op.default_for(self.outcome.key))
+        run = partial(self.op.kernels.run_config, self.op.default_for(self.outcome.key))
         given, longer = (
             running.launches_of(partial(run, each), running.executed_target(self.settings.target))
             for each in (args, variants.with_length(args, length, length + 1))
@@ -208,7 +210,7 @@ class _Check:
 
         def launch(run: _Run) -> None:
             with autotuners_steered(run.picks, Coverage()):
-                op.run_config(run.config or op.default_for(op.key(*blanks[run.size])), blanks[run.size])
+                op.kernels.run_config(run.config or op.default_for(op.key(*blanks[run.size])), blanks[run.size])
 
         def compile_one(run: _Run) -> None:
             running.launches_of(partial(launch, run), arch)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from tkernels.core.op import Op
+from tkernels.bridge.op import Op
 from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.core.space import Config
 from tkernels.core.tables import lookup

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
+from tkernels.bridge.op import Op
 from tkernels.core import keys
 from tkernels.core.arguments import map_tensors, tensors_in
-from tkernels.core.backends import backend
-from tkernels.core.op import Op
+from tkernels.core.context import backend
 from tkernels.core.space import Config
 from tkernels.testing.check import blame, running
 from tkernels.testing.check.blame import WrongError, as_failure, one_line
@@ -151,7 +151,7 @@ class Examiner:
         must_launch: bool = False,
     ) -> None:
         def compare() -> None:
-            call = self.op.bind_config(config)
+            call = self.op.kernels.bind_config(config)
             for at, oracle in enumerate(oracles):
                 scratch = copy_of(oracle.args)
                 result = call(scratch)
@@ -170,11 +170,11 @@ class Examiner:
         """A launcher that depends on its arguments alone does the same each time that it is given them."""
 
         def compare() -> None:
-            first = self.op.record_config(config, copy_of(args))
+            first = self.op.kernels.record_config(config, copy_of(args))
             if first is None:  # It runs on every call all the same.
                 return
             for _ in range(1, CALLS):
-                again = self.op.record_config(config, copy_of(args))
+                again = self.op.kernels.record_config(config, copy_of(args))
                 if again is None or not again.does_the_same_as(first):
                     raise AssertionError(
                         "it declares replay=True, but its launches differ between calls with the same arguments; "

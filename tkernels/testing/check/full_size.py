@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tkernels.bridge.op import Op
 from tkernels.core.arguments import span, tensors_in
 from tkernels.core.inference import bytes_of_each_tensor
-from tkernels.core.op import Op
 from tkernels.core.space import Config
 from tkernels.testing.simulator.device import Grid, Launch, SimulationError, simulate
 
@@ -29,7 +29,7 @@ def _fault(op: Op, config: Config, args: Sequence[Any], allow_overflow: bool) ->
     try:
         with simulate(programs=_far_programs, allow_overflow=allow_overflow) as simulation:
             simulation.steps_left = _STEPS
-            op.run_config(config, args)
+            op.kernels.run_config(config, args)
     except SimulationError as fault:
         return fault
     return None

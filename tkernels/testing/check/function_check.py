@@ -7,7 +7,8 @@ from typing import Any
 # The dialects declare their functions on the built-in ops.
 from tkernels import onnx, paddle, popart  # noqa: F401
 from tkernels.bridge.explain import explain
-from tkernels.core.op import Op, PublicFunction
+from tkernels.bridge.op import Op
+from tkernels.bridge.public import PublicFunction
 from tkernels.testing.check.gradient_check import GradientCheck
 from tkernels.testing.check.oracle import Oracle
 from tkernels.testing.comparing import copy_of

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from tkernels.core.arguments import map_tensors, tensors_in
+from tkernels.bridge.op import Op
+from tkernels.core.arguments import tensors_in
 from tkernels.core.inference import listed
-from tkernels.core.op import Op
 from tkernels.testing.check.oracle import assert_as_exact, call_in_float64, in_float64
 from tkernels.testing.comparing import assert_same, copy_of
 
@@ -47,7 +47,7 @@ class GradientCheck:
         generator = torch.Generator().manual_seed(self.seed)
         with torch.enable_grad():
             # autograd lets nothing write a leaf.
-            args = [map_tensors(torch.clone, [arg])[0] if at in self.op.mutated else arg for at, arg in enumerate(args)]
+            args = self.op.with_written_copied(args)
             outputs = [*listed(function(*args)), *self.op.written_by(args)]
             # bfloat16 values, so that they are the same in every dtype.
             weights = [torch.randn(each.shape, generator=generator).bfloat16().to(each) for each in outputs]

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from tkernels.bridge.op import Op
 from tkernels.core.arguments import map_tensors, tensors_in
 from tkernels.core.inference import listed
-from tkernels.core.op import Op
 from tkernels.core.private.torch_internals import TorchDispatchMode
 from tkernels.testing.comparing import assert_same, copy_of
 

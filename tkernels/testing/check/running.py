@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from tkernels.core import backends
+from tkernels.bridge.op import Op
 from tkernels.core.arguments import map_tensors
+from tkernels.core.context import backend
 from tkernels.core.devices import Device, device_of
 from tkernels.core.measuring.agreement import poison
-from tkernels.core.op import Op
 from tkernels.core.space import Config
 from tkernels.shapes import TensorMeta
 from tkernels.testing.check import blame
@@ -47,7 +47,7 @@ def poisoned_outputs(device: Device) -> Iterator[None]:
 
 def run_poisoned(op: Op, config: Config, args: Sequence[Any], device: Device) -> Any:
     with poisoned_outputs(device):
-        return op.run_config(config, args)
+        return op.kernels.run_config(config, args)
 
 
 def executed_target(target: str | None) -> str:
@@ -62,7 +62,7 @@ def this_gpu() -> Device:
 
 
 def on_gpu(work: Callable[[], None]) -> None:
-    with poisoned_outputs(this_gpu()), backends.backend("triton"):
+    with poisoned_outputs(this_gpu()), backend("triton"):
         work()
 
 
@@ -90,7 +90,7 @@ def on_cpu(work: Callable[[], None], target: str | None, seed: int, races: bool)
 
 def launches_of(work: Callable[[], object], target: str) -> list[tuple[Any, ...]] | None:
     """Compile what `work` launches. Return each launch but for its tensors, or None if `work` raises."""
-    with suppress(Exception), standin(target) as gpu, backends.backend("triton"):
+    with suppress(Exception), standin(target) as gpu, backend("triton"):
         work()
         return [(each.name, each.grid, map_tensors(lambda tensor: None, each.args)) for each in gpu.launches]
     return None

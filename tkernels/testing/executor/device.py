@@ -13,10 +13,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tkernels.core import backends
-from tkernels.core.devices import Device
+from tkernels.core.context import backend
+from tkernels.core.devices import Device, DeviceAssertError
 from tkernels.core.measuring.agreement import poison
-from tkernels.core.op import DeviceAssertError
 from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.shapes import TensorMeta
 from tkernels.testing import memory
@@ -159,6 +158,6 @@ def execute(
     if target not in EXECUTABLE_TARGETS:
         raise NotImplementedError(f"the executor runs code for {' and '.join(EXECUTABLE_TARGETS)}, not for {target}")
     execution = Execution(target, seed, races, list(tensors), programs, max_steps)
-    with installed(execution), cuda_answered_by(target), backends.backend("triton"):
+    with installed(execution), cuda_answered_by(target), backend("triton"):
         yield execution
     execution.check_outputs()

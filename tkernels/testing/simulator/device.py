@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from tkernels.core import backends
 from tkernels.core.arguments import tensors_in
-from tkernels.core.devices import Interpreter, cpu_tensors_on
+from tkernels.core.context import backend
+from tkernels.core.devices import DeviceAssertError, Interpreter, cpu_tensors_on
 from tkernels.core.measuring.agreement import poison
-from tkernels.core.op import DeviceAssertError
 from tkernels.core.private.optional_triton import HAS_TRITON, tl
 from tkernels.shapes import TensorMeta
 from tkernels.testing import memory
@@ -285,7 +284,7 @@ def simulate(
         cpu_tensors_on(simulation),
         cuda_answered_by(simulation.arch),
         triton_internals.active_driver(DescribingDriver(simulation.arch)),
-        backends.backend("triton"),
+        backend("triton"),
         triton_internals.launches_sent_to(simulation.run),
         triton_internals.autotuning_skipped(),
     ):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tkernels.core import backends
+from tkernels.core.context import backend
 from tkernels.core.devices import Gpu, GpuRuntime, cpu_tensors_on
 from tkernels.core.measuring.timers import Timer
 from tkernels.core.private.optional_triton import HAS_TRITON
@@ -196,6 +196,6 @@ def standin(
 
 def compile_for(target: str, call: Callable[..., object], *args: Any, **kwargs: Any) -> list[KernelFacts]:
     """The facts of each kernel that `call(*args, **kwargs)` launches, specialised just as on a real `target`."""
-    with standin(target) as gpu, backends.backend("triton"):
+    with standin(target) as gpu, backend("triton"):
         call(*args, **kwargs)
     return [launch.facts for launch in gpu.launches]

@@ -45,4 +45,4 @@ def _by_sorting(
     return colptr, source[order].to(row_dtype), order.to(id_dtype)
 
 
-_ROUTES = Routes("Graph", reference=_by_sorting, cpu=cpu.sort_into_columns)
+_ROUTES = Routes(name="Graph", reference=_by_sorting, cpu=cpu.sort_into_columns)

@@ -1,55 +1,128 @@
-"""A declared op as a torch function: with autograd, under autocast, and in the graphs of tracers."""
+"""A declared op as a torch function. This adds autograd, autocast and tracing to the path in `core/dispatch.py`."""
 
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from tkernels import pickling
-from tkernels.bridge import public
+from tkernels.bridge.drop_ins import drop_ins
 from tkernels.bridge.dry_runs import DryRuns
 from tkernels.bridge.entries import Entries
 from tkernels.bridge.gradients import Gradient, joined_to_graph, needs_gradient
-from tkernels.core.arguments import are_plain_values, tensors_in
+from tkernels.bridge.public import PublicFunction, TorchOp, define_torch_op
+from tkernels.core.arguments import Declined, are_plain_values, tensors_in
 from tkernels.core.context import current_context
-from tkernels.core.declaration import Function
+from tkernels.core.declaration import Declaration, Function
 from tkernels.core.devices import device_of
-from tkernels.core.dispatch import served_or_torch, stop_if_explaining
+from tkernels.core.dispatch import KernelRoute, Routes, fall_back_to_reference
 from tkernels.core.inference import listed
-from tkernels.core.op import Op, PublicFunction
 from tkernels.core.private import torch_internals
 from tkernels.core.private.torch_internals import hidden_from_dynamo, is_any_autocast_enabled, is_traced
-from tkernels.core.routing import TRACED
+from tkernels.core.routing import TRACED, stop_if_explaining
+from tkernels.core.spec import Spec
 
 _NO_BACKWARD = "an argument requires a gradient, which only the reference provides"
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 
-class OpFunction(Op):
-    """What `tkernels.op` returns. It has its launcher's name, parameters and docstring, and pickles by name."""
+class Op(Spec):
+    """What `tkernels.op` returns: a function with its launcher's name, docstring and parameters after `config, out`.
 
-    function = public.function
+    There are three ways in, for callers that do more or less of the work themselves:
 
-    def __init__(self, launcher: Function, fields: SimpleNamespace) -> None:
-        super().__init__(launcher, fields)
+    - `op(*args)` does all of it: autocast, tracing, autograd, and then `dispatch`.
+    - `op.dispatch(args)` runs the kernels, `cpu` or the reference, and gives no gradient.
+    - `op.serve(*args)` runs the kernels or `cpu`, and raises `Declined` where it would run the reference. A drop-in
+      calls this, because its fallback is torch's own function.
+    """
+
+    def __init__(self, launcher: Function, declared: Declaration, *, is_built_in: bool) -> None:
+        super().__init__(launcher, declared, is_built_in=is_built_in)
         self.__name__ = self.__qualname__ = self.name
         self.__module__, self.__doc__ = launcher.__module__, launcher.__doc__
         self.__signature__ = self.parameters.signature
-        is_plain = not (self.parameters.keyword_only or self.parameters.is_variadic)
-        self._arity = len(self.parameters.names) if is_plain else -1
+
+        self.kernels = KernelRoute(self)
+        self.routes = Routes(
+            name=self.name,
+            reference=self.reference,
+            cpu=self.cpu,
+            cpu_minimum=self.cpu_minimum,
+            kernels=self.kernels.run,
+            op=self,
+        )
+        self.dispatch, self.serve = self.routes.dispatch, self.routes.serve
+        self.run_reference = self.routes.run_reference
+
+        self.functions: list[PublicFunction] = []
+        self.entries = Entries(self, self.routes, self._differentiate)
+        self._handle = self.entries.handle
         self._gradient = None if self.backward is None else Gradient(self.backward, self._adapted_setup())
         self._dry_runs = DryRuns(self)
         self._has_warned = False
-        self.entries = Entries(self, self._differentiate)
-        self._handle = self.entries.handle
+        # A call with just this many arguments, all by position, needs no binding.
+        has_plain_parameters = not (self.parameters.keyword_only or self.parameters.is_variadic)
+        self._arity = len(self.parameters.names) if has_plain_parameters else None
 
-    def publish(self) -> None:
-        """Make the op a public function itself, with an entry in `torch.ops` from the launcher's annotations."""
-        self.functions.append(PublicFunction(self, entry=self.entries.define_default()))
+    def publish(self, function: Function | None = None) -> None:
+        """Give the op an entry in `torch.ops.tkernels`, with the schema that its launcher's annotations imply.
+
+        Args:
+            function: A public function that only passes its arguments on to the op. By default, users call the op.
+        """
+        self.functions.append(PublicFunction(function or self, entry=self.entries.define_default()))
+
+    def serves(
+        self,
+        function: Function,
+        *,
+        checked_as: Function | None = None,
+        aten: Sequence[str] = (),
+        torch_op: TorchOp | None = None,
+        gradient: Gradient | None = None,
+        bytes_moved: Callable[..., int] | None = None,
+        use_backward_kernel: Callable[[object], bool] | None = None,
+        when_compiling: Function | None = None,
+    ) -> None:
+        """Declare a function that runs on this op, so that `check` and `enable()` know of it.
+
+        Args:
+            checked_as: How `check` calls the function, if it takes other arguments than the op. `(function, *op_args)`
+                returns the op's result. It may instead judge the function itself, and return None.
+            aten: The overloads for which `enable()` calls the function, below autograd.
+            torch_op: Its entry in `torch.ops.tkernels`.
+
+        The remaining arguments are for a function that is decorated with `drop_in`. They see that function's own
+        arguments, not the op's.
+
+        Args:
+            gradient: It must save the tensors that torch's function saves, in the same order.
+            bytes_moved: Those of a call. With it, a small call on a GPU goes to torch without being routed.
+            use_backward_kernel: Whether an argument should get `gradient` even when torch computes the result.
+            when_compiling: What Dynamo traces, if it cannot trace torch's function.
+        """
+        drop_in = drop_ins.get(function)
+        if drop_in is not None:
+            if self.cpu is not None and self.cpu_minimum is None:
+                raise TypeError(f"{self.name} has cpu= and a drop-in, so it needs cpu_minimum=")
+            drop_in.op_name, drop_in.cpu_minimum = self.name, self.cpu_minimum
+            drop_in.gradient, drop_in.use_backward_kernel = gradient, use_backward_kernel
+            drop_in.bytes_moved, drop_in.when_compiling = bytes_moved, when_compiling
+        elif gradient or bytes_moved or use_backward_kernel or when_compiling:
+            raise TypeError(f"{function.__name__} is given the options of a drop-in, but is not decorated as one")
+
+        public = PublicFunction(
+            function,
+            checked_as=checked_as,
+            like=None if drop_in is None else drop_in.torch_function,
+            entry=None if torch_op is None else define_torch_op(torch_op, function, drop_in),
+            aten=dict.fromkeys(aten, function if drop_in is None else drop_in.body),
+        )
+        self.functions.append(public)
 
     def _adapted_setup(self) -> Function | None:
         setup = self.setup_context
@@ -64,13 +137,10 @@ class OpFunction(Op):
 
         return as_torch_calls_it
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        return self.name if self.__module__ == "tkernels" else (pickling.find_op, (self.__module__, self.name))
-
-    def __copy__(self) -> "OpFunction":
+    def __copy__(self) -> "Op":
         return self
 
-    def __deepcopy__(self, memo: object) -> "OpFunction":
+    def __deepcopy__(self, memo: object) -> "Op":
         return self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -86,6 +156,7 @@ class OpFunction(Op):
 
     @hidden_from_dynamo
     def apply(self, *args: Any) -> Any:
+        """The whole call, once its arguments are all in order."""
         if is_any_autocast_enabled():
             return self._apply_under_autocast(args)
         if is_traced():
@@ -166,10 +237,9 @@ class OpFunction(Op):
         return joined_to_graph(result, self._gradient, args, tracked)
 
     def _left_to_reference(self, args: Sequence[Any], reason: str) -> Any:
-        def decline(*args: Any) -> None:
-            self.decline(args, reason)
-
-        return served_or_torch(self.name, decline, self.run_reference, args, {}, self.check_arguments)
+        with suppress(Declined):
+            self.kernels.decline(args, reason)
+        return fall_back_to_reference(self.routes, args, reason)
 
     def _warn_of_no_backward(self, args: Sequence[Any]) -> None:
         context, device = current_context(), device_of(tensors_in(args)[0])

@@ -1,11 +1,22 @@
-"""Finding declared ops by name, and loading the user's modules that declare them."""
+"""The ops that this process has declared, and loading the user's modules that declare more."""
 
 import importlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tkernels.core.op import Op, registry
+from tkernels.bridge.op import Op
+from tkernels.core.tables import lookup
+
+# By name.
+registry: dict[str, Op] = {}
+
+
+def reload_tables() -> None:
+    """Read the tuning tables again at the next call."""
+    lookup.forget()
+    for declared in registry.values():
+        declared.kernels.forget_plans()
 
 
 def load_module(name: str) -> None:
