@@ -1,4 +1,8 @@
-"""What joins any op to torch. It names no op. These are the names that an op's module uses."""
+"""What joins an op to torch: autograd, autocast, tracing, `torch.ops` and `enable()`. Nothing here names an op.
+
+Start at `op.py` for the call of an op, and at `drop_ins.py` for that of a function such as `tkernels.index_select`.
+The names below are those that an op's module uses.
+"""
 
 from tkernels.bridge.declaring import declare_built_in as declare_built_in
 from tkernels.bridge.drop_ins import drop_in as drop_in

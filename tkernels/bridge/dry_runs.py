@@ -1,4 +1,4 @@
-"""What an op's reference would do with a call, learnt from tensors with no data and kept for calls like it."""
+"""What an op's reference would do with a call, found by running it on fake tensors."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
@@ -16,6 +16,7 @@ _MOST_REMEMBERED = 256
 
 
 def _kind_of(arg: Any) -> Any:
+    """All about an argument that can change the dtypes of a result."""
     if isinstance(arg, torch.Tensor):
         return arg.dtype, arg.ndim == 0
     if isinstance(arg, (list, tuple)):
@@ -66,7 +67,7 @@ class DryRuns:
             return _dtypes_of(call_nested(self._op.reference, *(fakes if cast is None else cast_floats(fakes, cast))))
 
     def output_dtypes(self, args: Sequence[Any]) -> Any:
-        """A dtype for one output by itself, else a tuple of them."""
+        """The dtype of the op's one output, or a tuple of them."""
         if not self._op.infers_meta:
             return _dtypes_of(self._op.meta(*args))
         return self._remembered("dtypes", args, lambda: self._reference_dtypes(args, autocast=False))
@@ -82,9 +83,9 @@ class DryRuns:
         return noticing.has_drawn
 
     def under_autocast(self, args: Sequence[Any]) -> Sequence[Any] | None:
-        """Arguments on which the op, with autocast off, gives the dtypes that its reference gives with autocast on.
+        """The arguments, cast so that the op gives the dtypes that its reference would give under autocast.
 
-        None if no one cast does that.
+        It returns None if no single cast does that.
         """
         floats = [tensor for tensor in tensors_in(args) if tensor.is_floating_point()]
         device = floats[0].device.type if floats else None
@@ -97,6 +98,8 @@ class DryRuns:
         return None if not casts else args if casts[0] is None else cast_floats(args, casts[0])
 
     def _casts_like_autocast(self, args: Sequence[Any], lower: torch.dtype) -> list[torch.dtype | None]:
+        """The casts that would do, best first. None stands for casting nothing."""
+
         def dtypes(autocast: bool, cast: torch.dtype | None = None) -> Any:
             try:
                 return self._reference_dtypes(args, autocast, cast)

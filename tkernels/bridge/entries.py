@@ -1,7 +1,8 @@
-"""A declared op's entries in `torch.ops.tkernels`.
+"""An op's entries in `torch.ops.tkernels`, by which a compiled or exported graph holds the op.
 
-The entry of its name follows the launcher's annotations, and is defined with the op, so that a saved graph loads once
-the op is imported. A call that does not fit it gets an entry of its own when it is first traced.
+The *default* entry has the op's name, and a schema that follows the launcher's annotations. It is defined with the op,
+so that a saved graph loads once the op is imported. A call that does not fit that schema gets an entry of its own when
+it is first traced.
 """
 
 import hashlib
@@ -22,15 +23,18 @@ from tkernels.core.dispatch import Routes
 from tkernels.core.private import torch_internals
 from tkernels.core.spec import Spec
 
-# Never unregistered, as compiled graphs may hold them.
+# The entries made for single calls. They are never removed, because compiled graphs may hold them.
 _by_call = torch.library.Library("tkernels", "FRAGMENT")
+# How often each name has been declared, and which declaration now has the default entry of that name.
 _declarations: Counter[str] = Counter()
-_owners: dict[str, "Entries"] = {}
-# For graphs, which can hold a string but no op.
+_owners: dict[str, "TorchEntries"] = {}
+# Dynamo's graph can hold a string but not an op, so it holds the op's handle.
 by_handle: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
 
-class Entries:
+class TorchEntries:
+    """The entries of one op."""
+
     def __init__(self, op: Spec, routes: Routes, differentiate: Differentiate) -> None:
         self._op, self._routes, self._differentiate = op, routes, differentiate
         self._name = re.sub(r"\W|^(?=\d)", "_", op.name, flags=re.ASCII)
@@ -45,10 +49,14 @@ class Entries:
         self._overloads: dict[str, Any] = {}
         self._library: Any = None
         self.default: Any = None
+        # For a `fusable` op, an overload that compilers replace with the reference.
         self.decomposed: Any = None
 
     def define_default(self) -> Any:
-        """As with `torch.library.custom_op`, a new declaration takes the place of an earlier one."""
+        """Define the default entry and return it, or None if the launcher's annotations give no valid schema.
+
+        As with `torch.library.custom_op`, a new declaration takes the place of an earlier one.
+        """
         if (earlier := _owners.pop(self._name, None)) is not None:
             earlier.default = earlier.decomposed = None
             torch_internals.unregister(earlier._library)
@@ -85,7 +93,10 @@ class Entries:
         return overload
 
     def caller_for(self, args: Sequence[Any], outputs: int | None) -> Callable[[], Any] | None:
-        """The call of an entry that takes these arguments and gives a tuple of `outputs`, or with None one tensor."""
+        """A function that calls an entry with these arguments, or None if no schema can describe them.
+
+        `outputs` is the length of the tuple that the op returns, or None if it returns one tensor.
+        """
         if self.default is not None and self._signature is not None and schemas.fits(self._signature, args, outputs):
             positional, named = self._op.parameters.split(args)
             return _returning(outputs, partial(self.default, *positional, **named))
@@ -100,14 +111,17 @@ class Entries:
 
 
 def _returning(outputs: int | None, call: Callable[[], Any]) -> Callable[[], Any]:
+    """A schema cannot return a tuple of one tensor, so that tuple is made here."""
     return (lambda: (call(),)) if outputs == 1 else call
 
 
 def _bound(function: Callable[..., Any], bind: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` with the bound form of the arguments that torch's dispatcher passes."""
     result = function(*bind(args, kwargs))
     return result[0] if isinstance(result, (tuple, list)) and len(result) == 1 else result  # A schema has no 1-tuple.
 
 
 def _without_result(op: Spec, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+    """Bind the arguments of a FLOP formula, to which torch adds the result as `out_val`."""
     positional, named = op.parameters.split(args)
     return op.parameters.bind(positional, named | {name: kwargs[name] for name in kwargs if name != "out_val"})

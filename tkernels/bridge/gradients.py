@@ -1,7 +1,8 @@
 """The autograd node of every op. It joins a finished result to the graph, whichever route computed it.
 
-Checkpointing may recompute a call on another route than its first run took, and hands the tensors that the second run
-saves to the node of the first. So an op has this node on every route, or saves just what torch's own op saves.
+Activation checkpointing runs a call twice, perhaps on two different routes, and hands the tensors that the second run
+saves to the node of the first. So all routes must save the same tensors. Either an op has this node on every route, or
+it saves exactly what torch's own op saves.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,6 +29,7 @@ class Gradient(NamedTuple):
 
 
 def needs_gradient(args: Sequence[Any]) -> bool:
+    """Whether autograd is on, and a tensor among `args` requires a gradient."""
     if torch.is_grad_enabled():
         for arg in args:
             if type(arg) in _SCALARS:  # Asking whether something else is a tensor is slow.
@@ -41,7 +43,7 @@ def needs_gradient(args: Sequence[Any]) -> bool:
 
 
 def saveable(tensor: torch.Tensor) -> torch.Tensor:
-    """Autograd refuses to save a tensor that was made under `inference_mode`."""
+    """`tensor`, or a copy if it was made under `inference_mode`, which autograd refuses to save."""
     return tensor.clone() if tensor.is_inference() else tensor
 
 
@@ -51,7 +53,7 @@ def in_dtype(grad: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def standalone(output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
-    """A result that may be changed in place. A reference may return an input, or a view."""
+    """`output` as a tensor that may be changed in place. A reference may have returned an input, or a view."""
     for tensor in inputs:
         if torch_internals.shares_memory(output, tensor):
             return output.detach().clone()
@@ -59,13 +61,14 @@ def standalone(output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> torch.Te
 
 
 def _wanted(arg: Any) -> Any:
+    """Whether an argument needs a gradient: a bool, or for a list of tensors a list of bools."""
     if isinstance(arg, (list, tuple)) and tensors_in(arg):
         return [_wanted(item) for item in arg]
     return isinstance(arg, _Tensor) and arg.requires_grad
 
 
 def _paired(wanted: Any, grad: Any) -> list[Any]:
-    """A gradient for each tensor of one argument."""
+    """What `backward` gave for one argument, as a flat list with a gradient for each tensor that needs one."""
     if not isinstance(wanted, list):
         return [grad] if wanted else []
     grads = [None] * len(wanted) if grad is None else grad
@@ -75,6 +78,8 @@ def _paired(wanted: Any, grad: Any) -> list[Any]:
 
 
 class TkernelsGradient(torch.autograd.Function):
+    """Its forward pass computes nothing. It is handed the finished result, and only calls `setup_context`."""
+
     @staticmethod
     def forward(ctx: Any, call: tuple[Gradient, Sequence[Any], Any, Any], *tensors: torch.Tensor) -> Any:
         gradient, args, result, written = call
@@ -90,7 +95,8 @@ class TkernelsGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         backward, wanted, count, backend, device = ctx.tkernels_call
-        # Autograd's threads do not inherit a backend. A simulated device may be gone by now, and its backend with it.
+        # Autograd's threads do not inherit the forward pass's backend, so it is set again here. That is skipped if the
+        # forward pass ran on a simulated device that is gone by now.
         some_grad = next((grad for grad in grads if grad is not None), None)
         if backend == current_context().backend or some_grad is None or device_of(some_grad) is not device:
             given = backward(ctx, *grads)

@@ -1,4 +1,4 @@
-"""`torch.ops.tkernels`: functions as torch's dispatcher knows them, for tracers and for graphs that must keep them."""
+"""Defining an overload in `torch.ops.tkernels`, with its kernel, its fake kernel and its gradient."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,12 +16,16 @@ from tkernels.shapes.sizes import is_unknown
 
 _WAITS_FOR_DEVICE = (torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe)
 
-# From a call's arguments, in the order of the schema, and the function that computes it below autograd, to its result.
+# `(args, compute)` to the call's result, joined to autograd's graph. `args` are in the order of the schema, and
+# `compute()` gives the result with no gradient.
 Differentiate = Callable[[Sequence[Any], Callable[[], Any]], Any]
 
 
 def _in_shape_of(structure: Any, items: Sequence[Any]) -> Any:
-    return tuple(items) if isinstance(structure, (tuple, list)) else items[0] if items else None
+    """`items` as a tuple if `structure` is one. Otherwise the only item, or None."""
+    if isinstance(structure, (tuple, list)):
+        return tuple(items)
+    return items[0] if items else None
 
 
 def _empty_like(meta: TensorMeta | torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -32,7 +36,7 @@ def _empty_like(meta: TensorMeta | torch.Tensor, device: torch.device) -> torch.
 
 
 def _as_promised(result: Any, inputs: Sequence[torch.Tensor], rule: Callable[[], Any]) -> Any:
-    """Compiled code trusts the fake kernel's strides, and that a result has memory of its own."""
+    """The result, with the strides that the fake kernel gave and with memory of its own. Compiled code trusts both."""
     outputs = [standalone(output, inputs) for output in listed(result)]
     outputs = [output.clone() if output.storage_offset() else output for output in outputs]
     if any(output.ndim in (4, 5) or not output.is_contiguous() for output in outputs):

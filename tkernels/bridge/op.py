@@ -11,7 +11,7 @@ import torch
 
 from tkernels.bridge.drop_ins import drop_ins
 from tkernels.bridge.dry_runs import DryRuns
-from tkernels.bridge.entries import Entries
+from tkernels.bridge.entries import TorchEntries
 from tkernels.bridge.gradients import Gradient, joined_to_graph, needs_gradient
 from tkernels.bridge.public import PublicFunction, TorchOp, define_torch_op
 from tkernels.core.arguments import Declined, are_plain_values, tensors_in
@@ -59,7 +59,7 @@ class Op(Spec):
         self.run_reference = self.routes.run_reference
 
         self.functions: list[PublicFunction] = []
-        self.entries = Entries(self, self.routes, self._differentiate)
+        self.entries = TorchEntries(self, self.routes, self._differentiate)
         self._handle = self.entries.handle
         self._gradient = None if self.backward is None else Gradient(self.backward, self._adapted_setup())
         self._dry_runs = DryRuns(self)
@@ -125,6 +125,7 @@ class Op(Spec):
         self.functions.append(public)
 
     def _adapted_setup(self) -> Function | None:
+        """`setup_context`, taking a bound call. As in torch, it may ask for the keyword-only arguments apart."""
         setup = self.setup_context
         if setup is None or not self.parameters.keyword_only:
             return setup
@@ -145,7 +146,7 @@ class Op(Spec):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _is_dynamo_compiling():
-            if not are_plain_values([*args, *kwargs.values()]):
+            if not are_plain_values([*args, *kwargs.values()]):  # A graph cannot hold other objects.
                 return self.reference(*args, **kwargs)
             from tkernels.bridge.dynamo import call_op
 
@@ -175,6 +176,7 @@ class Op(Spec):
             return self._apply_traced(cast) if is_traced() else self._differentiate(cast, lambda: self.dispatch(cast))
 
     def _is_traced_as_reference(self, args: Sequence[Any]) -> bool:
+        """Whether a tracer should see the reference's torch ops, and not the op's entry in `torch.ops`."""
         return (
             self.fusable
             or torch_internals.is_under_func_or_forward_ad()
@@ -191,13 +193,14 @@ class Op(Spec):
             return (self.entries.decomposed or self.entries.default)(*positional, **named)
         if not self._is_traced_as_reference(args) and (call_entry := self._entry_for(args)) is not None:
             return call_entry()
-        # A checkpoint may recompute this call outside the mode that traces it now.
+        # A checkpoint may recompute this call with no tracer, and both runs must save the same tensors.
         is_checkpointed = torch_internals.has_saved_tensor_hooks() and not torch_internals.is_under_func_or_forward_ad()
         if is_checkpointed and self._gradient is not None:
             return self._differentiate(args, lambda: self.run_reference(*args))
         return self.run_reference(*args)
 
     def _entry_for(self, args: Sequence[Any]) -> Callable[[], Any] | None:
+        """A function that makes this call through `torch.ops`, or None if no entry can take it."""
         try:
             dtypes = self._dry_runs.output_dtypes(args)
         except RuntimeError:  # `meta` needs data or plain sizes. The reference may be traced all the same.
@@ -208,6 +211,7 @@ class Op(Spec):
         return self.entries.caller_for(args, len(dtypes) if isinstance(dtypes, tuple) else None)
 
     def _lacks_backward_for(self, args: Sequence[Any]) -> bool:
+        """Whether the call needs a gradient and the op has no `backward`. Integer results need none."""
         if self._gradient is not None or not needs_gradient(args):
             return False
         try:
@@ -218,9 +222,10 @@ class Op(Spec):
         return any(dtype.is_floating_point or dtype.is_complex for dtype in (*dtypes, *written))
 
     def _differentiate(self, args: Sequence[Any], compute: Callable[[], Any]) -> Any:
+        """The result of `compute`, joined to autograd's graph if an argument needs that."""
         if not needs_gradient(args):
             return compute()
-        if _holds_wrapper(args):  # It may lack the ops that `backward` uses, and no route but torch's takes it.
+        if _holds_wrapper(args):  # Only torch can take a DTensor, which may lack the ops that `backward` uses.
             return self._left_to_reference(args, "a tensor is of a subclass")
         if self._lacks_backward_for(args):
             self._warn_of_no_backward(args)
@@ -232,7 +237,8 @@ class Op(Spec):
             result = compute()
         if self._gradient is None:
             return result
-        # Beside outputs, a written tensor that needs no gradient is a buffer, as batch norm's running mean is.
+        # If the op has outputs, a written tensor that needs no gradient is a buffer, like batch norm's running mean.
+        # If it has none, the written floats are its results.
         tracked = [each for each in written if each.requires_grad or (result is None and each.is_floating_point())]
         return joined_to_graph(result, self._gradient, args, tracked)
 

@@ -28,6 +28,7 @@ def _overlaps(out: Tensor, written_bytes: int, tensor: Tensor) -> bool:
 
 
 def computed_into(out: Tensor, apart_from: Iterable[Tensor], compute: Callable[[], Tensor]) -> Tensor:
+    """Copy the result of `compute` into `out`, which must not overlap the tensors in `apart_from`."""
     if current_backend() != "triton":
         raise Declined("torch writes to out= in place, where the kernels would need a copy")
     result = compute()

@@ -26,7 +26,7 @@ _MOST_KEPT_ALIVE = 1024
 
 
 @dataclass(eq=False)
-class Summary:
+class OverrideSummary:
     """What became of the plain torch calls, from all threads, during an `enabled()` block.
 
     `served` counts by op those that ran on the kernels, and `passed_on` by `(op, reason)` those that ran on torch's.
@@ -45,29 +45,33 @@ class Summary:
 
 
 class _Switch:
-    """Who wants the override. There is one for the process, as there is one dispatcher. Change it under `lock`."""
+    """Whether aten's ops are overridden, and for whom. Change it only under `lock`.
+
+    The process has one of these, as it has one dispatcher.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         # The summary of each open `enabled()` block, and None for `enable()`. While it holds any, calls are served.
-        self.holders: tuple[Summary | None, ...] = ()
+        self.holders: tuple[OverrideSummary | None, ...] = ()
         self.observing_blocks = 0
         self._libraries: dict[str, torch.library.Library] = {}
         # Another thread may be inside a kernel, waiting for the GIL, when the dispatcher lets go of it.
         self._kept_alive: deque[object] = deque(maxlen=_MOST_KEPT_ALIVE)
 
-    def hold(self, holder: Summary | None) -> None:
+    def hold(self, holder: OverrideSummary | None) -> None:
         check_backend(current_backend())
         with self.lock:
             self.holders = (*[other for other in self.holders if other is not holder], holder)
             self.apply()
 
-    def release(self, *holders: Summary | None) -> None:
+    def release(self, *holders: OverrideSummary | None) -> None:
         with self.lock:
             self.holders = tuple(other for other in self.holders if other not in holders)
             self.apply()
 
     def apply(self) -> None:
+        """Register or remove the overrides, so that they match what the holders and the observers need."""
         accelerator = torch_internals.accelerator_dispatch_key()
         wanted = set()
         if self.observing_blocks:
@@ -85,15 +89,16 @@ class _Switch:
         library = self._libraries[key] = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for overload, on_kernels in [
-                pair for op in built_in_ops() for each in op.functions for pair in each.aten.items()
-            ]:
+            functions = [function for op in built_in_ops() for function in op.functions]
+            overrides = [pair for function in functions for pair in function.aten.items()]
+            for overload, on_kernels in overrides:
                 original = torch.library.get_kernel(f"aten::{overload}", key)
                 kernel = _override(overload.partition(".")[0], on_kernels, original.call_boxed)
                 library.impl(overload, kernel, key, with_keyset=True)
                 self._kept_alive.append(torch.library.get_kernel(f"aten::{overload}", key))
 
     def count(self, op: str, reason: str | None) -> None:
+        """Count a call that was served, or with a `reason` one that was passed on."""
         with self.lock:
             for summary in self.holders:
                 if summary is None:
@@ -113,7 +118,7 @@ def _override(op: str, on_kernels: Callable[..., Any], original: Callable[..., A
 
     def counted(*args: Any, **kwargs: Any) -> Any:
         if not _switch.holders:
-            with context_with(backend="torch"):  # Tells the observers, and declines.
+            with context_with(backend="torch"):  # Only `record` is watching. This tells it, and declines.
                 return on_kernels(*args, **kwargs)
         result = on_kernels(*args, **kwargs)
         _switch.count(op, None if tensors_in([result])[0].numel() else "the result is empty")
@@ -144,9 +149,9 @@ def disable() -> None:
 
 
 @contextmanager
-def enabled() -> Iterator[Summary]:
+def enabled() -> Iterator[OverrideSummary]:
     """`enable()` for a block. It yields a summary, which counts the calls served and those passed on, by reason."""
-    summary = Summary()
+    summary = OverrideSummary()
     try:
         _switch.hold(summary)
         yield summary

@@ -11,6 +11,7 @@ has_no_aliases = _KEYWORDS.keys().isdisjoint
 
 
 def without_aliases(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """`kwargs` under the names that our functions use."""
     renamed = {_KEYWORDS.get(name, name): value for name, value in kwargs.items()}
     if len(renamed) < len(kwargs):
         raise TypeError("an argument is given under two names")
@@ -20,7 +21,7 @@ def without_aliases(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def integer(value: Any) -> int:
-    """numpy's integers and 0-D integer tensors count, but no bool."""
+    """`value` as an int. NumPy's integers and 0-D integer tensors are accepted, but a bool is not."""
     if type(value) is int:
         return value
     number = value.item() if isinstance(value, torch.Tensor) and value.ndim == 0 else value
@@ -30,6 +31,7 @@ def integer(value: Any) -> int:
 
 
 def tensor_or_number(value: Any) -> Any:
+    """Turn one of NumPy's numbers into Python's. Anything else is returned as it is."""
     if isinstance(value, torch.Tensor) or type(value) is bool or not isinstance(value, Real):
         return value
     return int(value) if isinstance(value, Integral) else float(value)

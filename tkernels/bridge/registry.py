@@ -49,6 +49,7 @@ def select_ops(names: Sequence[str] | None, modules: Sequence[str] | None = None
         if not chosen:
             raise ValueError(f"--module {', '.join(modules or ())} declares no op with @tkernels.op")
         return chosen
+    # A name may also be that of a public function, such as `stack`, which stands for its op.
     by_function = {id(each.call): op.name for op in registry.values() for each in op.functions}
     served_by = {name: by_function.get(id(value), name) for name, value in vars(sys.modules["tkernels"]).items()}
     wanted = dict.fromkeys(name if name in registry else served_by.get(name, name) for name in names)

@@ -31,9 +31,11 @@ def _kind_of(value: Any) -> Any:
 
 
 def _hint_for(value: Any) -> Any:
+    """The annotation that a parameter needs, to take this value."""
     if isinstance(value, (list, tuple)):
         hints = set(map(_hint_for, value)) or {int}
-        item = hints.pop() if len(hints) == 1 else _OPTIONAL_TENSOR if _OPTIONAL_TENSOR in hints else Number
+        mixed = _OPTIONAL_TENSOR if _OPTIONAL_TENSOR in hints else Number
+        item = hints.pop() if len(hints) == 1 else mixed
         return Sequence[item]  # type: ignore[valid-type]
     return _OPTIONAL_TENSOR if value is None else _kind_of(value)
 
@@ -48,12 +50,18 @@ def _accepts(hint: Any, value: Any) -> bool:
 
 
 def _returns(count: int | None) -> Any:
-    """For a tuple of `count` tensors, or with None for one by itself."""
-    return Tensor if count is None else tuple[(Tensor,) * count] if count else None  # type: ignore[misc]
+    """The annotation of a result: a tuple of `count` tensors, or one tensor if `count` is None."""
+    if count is None:
+        return Tensor
+    return tuple[(Tensor,) * count] if count else None  # type: ignore[misc]
 
 
 def annotated_signature(op: Spec) -> inspect.Signature | None:
-    """With no annotation, a parameter is a tensor or of its default's type, and the result is one tensor."""
+    """The op's signature with every annotation filled in, or None if it takes `*args`.
+
+    A parameter with no annotation has the type of its default, or is a tensor. The result is one tensor unless `out` is
+    annotated otherwise.
+    """
     if op.parameters.is_variadic:
         return None
     try:
@@ -90,7 +98,7 @@ def fits(signature: inspect.Signature, args: Sequence[Any], outputs: int | None)
 
 
 def schema_of(op: Spec, signature: inspect.Signature) -> str | None:
-    """None if the dispatcher has no type for a parameter."""
+    """The schema for this signature, or None if torch's dispatcher has no type for one of the parameters."""
 
     def prototype() -> None: ...
 

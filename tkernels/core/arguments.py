@@ -9,7 +9,10 @@ _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
 
 
 class Declined(RuntimeError):
-    """The kernels do not take this call. The message is the reason, in words that many calls share."""
+    """The kernels do not take this call, so it goes to torch.
+
+    The message is the reason. It names no sizes, so that `enabled()` can count the calls that share it.
+    """
 
 
 class LeftToTorch(Declined):
@@ -17,7 +20,7 @@ class LeftToTorch(Declined):
 
 
 def tensors_in(args: Sequence[Any]) -> list[torch.Tensor]:
-    """In order, with those inside lists and tuples."""
+    """The tensors among `args`, in order, including those inside lists and tuples."""
     found = []
     for arg in args:
         if isinstance(arg, _Tensor):
@@ -28,6 +31,8 @@ def tensors_in(args: Sequence[Any]) -> list[torch.Tensor]:
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], args: Sequence[Any]) -> tuple[Any, ...]:
+    """`args`, with `function` applied to each tensor. A tuple that holds tensors becomes a list."""
+
     def visit(arg: Any) -> Any:
         if isinstance(arg, (list, tuple)) and tensors_in(arg):
             return list(map_tensors(function, arg))
@@ -37,9 +42,10 @@ def map_tensors(function: Callable[[torch.Tensor], Any], args: Sequence[Any]) ->
 
 
 def describe(args: Sequence[Any], signature: list[Any], tensors: list[torch.Tensor], pointers: list[int]) -> None:
-    """Append all that can change a launch, other than the addresses themselves, to `signature`.
+    """Append the signature of a call to `signature`, and its tensors and their addresses to the other two lists.
 
-    Sizes, strides and scalars go in exactly, and addresses modulo 16, so equal signatures get one kernel from Triton.
+    The signature has all that can change a launch: exact sizes, strides and scalars, and addresses modulo 16. Triton
+    thus picks the same compiled kernel for two calls with equal signatures. One pass fills all three lists, for speed.
     """
     for arg in args:
         kind = type(arg)
@@ -62,10 +68,11 @@ def describe(args: Sequence[Any], signature: list[Any], tensors: list[torch.Tens
         elif kind is dict and not all(tensor.is_contiguous() for tensor in tensors_in([*arg.values()])):
             raise Declined("a tensor inside a dict is not contiguous")
         else:
-            signature.append((kind, repr(arg) if kind is float else arg))  # 0.0 and -0.0 are equal, and not alike.
+            signature.append((kind, repr(arg) if kind is float else arg))  # As 0.0 == -0.0 in Python.
 
 
 def are_plain_on_cpu(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether all are dense CPU tensors, and of no subclass but `Parameter`."""
     for tensor in tensors:
         if not (type(tensor) in (_Tensor, _Parameter) and tensor.is_cpu and tensor.layout is torch.strided):
             return False
@@ -73,9 +80,9 @@ def are_plain_on_cpu(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def are_plain_values(args: Sequence[Any]) -> bool:
-    """Whether a signature holds all that there is to know of them. Any other object may change between calls."""
+    """Whether all arguments are tensors or immutable scalars. Any other object could change between two calls."""
     plain = (_Tensor, int, float, str, torch.dtype, torch.device, type(None))
-    for arg in args:  # noqa: SIM110 (Dynamo traces this, and a loop most surely.)
+    for arg in args:  # noqa: SIM110 (Dynamo must trace this, and handles a loop best.)
         if not (are_plain_values(arg) if isinstance(arg, (list, tuple)) else isinstance(arg, plain)):
             return False
     return True
@@ -88,6 +95,7 @@ def span(tensor: torch.Tensor) -> int:
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:
+    """Whether it is expanded, so that several of its elements are one place in memory."""
     return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
 
 
@@ -99,7 +107,10 @@ def check_one_device(name: str, tensors: Sequence[torch.Tensor]) -> None:
 
 
 def check_addressable(name: str, tensors: Sequence[torch.Tensor], pointers: Sequence[int]) -> bool:
-    """Raise unless kernels can reach all the tensors. False if a lazy sign or conjugate must be applied first."""
+    """Raise unless kernels can read all the tensors' memory.
+
+    Returns False if torch has negated or conjugated one of them lazily, which a kernel would not see.
+    """
     where, is_resolved = tensors[0].device, True
     for at, tensor in enumerate(tensors):
         if at and tensor.device != where:

@@ -1,4 +1,4 @@
-"""All that steers a call besides its arguments. One variable holds it, for each thread and task."""
+"""What steers a call besides its arguments, such as the backend. Each thread and asyncio task has its own."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -17,17 +17,19 @@ BACKENDS = ("auto", "triton", "torch")
 
 class CallContext(NamedTuple):
     backend: str
-    # Set by the tools: stop at the routing decision, or take the config from `(op, key)` and not from the tables.
+    # Set by `explain`: end the call as soon as its route is known.
     explains: bool = False
+    # Set by the tuner and the checks: take the config from this function of `(op, key)`, not from the tables.
     choose_config: Callable[[Any, Key], Config] | None = None
-    # Set while torch does an op's work: the calls that it makes are part of one that has been routed and observed.
+    # Set while torch computes an op's result. The torch calls made then must not be routed or recorded again.
     is_nested: bool = False
-    # Set while a launcher runs: where it launches, and the record from which later calls are replayed.
+    # Set while a launcher runs: the device that it launches on, and the record of its launches, if one is being made.
     device: Device | None = None
     trace: Trace | None = None
 
     @property
     def is_steered(self) -> bool:
+        """Whether a tool needs the call to go through the whole of the routing."""
         return self.explains or self.choose_config is not None
 
 
@@ -35,12 +37,13 @@ _OUTERMOST = CallContext(os.environ.get("TKERNELS_BACKEND") or "auto")
 _context = ContextVar("tkernels_call", default=_OUTERMOST)
 current_context, enter_context, leave_context = _context.get, _context.set, _context.reset
 
-# Each is told of every call of a declared op, on any route and in any thread. `tkernels.autotune.record` is one.
+# Functions of `(op, args)` that are told of every call, on any route and in any thread. `tkernels record` adds one.
 observers: list[Callable[[Any, Sequence[Any]], None]] = []
 
 
 @contextmanager
 def context_with(**changes: Any) -> Iterator[None]:
+    """Run the block with these fields of the context changed."""
     token = enter_context(current_context()._replace(**changes))
     try:
         yield

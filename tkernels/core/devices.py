@@ -1,4 +1,7 @@
-"""All that tkernels asks of a device. The real GPU and the interpreter are here; `tkernels.testing` has stand-ins."""
+"""The devices that kernels run on, and which of them a tensor gets.
+
+A real GPU and Triton's interpreter are here. `tkernels.testing` has devices that stand in for a GPU.
+"""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -23,21 +26,21 @@ class DeviceAssertError(AssertionError):
 
 
 class Device:
-    """Somewhere that kernels run."""
+    """Somewhere that kernels run. `model` names the product, and `arch` the architecture, such as sm_90."""
 
     model: str
     arch: str
     is_gpu = False
     # False for a stand-in that only records launches, and leaves outputs unwritten.
     runs_kernels = True
-    # Why `auto` leaves every call here to torch, if it does.
+    # The reason why the `auto` backend never takes the kernels on this device, or None if it may.
     not_for_auto: str | None = "the tensors are not on a GPU"
     # Whether a call may reuse the compiled kernels of an earlier call with the same signature.
     replays = False
-    # For each kernel and its options: Triton's specialiser, and the compiled variants by what it returns. It holds
-    # only what Triton's own cache holds too.
+    # The cache of `language.launch`. For each kernel and its options, it holds the function by which Triton
+    # specialises arguments, and the compiled variant for each result of that function.
     compiled: dict[tuple[Any, ...], tuple[Any, Any]] = {}  # noqa: RUF012 (each GPU has its own; here it stays empty)
-    # Where calls are replayed: those variants again, by a key that is cheaper to make. See `launch_over`.
+    # The cache of `language.launch_over`: the same variants, under a key that is cheaper to make.
     shortcuts: dict[tuple[Any, ...], Callable[..., None] | None]
 
     def calling(self, tensors: Sequence[torch.Tensor]) -> AbstractContextManager[object]:
@@ -45,14 +48,14 @@ class Device:
         raise NotImplementedError
 
     def empty(self, meta: TensorMeta, where: torch.device, *, scratch: bool = False) -> torch.Tensor:
-        """Memory for an output, or for scratch, which need not be written in full."""
+        """Allocate an output, or scratch memory. A checking device demands that an output be written in full."""
         # torch parses `size=` faster than a positional tuple, and each keyword costs it time.
         if len(meta.shape) < 4:
             return torch.empty(size=meta.shape, dtype=meta.dtype, device=where)
         return torch.empty(size=meta.shape, dtype=meta.dtype, device=where, memory_format=meta.memory_format)
 
     def reach(self, tensor: torch.Tensor) -> None:
-        """Be told of a tensor that a launcher made by itself and will pass by address."""
+        """Note a tensor that a launcher made itself and will pass by address. A checking device allows access to it."""
 
     def stream(self) -> int:
         """The handle of the stream that launches go to."""
@@ -119,9 +122,11 @@ class Interpreter(Device):
 
 
 class _Placement:
-    """What runs the kernels that are given CPU tensors: nothing, the interpreter, or a stand-in."""
+    """Where kernels run in this process."""
 
+    # What runs the kernels that are given CPU tensors: nothing, the interpreter, or a stand-in.
     on_cpu: Device | None = None
+    # False without Triton, and under TRITON_INTERPRET=1.
     gpus_compile = False
 
 
@@ -149,7 +154,10 @@ def is_capturing() -> bool:
 
 
 def why_no_device(tensor: torch.Tensor, wants_kernels: bool = False) -> str:
-    """The interpreter is slow, so it is suggested only to a caller that `wants_kernels` at any cost."""
+    """The reason why no kernel can run on this tensor.
+
+    The interpreter is slow, so it is suggested only to a caller that `wants_kernels` at any cost.
+    """
     if not HAS_TRITON:
         return "Triton is not installed"
     if tensor.is_cuda:

@@ -12,4 +12,5 @@ def as_signed(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def has_few_torch_ops(dtype: torch.dtype) -> bool:
+    """Whether torch lacks most ops for this dtype, as it does for the wide unsigned integers and for float8."""
     return dtype in _WIDE_UNSIGNED or (dtype.itemsize == 1 and dtype.is_floating_point)

@@ -1,4 +1,4 @@
-"""The fields that a declaration may leave out, worked out from its reference, its parameters and its examples."""
+"""Defaults for the fields that a declaration leaves out: the shape rule, the key, the inputs and the bytes moved."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,10 +13,14 @@ from tkernels.core.parameters import Parameters
 from tkernels.core.private.torch_internals import FakeTensor
 from tkernels.shapes import TensorMeta
 
+_NO_VALUE = object()
+
 
 def listed(outputs: Any) -> Sequence[Any]:
     """An op's results, or their metas, as a sequence."""
-    return () if outputs is None else outputs if isinstance(outputs, (tuple, list)) else (outputs,)
+    if outputs is None:
+        return ()
+    return outputs if isinstance(outputs, (tuple, list)) else (outputs,)
 
 
 def metas_of_reference(name: str, reference: Callable[..., Any], args: Sequence[Any]) -> Any:
@@ -31,8 +35,10 @@ def metas_of_reference(name: str, reference: Callable[..., Any], args: Sequence[
     except Exception as error:
         error.add_note(f"The reference of {name} ran on meta tensors. If it needs data, give meta=.")
         raise
+    if result is None:
+        return None
     metas = tuple([TensorMeta(tensor.shape, tensor.dtype) for tensor in listed(result)])
-    return None if result is None else metas[0] if isinstance(result, torch.Tensor) else metas
+    return metas[0] if isinstance(result, torch.Tensor) else metas
 
 
 def bytes_of_each_tensor(args: Sequence[Any], outputs: Any) -> int:
@@ -49,7 +55,10 @@ def named_tensors(parameters: Parameters, args: Sequence[Any]) -> Iterator[tuple
 
 
 def key_of_tensors(parameters: Parameters, args: Sequence[Any]) -> Key:
-    """For a matrix `x`: its dtype under `x`, and then `x.layout`, `x.0` and `x.1`."""
+    """The default key: each tensor's dtype, layout and bucketed sizes.
+
+    A matrix `x` gets the fields `x` for its dtype, `x.layout`, `x.0` and `x.1`.
+    """
     key: Key = {}
     for name, tensor in named_tensors(parameters, args):
         key[name] = keys.dtype_name(tensor.dtype)
@@ -67,18 +76,19 @@ def random_arguments(
     seed: int,
     sizes: Mapping[int, int],
 ) -> tuple[Any, ...]:
-    """Arguments for a key that `key_of_tensors` made. What is no tensor comes from `example`, or is the default.
+    """Random arguments for a key that `key_of_tensors` made. Scalars come from `example`, or else take their defaults.
 
-    `sizes` may give, for some of the key's buckets, the size to draw.
+    `sizes` maps some of the key's buckets to the exact size to draw.
     """
     generator = torch.Generator(device).manual_seed(seed)
     models = dict(named_tensors(parameters, example)) if example is not None else {}
-    # The example's own sizes may be the only legal ones of their buckets, as a head of 64 is.
+    # Prefer the example's own sizes. An op may accept only one size of a bucket, such as a head size of 64.
     exact = {keys.bucket(size): size for model in models.values() for size in model.shape} | dict(sizes)
 
     def draw(name: str) -> torch.Tensor:
         dtype = keys.dtype_named(key[name])
         buckets = [int(key[f"{name}.{dim}"]) for dim in range(len(key)) if f"{name}.{dim}" in key]
+        # Any other size is drawn a little short of its power of two, so that the kernel's masks matter.
         shape = [exact.get(size, size - size // 16) for size in buckets]
         if not (dtype.is_floating_point or dtype.is_complex):
             raise ValueError(f"valid values for {name}, which is {key[name]}, cannot be guessed; give inputs=")
@@ -92,10 +102,10 @@ def random_arguments(
             return draw(name)
         if items := [draw(f"{name}[{at}]") for at in range(len(key)) if f"{name}[{at}]" in key]:
             return items
-        if fallback is Ellipsis:
+        if fallback is _NO_VALUE:
             raise ValueError(f"the key has no tensor {name}, and no default or example gives its value; give inputs=")
         return None if tensors_in([fallback]) else fallback
 
     if example is None:
-        return tuple([value_of(name, parameters.defaults.get(name, ...)) for name in parameters.names])
+        return tuple([value_of(name, parameters.defaults.get(name, _NO_VALUE)) for name in parameters.names])
     return tuple(map(value_of, parameters.names_for(example), example))

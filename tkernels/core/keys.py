@@ -1,6 +1,7 @@
-"""Keys: the coarse description of a call that a tuned config is stored under.
+"""A key is the coarse description of a call under which a tuned config is stored.
 
-A key maps names to strings, which must match exactly (dtype, layout), and to ints, which are bucketed sizes.
+It maps names to values. Strings, such as a dtype or a layout, must match exactly. Ints are sizes, each rounded to a
+power of two. All the sizes that round to one power are called its *bucket*.
 """
 
 import math
@@ -18,6 +19,7 @@ def bucket(size: int) -> int:
     """The power of two nearest to `size`. Sizes up to 4 are kept, because each of them behaves differently."""
     if size <= 4:
         return size
+    # Nearest by ratio, not by difference: the border between two buckets lies at the square root of 2.
     return 1 << ((size * size).bit_length() // 2)
 
 
@@ -66,7 +68,10 @@ def describe(key: Key) -> str:
 
 
 def distance(first: Key, second: Key) -> float:
-    """How many doublings apart the sizes are, and one more for other multiples of 16. Infinite if the rest differs."""
+    """How far apart two keys are: the doublings between their sizes, plus 1 if other sizes are multiples of 16.
+
+    It is infinite if the keys differ in anything else.
+    """
     if first.keys() != second.keys():
         return math.inf
     doublings = 0.0
@@ -84,7 +89,8 @@ def distance(first: Key, second: Key) -> float:
 def shrink(key: Key, limit: int) -> Key:
     """`key` with its largest sizes halved until the product of its sizes is at most `limit`."""
     sizes = {name: value for name, value in key.items() if type(value) is int and value > 4}
-    kept = math.prod(value for value in key.values() if type(value) is int and 0 < value <= 4)
-    while sizes and kept * math.prod(sizes.values()) > limit and max(sizes.values()) > 4:
-        sizes[max(sizes, key=sizes.__getitem__)] //= 2
+    small_product = math.prod(value for value in key.values() if type(value) is int and 0 < value <= 4)
+    while sizes and small_product * math.prod(sizes.values()) > limit and max(sizes.values()) > 4:
+        largest = max(sizes, key=sizes.__getitem__)
+        sizes[largest] //= 2
     return {**key, **sizes}

@@ -1,4 +1,7 @@
-"""An op's parameters. Inside tkernels a call is one tuple, with defaults filled in and keyword-only values last."""
+"""An op's parameters, and the conversion between the ways to pass them.
+
+Inside tkernels a call is *bound*: it is one tuple, with the defaults filled in and the keyword-only values last.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -10,7 +13,7 @@ _MISSING = _Parameter.empty
 
 
 class Parameters:
-    """Those of a function after its `leading` ones, which for a launcher are `config` and `out`."""
+    """The parameters of a function, without its first `leading` ones. For a launcher those are `config` and `out`."""
 
     def __init__(self, function: Callable[..., Any], leading: int = 2) -> None:
         declared = list(inspect.signature(function).parameters.values())
@@ -22,7 +25,7 @@ class Parameters:
         self.is_variadic = any(each.kind is _Parameter.VAR_POSITIONAL for each in own)
         self.positional_count = len(own) - len(self.keyword_only)
         self.defaults = {each.name: each.default for each in own if each.default is not _MISSING}
-        # For each number of positional arguments that makes a call by itself, the defaults that complete it.
+        # The fast path of `bind`: for each count of positional arguments, the defaults that complete the call.
         self._completions = {
             given: tuple([self.defaults[name] for name in self.names[given:]])
             for given in range(0 if self.is_variadic else self.positional_count + 1)
@@ -30,6 +33,7 @@ class Parameters:
         }
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """The call as one tuple. It raises TypeError for a call that does not fit."""
         if not kwargs and len(args) in self._completions:
             return (*args, *self._completions[len(args)])
         if not self.is_variadic and len(args) <= self.positional_count:
@@ -45,20 +49,25 @@ class Parameters:
         return (*bound.args, *bound.kwargs.values())
 
     def split(self, args: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-        """The inverse of `bind`."""
+        """The inverse of `bind`: the positional arguments, and the keyword-only ones by name."""
         count = len(args) - len(self.keyword_only) if self.is_variadic else self.positional_count
         return args[:count], dict(zip(self.keyword_only, args[count:], strict=False))
 
     def names_for(self, args: Sequence[Any]) -> list[str]:
+        """A name for each argument of a bound call. The items of `*xs` are named `xs_0`, `xs_1` and so on."""
         if not self.is_variadic:
             return self.names
         fixed, extra = self.positional_count - 1, len(args) - len(self.names) + 1
         return [*self.names[:fixed], *[f"{self.names[fixed]}_{at}" for at in range(extra)], *self.keyword_only]
 
     def by_position(self, function: Any, leading: int = 0, needs_all: bool = True) -> Any:
-        """`function`, made to take a bound call after its `leading` arguments.
+        """`function`, adapted to take its `leading` arguments and then a bound call, all by position.
 
-        It may lack a keyword-only parameter. If it `needs_all`, that holds only while the parameter has its default.
+        An author's function, such as the reference, may leave out a keyword-only parameter of the launcher.
+
+        Args:
+            needs_all: The function affects the result, so it must take any argument that is not at its default.
+                Python then raises if it has no such parameter. Otherwise the argument is left out.
         """
         if function is None or not self.keyword_only:
             return function

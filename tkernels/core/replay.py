@@ -1,9 +1,12 @@
-"""Replaying the launches of an earlier call on new tensors.
+"""Replay: repeating the launches of an earlier call, on new tensors.
 
-Replay skips the shape rule, the routing, the launcher and Triton's argument binder, which are most of a call's host
-time. It is sound because it is keyed on the call's exact signature, the kernels are the ones Triton returned, the op
-has promised that its launcher depends on its arguments alone, and one that did anything else with a tensor is not
-replayed.
+It skips the shape rule, the routing, the launcher and Triton's argument binder, which are most of a call's host time.
+A `Trace` watches the launcher run once, and a `Replay` repeats what it saw. That is right because:
+
+- a replay serves only calls with exactly the same signature;
+- it launches the compiled kernels that Triton itself picked;
+- the op has promised that its launcher depends on its arguments alone;
+- a launcher that does anything else with a tensor, such as calling a torch op, is not replayed.
 """
 
 import sys
@@ -28,6 +31,8 @@ _MEMORY_QUERIES = frozenset(("data_ptr", "untyped_storage"))
 
 
 class TracedAddress(int):
+    """What `language.address` returns under a trace: the usual number, which also remembers its tensor."""
+
     tensor: torch.Tensor
 
 
@@ -37,16 +42,20 @@ def holds_addresses(arg: object) -> bool:
 
 @dataclass
 class _Launch:
+    """One recorded launch. The arguments that depend on a tensor's address are blanks, which a replay fills in."""
+
     run: Callable[..., None]
     programs: int
     args: list[Any]
-    # Which arguments to fill in, from which numbered tensor, and for an address with what bias.
+    # (the argument's position, the tensor's number)
     tensors: list[tuple[int, int]] = field(default_factory=list)
+    # (the argument's position, the tensor's number, what `address` adds to twice the tensor's pointer)
     addresses: list[tuple[int, int, int]] = field(default_factory=list)
+    # (the argument's position, a number and an addend for each address in the tuple)
     address_tuples: list[tuple[int, list[tuple[int, int]]]] = field(default_factory=list)
 
     def facts(self) -> tuple[Any, ...]:
-        """Equal for two launches that do the same. The scalars are text, so that a NaN equals itself."""
+        """A value that is equal for two launches that do the same. Scalars are text, so that a NaN equals itself."""
         run = (self.run.func, self.run.keywords) if isinstance(self.run, partial) else self.run
         return run, self.programs, repr(self.args), self.tensors, self.addresses, self.address_tuples
 
@@ -62,8 +71,9 @@ class Trace(torch.overrides.TorchFunctionMode):
         self._unused_addresses: dict[int, TracedAddress] = {}
         self._is_watching = False
         self.allocations: list[TensorMeta] = []
-        # Launches, and the places among the allocations of tensors to set to zero.
+        # A step is a launch, or the position among `allocations` of a tensor to set to zero.
         self.steps: list[_Launch | int] = []
+        # It becomes False as soon as the launcher does something that a replay could not repeat.
         self.is_complete = True
 
     @property
@@ -80,7 +90,7 @@ class Trace(torch.overrides.TorchFunctionMode):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For work that the trace is told of."""
+        """Stop watching torch calls, while tkernels does work that it reports to the trace itself."""
         self._is_watching = False
         try:
             yield
@@ -106,7 +116,10 @@ class Trace(torch.overrides.TorchFunctionMode):
         self.allocations.append(meta)
 
     def note_address(self, tensor: torch.Tensor, value: int) -> int:
-        """An address that never reaches a launch as it is may have gone into a number that would be stale."""
+        """Return `value` in a form that `note_launch` can recognise.
+
+        If it never reaches a launch, the launcher may have computed another address from it, so there is no replay.
+        """
         traced = TracedAddress(value)
         traced.tensor = tensor
         self._unused_addresses[id(traced)] = traced
@@ -150,7 +163,7 @@ def _holds_memory(arg: object) -> bool:
 
 
 class Replay:
-    """What is kept of a trace. It holds no tensor."""
+    """The steps of a trace, ready to repeat. It holds no tensor, so it keeps no memory alive."""
 
     def __init__(self, trace: Trace, outputs: int, where: torch.device) -> None:
         self._allocations = [(meta, at >= outputs) for at, meta in enumerate(trace.allocations)]
@@ -159,12 +172,13 @@ class Replay:
         self._where = where
 
     def does_the_same_as(self, other: "Replay") -> bool:
-        mine, theirs = (
-            [step if isinstance(step, int) else step.facts() for step in each._steps] for each in (self, other)
-        )
-        return mine == theirs and self._allocations == other._allocations
+        return self._facts() == other._facts() and self._allocations == other._allocations
+
+    def _facts(self) -> list[Any]:
+        return [step if isinstance(step, int) else step.facts() for step in self._steps]
 
     def __call__(self, device: Device, pointers: list[int]) -> list[torch.Tensor]:
+        """Allocate and launch, and return the outputs. `pointers` has the addresses of the call's tensors."""
         allocated, stream = [], device.stream()
         for meta, is_scratch in self._allocations:
             tensor = device.empty(meta, self._where, scratch=is_scratch)

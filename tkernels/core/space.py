@@ -1,4 +1,4 @@
-"""The configs that a kernel can be tuned over."""
+"""A *config* is one choice of a kernel's block sizes and options. A *space* is the set of configs to tune over."""
 
 import copy
 import hashlib
@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 Config: TypeAlias = dict[str, Any]
 # A config as the position of each of its values among that parameter's choices.
 Point: TypeAlias = tuple[int, ...]
-# The last choice of a parameter that only some of the listed configs have.
+# In a listed space, a parameter that only some of the configs have gets this as one more choice.
 ABSENT = ...
 
 
@@ -32,10 +32,8 @@ class Space:
                 raise ValueError(f"{name} has no choices")
 
     def __iter__(self) -> Iterator[Config]:
-        every = self.listed or (
-            zip(self.choices, row, strict=True) for row in itertools.product(*self.choices.values())
-        )
-        for config in map(dict, every):
+        combinations = (zip(self.choices, row, strict=True) for row in itertools.product(*self.choices.values()))
+        for config in map(dict, self.listed or combinations):
             if self.where is None or self.where(config):
                 yield config
 
@@ -48,6 +46,7 @@ class Space:
         )
 
     def restricted(self, also: Callable[[Config], bool]) -> "Space":
+        """The configs of this space that `also` accepts."""
         where, space = self.where, copy.copy(self)
         space.where = lambda config: (where is None or where(config)) and also(config)
         return space
@@ -81,7 +80,7 @@ def config_at(space: Space, point: Point) -> Config:
 
 
 def space_hash(space: Space) -> str:
-    """Changes when the choices or the listed configs do, but not with their order."""
+    """A digest that changes when the choices or the listed configs do, but not when their order does."""
     parts = [config.items() for config in space.listed] if space.listed else [space.choices.items()]
     return hashlib.sha256(repr(sorted(repr(sorted(part)) for part in parts)).encode()).hexdigest()[:8]
 
@@ -95,7 +94,9 @@ def listed_space(configs: Iterable[Config]) -> Space:
         values = [config[name] for config in space.listed if name in config]
         if all(isinstance(value, (int, float)) for value in values):
             values.sort()
-        space.choices[name] = tuple(dict.fromkeys(values + [ABSENT] * (len(values) < len(distinct))))
+        if len(values) < len(distinct):
+            values.append(ABSENT)
+        space.choices[name] = tuple(dict.fromkeys(values))
     return space
 
 

@@ -118,7 +118,7 @@ class Spec:
         return tuple(sorted({self.parameters.names.index(name) for name in names}))
 
     def _without_mutated_results(self, function: Function) -> Function:
-        """torch's in-place ops return their argument, which is no output."""
+        """torch's in-place ops return their argument. That is not an output, so the wrapper returns None instead."""
         if not self.mutated:
             return function
 
@@ -127,7 +127,8 @@ class Spec:
             result = function(*args, **kwargs)
             given = [*args, *kwargs.values()]
             given += [item for arg in given if isinstance(arg, (list, tuple)) for item in arg]
-            return None if all(any(each is arg for arg in given) for each in inference.listed(result)) else result
+            returns_only_arguments = all(any(each is arg for arg in given) for each in inference.listed(result))
+            return None if returns_only_arguments else result
 
         return in_place
 
@@ -141,30 +142,37 @@ class Spec:
         return inference.bytes_of_each_tensor([*args, *[args[at] for at in self.mutated]], self.meta(*args))
 
     def _as_call(self, drawn: Any) -> tuple[Any, ...]:
-        """What an example or `inputs` gave: a tensor, arguments in order, or arguments by name."""
+        """Bind what an example or `inputs` returned: one tensor, arguments in order, or arguments by name."""
         if isinstance(drawn, Mapping):
             return self.parameters.bind((), dict(drawn))
         in_order = (drawn,) if isinstance(drawn, torch.Tensor) else tuple(drawn)
-        return self.parameters.bind(
-            *((in_order, {}) if self.parameters.is_variadic else self.parameters.split(in_order))
-        )
+        if self.parameters.is_variadic:
+            return self.parameters.bind(in_order, {})
+        return self.parameters.bind(*self.parameters.split(in_order))
 
     def example_arguments(self, example: Example, device: torch.device, seed: int) -> tuple[Any, ...]:
+        """The arguments of one example. The program's own random state is left as it was."""
         if not callable(example):
             return self.inputs(example, device, seed)
         device = torch.device(device)
-        with torch.random.fork_rng(range(torch.cuda.device_count()) if device.type == "cuda" else []):
-            (torch.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(seed)
+        is_on_gpu = device.type == "cuda"
+        with torch.random.fork_rng(range(torch.cuda.device_count()) if is_on_gpu else []):
+            if is_on_gpu:
+                torch.manual_seed(seed)
+            else:
+                torch.default_generator.manual_seed(seed)
             return self._as_call(example(device))
 
     def example_key(self, example: Example) -> Key:
         return self.key(*self.example_arguments(example, torch.device("cpu"), 0)) if callable(example) else example
 
     def inputs(self, key: Key, device: torch.device, seed: int, sizes: Mapping[int, int] = {}) -> tuple[Any, ...]:
-        """Valid random arguments that have this key. `sizes` asks for a certain size within some of its buckets."""
+        """Valid random arguments that have this key. `sizes` maps some of its buckets to the exact size to draw."""
         if self._draw_inputs is not None:
             asked = {name: sizes.get(value, value) if type(value) is int else value for name, value in key.items()}
             return self._as_call(self._draw_inputs(asked, device, seed))
+
+        # With no `inputs`, take the example that has this key, or else draw tensors after the most similar one.
         model = None
         for example in filter(callable, self.examples):
             args = self.example_arguments(example, device, seed)
@@ -206,11 +214,15 @@ class Spec:
 
     @cached_property
     def kernel_hash(self) -> str:
-        """That of a built-in op leaves its launcher out, so that rewording one costs its users no study."""
+        """The digest that tables and studies store.
+
+        For a built-in op it covers only the Triton code, so that editing our launcher restarts no study.
+        """
         return self.identity.kernels if self.is_built_in else self.identity.whole
 
     @cached_property
     def released_hash(self) -> str:
+        """The digest that table formats 1 and 2 stored."""
         return released_hash(self.declared_launcher)
 
     def __repr__(self) -> str:

@@ -1,7 +1,11 @@
 """Address arithmetic for tensors of any strides: what the host prepares, and how a kernel uses it.
 
-Triton compiles a kernel anew when an int in a tuple equals 1 or divides by 16, and cannot be told not to. So sizes and
-strides travel hidden, as 2n + 3, and one compiled kernel serves every shape of a rank.
+Triton compiles a kernel again when an int in a tuple equals 1 or is a multiple of 16, and cannot be told not to. So the
+host *hides* each size and stride n as 2n + 3, which is neither, and the kernel *reveals* it. One compiled kernel then
+serves every shape of a rank.
+
+The code of these functions is part of the identity of users' kernels that call them. Changing it makes their tuned
+entries stale. Comments on lines of their own, and docstrings, are free to change.
 """
 
 from __future__ import annotations
@@ -23,33 +27,37 @@ _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: tor
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
-    """`triton.cdiv`, which takes the host over a microsecond."""
+    """As `triton.cdiv`, but faster on the host, where Triton's takes over a microsecond."""
     return -(-dividend // divisor)
 
 
 def next_power_of_2(size: int) -> int:
-    """`triton.next_power_of_2`, which takes the host over a microsecond. It is 1 for 0."""
+    """As `triton.next_power_of_2`, but faster on the host. It gives 1 for 0."""
     return 1 << (size - 1).bit_length() if size else 1
 
 
 def hide(values: Sequence[int]) -> tuple[int, ...]:
+    """Numbers in the form that Triton does not specialise on. In the kernel, `reveal` undoes it."""
     return tuple([2 * value + 3 for value in values])
 
 
 def hide_per_piece(values: Sequence[int]) -> tuple[int, ...]:
-    """For `pick`. A value that all the pieces share is passed once and costs the kernel nothing."""
+    """`hide` for the values of a concat's pieces, which `pick` reads. A value that all share is passed only once."""
     return hide(values[:1] if values.count(values[0]) == len(values) else values)
 
 
 def padded(pieces: Sequence[Any]) -> list[Any]:
-    """The last piece repeated up to a power of two, so that few piece counts are ever compiled."""
+    """`pieces`, with the last repeated up to a power of two, so that few counts of pieces are ever compiled."""
     length = len(pieces) if len(pieces) <= 4 else next_power_of_2(len(pieces))
     return [*pieces, *[pieces[-1]] * (length - len(pieces))]
 
 
 @lru_cache(maxsize=1024)
 def divisor(size: int) -> tuple[int, ...]:
-    """`size` with the multiplier and the shift that divide any 31-bit number by it (Granlund and Montgomery)."""
+    """`size` as `divide` takes it: with the multiplier and the shift that divide any 31-bit number by it.
+
+    The method is Granlund and Montgomery's.
+    """
     shift = (size - 1).bit_length()
     return hide((size, ceil_div(1 << (31 + shift), size), shift))
 
@@ -60,13 +68,19 @@ def integer_for(reach: int) -> Any:
 
 
 def words_in(access_bytes: int) -> tuple[Any, int]:
-    """An access as an integer type and a count. Moved as integers, every dtype is served and no bit changes."""
+    """The integer type and the count of words in an access of this many bytes.
+
+    Kernels move data as integers, which serves every dtype and changes no bit.
+    """
     word = _WORDS[access_bytes]
     return TRITON_DTYPES[word], access_bytes // word.itemsize
 
 
 def collapse(sizes: Sequence[int], first: Sequence[int], second: Sequence[int]) -> list[tuple[int, int, int]]:
-    """The fewest `(size, first stride, second stride)` that walk two tensors alike, innermost dimension first."""
+    """Merge the neighbouring dimensions that are contiguous under both of two sets of strides.
+
+    It returns `(size, first stride, second stride)` for each dimension that is left, innermost first.
+    """
     dims: list[tuple[int, int, int]] = []
     for at in range(len(sizes) - 1, -1, -1):
         size = sizes[at]
@@ -92,28 +106,30 @@ def reach_of(sizes: Sequence[int], strides: Sequence[int], overshoot: int) -> in
 
 @device_function
 def reveal(hidden: Value, DTYPE: tl.constexpr) -> Value:
+    """The number that `hide` hid, as a DTYPE."""
     return ((hidden - 3) >> 1).to(DTYPE)
 
 
 @device_function
 def pointer(address: Value, DTYPE: tl.constexpr) -> Value:
-    """The inverse of `address`."""
+    """The pointer to DTYPE that the host passed as an `address`."""
     return ((address - 2**62) >> 1).to(tl.pointer_type(DTYPE))
 
 
 @device_function
 def vector_ptrs(address: Value, offset: Value, DTYPE: tl.constexpr, ITEMS: tl.constexpr) -> Value:
-    """A row of pointers for each vector of ITEMS items, `offset` vectors from an address aligned to one.
+    """Pointers to vectors of ITEMS elements, a row for each, which Triton will move with wide accesses.
 
-    The hint is on the finished block: on a function's result it is lost, and on a uniform block it crashes Triton.
+    `offset` counts vectors, and `address` must be aligned to one.
     """
     pointers = pointer(address, DTYPE) + offset.to(tl.int64) * ITEMS + tl.arange(0, ITEMS)[None, :]
+    # The hint must be on the finished block. On a function's result it is lost, and on a uniform block Triton crashes.
     return tl.multiple_of(pointers, [1, ITEMS * DTYPE.primitive_bitwidth // 8])
 
 
 @device_function
 def pick(values: Values, starts: Values, position: Value) -> Value:
-    """For each position, the value of the last piece that starts at or before it. Still hidden."""
+    """For each position, the value of the last piece that starts at or before it. The result is still hidden."""
     hidden_position = 2 * position + 3
     chosen = tl.full(position.shape, 0, tl.int32) + values[0]
     for piece in tl.static_range(1, len(values)):
@@ -162,9 +178,9 @@ def offset_in(layout: Values, position: Value) -> Value:
 
 
 def widest_access(*tensors: torch.Tensor) -> int:
-    """How many neighbours along the last dimension one access can move in all these tensors: ITEMS for `vector_ptrs`.
+    """How many elements of the last dimension one access can move, in all these tensors. It is ITEMS for `vector_ptrs`.
 
-    It divides their last size, their other strides and their alignment, and spans at most 16 bytes.
+    The count divides each tensor's last size, its other strides and its alignment, and spans at most 16 bytes.
     """
     items = WIDEST_ACCESS
     for tensor in tensors:

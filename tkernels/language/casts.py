@@ -19,6 +19,7 @@ def widened(values: Value) -> Value:
 
 @device_function
 def promoted(values: Value, DTYPE: tl.constexpr) -> Value:
+    """`values` as DTYPE, rounded as torch rounds."""
     if values.dtype != DTYPE:
         values = widened(values)
         if tl.bfloat16 == DTYPE:

@@ -17,7 +17,8 @@ if HAS_TRITON:
     TRITON_DTYPES = {getattr(torch, name): getattr(tl, name) for name in _NUMBERS_AND_FLOATS}
     TRITON_DTYPES[torch.bool] = tl.uint8
 
-# Inside a kernel: a scalar or a block, and a tuple of them. Triton evaluates annotations and takes only its own types.
+# Annotations for a kernel's parameters. `Value` is a scalar or a block, and `Values` a tuple of them. Triton evaluates
+# annotations and accepts only its own types, of which mypy knows nothing.
 if TYPE_CHECKING or not HAS_TRITON:
     Value: TypeAlias = Any
     Values: TypeAlias = Any
@@ -26,12 +27,12 @@ else:
 
 
 def device_function(function: Callable[..., Any]) -> Any:
-    """A function that kernels call."""
+    """As `triton.jit`, for a function that kernels call. Where Triton is not installed, it does nothing."""
     return triton.jit(function) if HAS_TRITON else function
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """A kernel that is compiled for its constexprs alone, so that a new size or alignment never compiles it again."""
+    """As `triton.jit`, but the kernel is not compiled again for a new size or alignment. Constexprs still count."""
     if not HAS_TRITON:
         return function
     parameters = inspect.signature(function).parameters.values()

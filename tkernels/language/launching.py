@@ -1,4 +1,7 @@
-"""Launching a kernel, and the memory that a launcher takes. A launcher that uses only these can be replayed."""
+"""Launching a kernel, and allocating memory inside a launcher.
+
+A launcher that uses only these functions can be replayed, because each of them reports to the call's trace.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -21,11 +24,11 @@ if HAS_TRITON:
 
 Options = dict[str, Any]
 
-# An address travels as 2 * address + ADDRESS_BIAS: always odd and always 64-bit, so Triton never specialises on it.
+# An address is passed as 2 * address + ADDRESS_BIAS. That is always odd and 64-bit, so Triton never specialises on it.
 ADDRESS_BIAS = 2**62 + 1
 MAX_SHORTCUTS = 1024
 
-# `debug` keeps device asserts. Fusion is Triton's default, but it warns unless that is chosen explicitly.
+# `debug` keeps device asserts. Triton fuses multiplies and adds by default, but warns unless that is asked for.
 _OPTIONS = {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": True}
 _NEVER_LAUNCHED: tuple[Any, Any] = (None, None)
 _NOT_TRACED = nullcontext()
@@ -42,6 +45,7 @@ def current_device() -> Device:
 
 
 def _unwatched(context: CallContext) -> AbstractContextManager[object]:
+    """A block whose torch calls the trace ignores, since tkernels reports their effect itself."""
     return _NOT_TRACED if context.trace is None else context.trace.paused()
 
 
@@ -102,15 +106,19 @@ def launch(
     sizes = (grid,) if isinstance(grid, int) else tuple(grid)
     if context.trace is None:
         return _launch(_device_in(context), kernel, sizes, args, num_warps, named)
-    plain = tuple(
-        int(arg) if type(arg) is TracedAddress else tuple(map(int, arg)) if holds_addresses(arg) else arg
-        for arg in args
-    )
+    plain = tuple(map(_without_trace_marks, args))
     with context.trace.paused():
         run = _launch(_device_in(context), kernel, sizes, plain, num_warps, named)
         if run is not None:
             context.trace.note_launch(run, sizes[0], args)
     return run
+
+
+def _without_trace_marks(arg: Any) -> Any:
+    """Triton takes only plain ints, not the `TracedAddress` that `address` returns under a trace."""
+    if holds_addresses(arg):
+        return tuple(map(int, arg))
+    return int(arg) if type(arg) is TracedAddress else arg
 
 
 def _all_by_position(kernel: Any, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[tuple[Any, ...], Options]:
@@ -140,13 +148,13 @@ def _remaining_parameters(kernel: Any, given: int) -> tuple[list[str], Callable[
 def _launch(
     device: Device, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], num_warps: int, options: Options
 ) -> Callable[..., None] | None:
-    # Keyed on what Triton's own binder says of the arguments, so a hit is the kernel that Triton would pick.
+    # The cache is keyed on Triton's own specialisation of the arguments, so a hit is the kernel that Triton would pick.
     identity = (id(kernel), num_warps, *options.items())
     specialise, variants = device.compiled.get(identity, _NEVER_LAUNCHED)
     run: Callable[..., None] | None = variants.get(specialise(args)) if variants else None
     is_cached = run is not None
     if run is None:
-        with mended:
+        with mended:  # Triton compiles if it must, and launches.
             compiled = kernel.run(*args, grid=grid, warmup=False, num_warps=num_warps, **(_OPTIONS | options))
         if compiled is None or not device.is_gpu:
             return None
@@ -161,7 +169,10 @@ def _launch(
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Geometry:
-    """The last arguments of one kernel, which batches of many lengths share. It is known by identity, so cache it."""
+    """A kernel's last arguments, which stay the same from batch to batch, such as strides and block sizes.
+
+    `launch_over` recognises a geometry by its identity, so make it in a cached function.
+    """
 
     args: tuple[Any, ...]
 
@@ -172,9 +183,10 @@ class Geometry:
 
 
 def launch_over(geometry: Geometry, kernel: Any, programs: int, leading: tuple[Any, ...], num_warps: int) -> None:
-    """`launch`, without asking Triton about `geometry` again. `leading` holds tensors and ints below 2^63.
+    """A faster `launch` of a `language.kernel`, for a call whose length is new but whose geometry is not.
 
-    Of these a `language.kernel` is specialised on dtypes and integer widths alone, wherever a device replays.
+    It skips Triton's specialisation of the arguments. That is right because such a kernel is specialised only on the
+    dtypes and the integer widths of the `leading` arguments, which must be tensors, or ints below 2^63.
     """
     context = current_context()
     device, args = _device_in(context), leading + geometry.args

@@ -12,9 +12,9 @@ from tkernels.language.definitions import Value, Values, device_function
 
 
 def method_arguments(method: str, longest: int, values_per_table: int) -> tuple[bool, int]:
-    """On the host: COUNTS and TREE_LEVELS of `count_below`, for "binary", "tree" or "count".
+    """The constexprs COUNTS and TREE_LEVELS of `count_below`, for the method "binary", "tree" or "count".
 
-    `values_per_table` is how many values of one tile share a table. A tree gets no more nodes than values to walk it.
+    `values_per_table` is how many values of one tile share a table. A tree gets no more nodes than that.
     """
     levels = min(longest.bit_length(), values_per_table.bit_length() - 1) if method == "tree" else 0
     return method == "count", levels
@@ -22,13 +22,13 @@ def method_arguments(method: str, longest: int, values_per_table: int) -> tuple[
 
 @device_function
 def _is_below(boundary: Value, values: Value, RIGHT: tl.constexpr) -> Value:
-    # False for a NaN boundary, which so lies above every number.
+    # This is False for a NaN boundary, so NaN lies above every number.
     return boundary <= values if RIGHT else boundary < values
 
 
 @device_function
 def _boundary(table: Values, number: Value, COMMON: tl.constexpr) -> Value:
-    """Boundary `number`, from 1. The last one repeats for ever, which needs no padding value and keeps the order."""
+    """Boundary `number`, counted from 1. Past the end it is the last one, which keeps the order with no padding."""
     table_ptrs, stride, length = table
     return widened(promoted(tl.load(table_ptrs + (tl.minimum(number, length) - 1) * stride, mask=length > 0), COMMON))
 

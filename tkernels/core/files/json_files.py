@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 Contents = TypeVar("Contents")
 
-# What is left when the last line of a list is deleted. No JSON string holds a line break, so none can match.
+# A user who deletes the last line of a list leaves this comma. No JSON string has a line break, so none can match.
 _DANGLING_COMMA = re.compile(r",(?=[ \t\r]*\n\s*\])")
 
 
@@ -29,7 +29,10 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_document(path: Path, kind: str, version: int, stored: bytes | None = None) -> dict[str, Any]:
-    """The contents of a file whose format is `tkernels-<kind>`, at `version` or older. `stored` spares reading it."""
+    """The contents of a file whose format is `tkernels-<kind>`, at `version` or older.
+
+    `stored` is the file's bytes, if the caller has read them already.
+    """
     stored = read_bytes(path) if stored is None else stored
     try:
         document = json.loads(_DANGLING_COMMA.sub(" ", stored.decode(json.detect_encoding(stored))))
@@ -69,7 +72,8 @@ def read_list(
 def write_document(path: Path, kind: str, version: int, contents: dict[str, Any]) -> bytes:
     """Replace `path` in one step, so that a reader or a crash never meets half a file. Returns what it wrote.
 
-    Each item of a list gets one line, which keeps files short and their diffs readable. Bytes are JSON already.
+    Each item of a list gets one line, which keeps files short and their diffs readable. An item of type bytes is
+    taken to be JSON already.
     """
     parts: list[bytes] = []
     for name, value in {"format": f"tkernels-{kind}", "version": version, **contents}.items():
@@ -85,7 +89,7 @@ def write_document(path: Path, kind: str, version: int, contents: dict[str, Any]
     if path.exists() and not path.is_file():  # A device or a pipe must not be replaced by a file.
         path.write_bytes(stored)
         return stored
-    path = path.resolve()  # Nor must a link.
+    path = path.resolve()  # Write to a link's target, and keep the link.
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:

@@ -33,7 +33,7 @@ def shown(value: Any) -> str:
 
 
 def place_of(steps: Iterable[int | str]) -> str:
-    """Such as `rows[0].timings.auto`."""
+    """The path to a value inside a file, such as `rows[0].timings.auto`."""
     named = (f".{step}" if str(step).isidentifier() else f"[{shown(step)}]" for step in steps if step != "")
     return "".join(named).removeprefix(".") or "the file"
 
@@ -57,7 +57,8 @@ def _complaint(errors: list[Any], value: Any, field: str) -> str:
         return f"the keys of {place_of(steps[:-2])} must be whole numbers, not {shown(steps[-2])}"
     if kind == "value_error":
         return f"{place_of(steps)} is malformed: {first['ctx']['error']}"
-    # Past the value itself, pydantic's steps name the members of a union, and it complains once for each.
+    # For a union, pydantic complains once for each member, and appends the member's name to the path. So follow the
+    # path only as far as it leads through the data, and then join the complaints about that place.
     depth = 1
     while depth < len(steps) and (isinstance(value, list if type(steps[depth]) is int else dict)):
         if isinstance(value, dict) and steps[depth] not in value:

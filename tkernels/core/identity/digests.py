@@ -27,8 +27,9 @@ if HAS_TRITON:
 
     from tkernels.core.private import triton_internals
 
-# The functions of these packages count by name alone. Of tkernels, that is the launch machinery.
+# The walk does not enter the functions of these packages. It counts only their names.
 _PLATFORM = sys.stdlib_module_names | {"torch", "triton", "numpy", "tkernels"}
+# It does enter these parts of tkernels, which compute a kernel's arguments.
 _BUILT_IN_LAUNCHERS = ("tkernels.ops.", "tkernels.language.addressing")
 
 
@@ -44,10 +45,11 @@ def _can_change(value: object) -> bool:
 class Identity(NamedTuple):
     """Three digests of what some functions reach."""
 
+    # All the code, and all the values that it refers to.
     whole: str
-    # Of the Triton functions alone, without the Python that launches them.
+    # Only the Triton functions, without the Python that launches them.
     kernels: str
-    # Of the code alone, without the values, which may depend on the machine.
+    # Only the code, without the values, which may depend on the machine.
     code: str
 
 
@@ -72,12 +74,15 @@ class _Walk:
         self._described: dict[tuple[int, bool], tuple[object, str]] = {}
 
     def describe(self, value: Any, in_kernel: bool) -> str:
-        """Empty for a value that says nothing of what the code does, such as a tensor or a module."""
+        """Text that changes when the value's meaning does. It is empty for a value such as a tensor or a module.
+
+        `in_kernel` says that Triton code refers to the value, and so holds it constant.
+        """
         if value is None or isinstance(value, (numbers.Number, str, bytes, range, enum.Enum, torch.dtype)):
             return repr(value)
         place = (id(value), in_kernel)
         if place not in self._described:
-            self._described[place] = value, "itself"
+            self._described[place] = value, "itself"  # What a cycle that leads back here will find.
             self._described[place] = value, self._describe_object(value, in_kernel)
         return self._described[place][1]
 
@@ -146,7 +151,7 @@ class _Walk:
         function: Any = value.fn if source is not None else triton_internals.python_function(value)
         if function is None:
             return None
-        if function.__module__.startswith("triton."):  # An entry names its Triton version apart.
+        if function.__module__.startswith("triton."):  # An entry records the version of Triton separately.
             return str(function.__qualname__)
         tree = sources.tree_of(function) if source is None else sources.tree_of_source(source)
         self.kernels.add(described := self._describe_function(function, tree, in_kernel=True))
@@ -169,7 +174,7 @@ class _Walk:
             with suppress(ValueError):  # Not assigned yet.
                 scope[name] = cell.cell_contents
         if not in_kernel:
-            # What a program changes as it runs differs between runs, so it counts by how the module first sets it.
+            # A value that the program changes would differ between runs. So take the statement that first sets it.
             reassigned = sources.reassigned_names(function)
             changeable = [name for name, value in scope.items() if name in reassigned or _can_change(value)]
             text += str([sources.assigned_text(function, name) for name in changeable if name not in code.co_freevars])

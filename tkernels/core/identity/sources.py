@@ -13,6 +13,8 @@ _Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 
 
 class _File:
+    """What is needed of one source file, parsed once."""
+
     def __init__(self, text: str) -> None:
         # By the line that a code object gives, which is that of the first decorator.
         self.definitions: dict[int, list[_Definition]] = {}

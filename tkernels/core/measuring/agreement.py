@@ -1,6 +1,7 @@
-"""Whether two configs of one kernel gave the same result, and how much it says if they did.
+"""Whether two configs of one kernel gave the same result, and how much that shows. See `agree` and `evidence_of`.
 
-`start` is always what an output held before the launch: its own values, or poison.
+Throughout, `start` is what an output held before the launch: its own values, or the marker that `poison` writes.
+A `size` is the absolute value of an element.
 """
 
 import enum
@@ -17,11 +18,13 @@ ROUNDING = {"f64": 1e-10, "f32": 1e-4, "tf32": 4e-3, "f16": 4e-3, "bf16": 3e-2, 
 MOST_CHECKS = 100
 
 _TYPE_NAMES = {torch.float64: "f64", torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
-# A value this many times the median says nothing of the size of the rest.
+# A value above this many times the median is left out of the typical size.
 _OUTLIER = 32
 _SAMPLED_VALUES = 2**16
-# A value may also be judged by the size of its neighbours, if no more than this many need that.
-_NEIGHBOURS, _MOST_JUDGED_LOCALLY = 32, 4096
+# A value that fails by the output's typical size is judged again by that of its neighbours on each side.
+_NEIGHBOURS = 32
+# If more values than this fail, the results simply differ.
+_MOST_JUDGED_LOCALLY = 4096
 # One integer in this many may have been rounded the other way.
 _ROUNDED_INTEGERS = 200
 
@@ -37,9 +40,9 @@ class Evidence(enum.IntEnum):
 
 
 def poison(tensor: torch.Tensor) -> torch.Tensor:
-    """Fill an output with a pattern that no kernel is likely to write, so that a gap shows."""
+    """Fill an output with a marker that no kernel is likely to write, so that an unwritten element shows."""
     if tensor.is_floating_point() and tensor.itemsize > 1:
-        return tensor.fill_(torch.nan)  # The pattern is a tiny number as a float, which a tolerance would forgive.
+        return tensor.fill_(torch.nan)  # As a float the byte pattern is tiny, and would pass for a rounded zero.
     bits = as_signed(as_real(tensor))
     bits.fill_(int.from_bytes(bytes([POISON_BYTE] * bits.itemsize), signed=True))
     return tensor
@@ -54,6 +57,7 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def changed(result: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
+    """Which elements differ in any bit."""
     return as_signed(result) != as_signed(start)
 
 
@@ -62,7 +66,10 @@ def rounding_of(dtype: torch.dtype) -> float:
 
 
 def _typical(sizes: torch.Tensor) -> float:
-    """The root mean square of the distinct sizes, without NaNs and outliers. A mask's value thus counts for nothing."""
+    """The root mean square of the distinct sizes, without NaNs and outliers.
+
+    Counting each size once keeps a mask's fill value from dominating.
+    """
     usable = sizes[sizes.isfinite() & (sizes > 0)]
     distinct = usable[:: len(usable) // _SAMPLED_VALUES + 1].unique()
     if not len(distinct):
@@ -79,11 +86,17 @@ def _typical_near(sizes: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
 
 
 def _is_within(gap: torch.Tensor, sizes: torch.Tensor, share: float, slack: torch.Tensor | float = 0.0) -> bool:
-    """A sum's error follows the size of its terms, so a value may be off by a share of the typical value too."""
+    """Whether each gap between two results is small enough to be rounding.
+
+    The error of a sum follows the size of its terms, not of its result. So a value may be off by a share of the
+    output's typical size, as well as of its own.
+    """
     own = slack + share * sizes.nan_to_num(0, 0, 0)
     places = (gap > own + share * _typical(sizes)).nonzero()[:, 0]
-    if not 0 < len(places) <= _MOST_JUDGED_LOCALLY:
-        return not len(places)
+    if len(places) == 0:
+        return True
+    if len(places) > _MOST_JUDGED_LOCALLY:
+        return False
     return bool((gap[places] <= own[places] + share * _typical_near(sizes, places)).all())
 
 
@@ -131,13 +144,12 @@ def agree(
 def varies(result: torch.Tensor, start: torch.Tensor) -> bool:
     """Whether a launch wrote two different finite values, or just one value that is not zero."""
     is_written = changed(result, start)
-    if result.is_floating_point():
-        values = result.double()[is_written]
-        is_single, values = len(values) == 1, values[values.isfinite()]
-    else:
-        values = as_signed(result)[is_written]
-        is_single = len(values) == 1
-    return bool(len(values) and (values != (0 if is_single else values[0])).any())
+    values = result.double()[is_written] if result.is_floating_point() else as_signed(result)[is_written]
+    is_single = len(values) == 1
+    values = values[values.isfinite()]
+    if len(values) == 0:
+        return False
+    return bool((values != (0 if is_single else values[0])).any())
 
 
 def is_constant(tensor: torch.Tensor) -> bool:
@@ -147,7 +159,7 @@ def is_constant(tensor: torch.Tensor) -> bool:
 
 
 def evidence_of(outputs_vary: Iterable[bool], inputs: Iterable[torch.Tensor]) -> Evidence:
-    """`inputs` are the tensors that the kernel only reads."""
+    """How much agreement on one call shows. `inputs` are the tensors that the kernel only reads."""
     outputs_vary = list(outputs_vary)
     if not any(outputs_vary):
         return Evidence.NONE

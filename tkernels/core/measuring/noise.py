@@ -1,4 +1,4 @@
-"""The one rule by which two times differ: for a tuner's race, and for a dashboard's wins, losses and regressions."""
+"""The one rule for whether two times differ by more than noise. The tuner and the dashboard both use it."""
 
 import statistics
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 Clock = Literal["device", "wall"]
 
-# A spread within a run misses the drift between runs, so a difference must also exceed these.
+# The spread within one run misses the drift between runs. So a difference must also exceed these floors.
 LEAST_SHARE: dict[Clock, float] = {"device": 0.03, "wall": 0.10}
 _LEAST_US = 1.0
 
@@ -32,7 +32,7 @@ class Time(NamedTuple):
 
 @dataclass(frozen=True)
 class Speedup:
-    """One time over another. `noise` is the largest difference that is no difference, as a share of the shorter."""
+    """The ratio of two times. `noise` is the largest gap that still counts as a tie, as a share of the shorter time."""
 
     value: float
     noise: float
@@ -44,7 +44,7 @@ class Speedup:
 
     @classmethod
     def mean(cls, speedups: Sequence["Speedup"]) -> "Speedup":
-        """Geometric, of the noise too, so that a mean of ties is a tie."""
+        """The geometric mean. The noise is averaged alike, so that a mean of ties is a tie."""
         noise = statistics.geometric_mean(1 + each.noise for each in speedups) - 1
         return cls(statistics.geometric_mean(each.value for each in speedups), noise)
 

@@ -22,7 +22,7 @@ class Samples:
 
     device_us: list[float] = field(default_factory=list)
     wall_us: list[float] = field(default_factory=list)
-    # Only if a rival waits: the time that is left when the host's work up to the first wait is hidden.
+    # Filled only if a rival waits for the GPU: the time without the host's work before its first wait.
     head_started_us: list[float] = field(default_factory=list)
 
     @property
@@ -50,7 +50,7 @@ def time_on_cpu(calls: Calls, rounds: int, reset: Callable[[], object] = lambda:
     samples = {name: Samples() for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            _wall_us(call, reset)  # A call inherits the caches and heap of the last, so each follows itself.
+            _wall_us(call, reset)  # Untimed, so that the timed call does not inherit a rival's caches and heap.
             elapsed = _wall_us(call, reset)
             samples[name].device_us.append(elapsed)
             samples[name].wall_us.append(elapsed)
@@ -58,7 +58,10 @@ def time_on_cpu(calls: Calls, rounds: int, reset: Callable[[], object] = lambda:
 
 
 class GpuTimer:
-    """Times with CUDA events, from a cold L2 cache."""
+    """Times calls with CUDA events, each from a cold L2 cache.
+
+    For the device time, the GPU is kept busy while the host queues the call. This *head start* hides the host's work.
+    """
 
     _WARM_UP_CALLS = 3  # Compile, record the plan, replay it.
     _CYCLES_PER_US = 2000
@@ -83,7 +86,7 @@ class GpuTimer:
                     samples[name].device_us.append(device_us)
                     reset()
                     samples[name].wall_us.append(self._latency_us(call))
-        # A head start ends at a call's first wait, so it would favour the rival that waits last, or never.
+        # A head start ends when a call first waits for the GPU, which is unfair to that call. So use wall times.
         if any(2 * count > rounds for count in waits.values()):
             return {name: Samples([*each.wall_us], each.wall_us, each.device_us) for name, each in samples.items()}
         return samples

@@ -13,7 +13,7 @@ from tkernels.core.private.triton_internals import Run, covered_wrapper, python_
 
 
 def run_config(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What `Autotuner.run` does once it has chosen."""
+    """Launch with `config`, as `Autotuner.run` does once it has chosen one."""
     tuner.best_config, options = config, config.all_kwargs()
     if config.pre_hook is not None:
         config.pre_hook({**dict(zip(tuner.arg_names, args, strict=False)), **kwargs, **options})
@@ -21,7 +21,7 @@ def run_config(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def runner_of(config: Any, tuner: Any) -> Run:
-    """What makes a program's own call with `config`, through any wrapper that a library has put on `Autotuner.run`."""
+    """A function that launches with `config`, through any wrapper that a library has put on `Autotuner.run`."""
     if (wrapper := covered_wrapper()) is None:
         return lambda tuner, args, kwargs: run_config(tuner, config, args, kwargs)
     twin = copy.copy(tuner)
@@ -64,7 +64,7 @@ def heuristics_of(tuner: Any) -> list[tuple[str, Callable[..., Any]]]:
 
 
 def has_cached_choice(tuner: Any, arguments: dict[str, Any]) -> bool:
-    """Whether Triton's own autotuner would launch at once."""
+    """Whether Triton's own autotuner has already chosen a config for these arguments."""
     arguments = {name: value for name, value in arguments.items() if name in tuner.arg_names}
     dtypes = (str(value.dtype) for value in arguments.values() if hasattr(value, "dtype"))
     return (*(arguments[name] for name in tuner.keys if name in arguments), *dtypes) in tuner.cache

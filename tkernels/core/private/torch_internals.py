@@ -33,7 +33,7 @@ index_select: Callable[..., torch.Tensor] = torch._C._VariableFunctions.index_se
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """It rises whenever torch writes the tensor in place, unless that was made in inference mode."""
+    """A count that rises whenever torch writes the tensor in place. A tensor made in inference mode has none."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -68,7 +68,10 @@ def all_arguments(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
 
 @contextmanager
 def fake_tensors_only() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
-    """A block that no tracer sees. It yields a function from a tensor to one like it with no data and plain sizes."""
+    """Run the block on fake tensors, hidden from any tracer.
+
+    It yields a function that makes a fake tensor like a given one. Symbolic sizes become plain ints.
+    """
 
     def plain(size: Any) -> int:
         return size if isinstance(size, int) else 2 if size.node.hint is None else int(size.node.hint)
@@ -84,7 +87,7 @@ def fake_tensors_only() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
 
 
 def count_flops_by(packet: Any, formula: Callable[..., int]) -> None:
-    """`register_flop_formula`, which an op that is declared again may call again."""
+    """As `register_flop_formula`, but it may be called again for an op that is declared again."""
     from torch.utils.flop_counter import flop_registry
 
     flop_registry[packet] = formula
@@ -101,12 +104,12 @@ def is_transforming() -> bool:
 
 
 def is_traced() -> bool:
-    """Whether torch must see registered ops here, because a bare kernel would be lost on it."""
+    """Whether torch is tracing or transforming this call. It would then miss a bare kernel launch."""
     return is_transforming() or dispatch_mode_count() > 0
 
 
 def lacks_data(first: object) -> bool:
-    """Whether a tracer may be calling a function whose first argument is this."""
+    """Whether a function whose first argument is `first` may be getting tensors with no data, from a tracer."""
     return torch.compiler.is_compiling() or is_traced() or isinstance(first, FakeTensor)
 
 

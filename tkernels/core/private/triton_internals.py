@@ -21,6 +21,7 @@ _ABSENT = object()
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute for the length of the block."""
     original = vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)
     try:
@@ -67,13 +68,16 @@ def interpreter_masks() -> Iterator[None]:
 
 
 def specialiser(kernel: Any) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    """From a launch's arguments to all that Triton specialises on, on the current device."""
+    """A function from a launch's arguments to all that Triton specialises on, for the current device."""
     binder = kernel.device_caches[triton.runtime.driver.active.get_current_device()][4]
     return lambda args: tuple(binder(*args)[1])
 
 
 def launcher_of(compiled: Any) -> Callable[..., None]:
-    """`compiled[(programs, 1, 1)](*args, stream=stream)`, less the metadata that only a profiler's hooks read."""
+    """A function that launches a compiled kernel, as `compiled[grid](*args, stream=stream)` does.
+
+    It is faster, because it builds the launch's metadata only while a profiler has hooks that read it.
+    """
     run, function, metadata, runtime = compiled.run, compiled.function, compiled.packed_metadata, triton.knobs.runtime
 
     def launch(programs: int, stream: int, args: Sequence[Any], rows: int = 1, layers: int = 1) -> None:
@@ -96,17 +100,18 @@ def bound_arguments(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 _signature = cache(inspect.signature)
 
 
-# It takes an `Autotuner`, and the `args` and `kwargs` of its call.
+# A replacement for `Autotuner.run`. It takes the autotuner, and the `args` and `kwargs` of the call.
 Run: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
-# What may stand over `Autotuner.run`: a stand-in GPU's way to choose a config, and above that the tables'.
+# Two layers can replace `Autotuner.run`. The tables' layer is asked first, and then that of a stand-in GPU.
 STAND_IN, TABLES = range(2)
 
 
 class _Hook:
-    """What tkernels puts in `Autotuner.run`. `covered` is what was there: Triton's own, or a library's wrapper of it.
+    """The function that tkernels puts in place of `Autotuner.run`.
 
-    A library may wrap the hook in turn. It then cannot be taken out, so it stays, and passes every call on.
+    `covered` is what was there before: Triton's own method, or a library's wrapper of it. A library may also wrap the
+    hook. The hook then cannot be taken out again, so it stays, and passes every call on.
     """
 
     def __init__(self, covered: Callable[..., Any]) -> None:
@@ -159,7 +164,7 @@ def run_without_tables(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def covered_wrapper() -> Callable[..., Any] | None:
-    """What a library had put in `Autotuner.run` before the hook came, if anything."""
+    """The wrapper that a library had put on `Autotuner.run` before our hook, if there is one."""
     is_tritons_own = getattr(_hook.covered, "__globals__", None) is vars(triton.runtime.autotuner)
     return None if is_tritons_own else _hook.covered
 

@@ -1,8 +1,11 @@
-"""A mend for a miscompile in Triton, which holds only inside `with mended:` and only for the thread that is there.
+"""A workaround for a miscompile in Triton. It applies only inside `with mended:`, and only to that thread.
 
-Triton compiles one body for each name of a device function, and its names leave things out. 3.6 flattens tuples, so
-`((a, b), (c,))` runs the body of `((a,), (b, c))`, and every version confuses two functions that one factory made.
-The mend only lengthens the names. What it compiles has cache keys of its own, in memory and on disk.
+Triton compiles one body for each mangled name of a device function, but two different calls can get the same name:
+
+- Triton 3.6 flattens tuples, so a call with `((a, b), (c,))` runs the body compiled for `((a,), (b, c))`.
+- Every version confuses two functions that one factory made.
+
+The workaround adds a digest of the call to the name. The result gets cache keys of its own, in memory and on disk.
 """
 
 import copy
@@ -49,7 +52,7 @@ def _key_of_its_own(original: Any, *args: Any) -> str:
 
 @cache
 def _replacements() -> list[tuple[Any, str, Any, Any]]:
-    """Each private name's owner, the name, Triton's function and ours."""
+    """For each function to replace: the class or module that has it, its name, Triton's version and ours."""
     from triton.compiler.code_generator import CodeGenerator
     from triton.compiler.compiler import ASTSource
     from triton.runtime import jit
@@ -79,15 +82,17 @@ class _Mended:
 
     def __enter__(self) -> None:
         with self.lock:
-            for owner, name, _, ours in _replacements() if HAS_TRITON and not self.threads else ():
-                setattr(owner, name, ours)
+            if HAS_TRITON and not self.threads:
+                for owner, name, _, ours in _replacements():
+                    setattr(owner, name, ours)
             self.threads.append(threading.get_ident())
 
     def __exit__(self, *error: object) -> None:
         with self.lock:
             self.threads.remove(threading.get_ident())
-            for owner, name, tritons, _ in _replacements() if HAS_TRITON and not self.threads else ():
-                setattr(owner, name, tritons)
+            if HAS_TRITON and not self.threads:
+                for owner, name, tritons, _ in _replacements():
+                    setattr(owner, name, tritons)
 
 
 mended = _Mended()
@@ -95,6 +100,8 @@ at_fork(after_in_child=lambda: setattr(mended, "lock", threading.Lock()))
 
 
 def mending(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, run inside `with mended:`."""
+
     @wraps(function)
     def inside(*args: Any, **kwargs: Any) -> Any:
         with mended:

@@ -1,8 +1,8 @@
-"""The check of a tuned config of a user's op, at a call that its entry does not vouch for.
+"""The run-time check of a tuned config of a user's op.
 
-The tuner compares a winner with the reference at the ends of its bucket, and the entry notes which calls lie between
-those. Any other call, such as one with another flag, borrows the config. It is then compared with the default config,
-which is what the call would have got with no table.
+The tuner compares a winner with the reference at the ends of its bucket, and the entry trusts it for the calls between
+those. Any other call, such as one with another flag, only *borrows* the config. Its result is then compared with that
+of the default config, which is what the call would have got with no table.
 """
 
 import warnings
@@ -41,12 +41,12 @@ _UNKNOWN = Ruling(may_serve=False, is_final=False)
 
 
 class _NoComparison(Exception):
-    """No config is to blame."""
+    """The comparison could not be made, for a reason that says nothing about the config."""
 
 
 @dataclass
 class _Checks:
-    """Those of one config in one bucket. A call is known by the text of its facts."""
+    """The checks so far of one config in one bucket. Calls are keyed by the text of their facts."""
 
     count: int = 0
     evidence: dict[str, Evidence] = field(default_factory=dict)
@@ -65,7 +65,7 @@ class Borrowing:
         self._checks: dict[str, _Checks] = {}
 
     def ruling(self, choice: Choice, key: Key, args: Sequence[Any], launch: Launch | None) -> Ruling:
-        """Without `launch`, it goes by what is known already."""
+        """Whether this call may take `choice`. With no `launch`, as for `explain`, no new check is made."""
         op, entry = self._op, choice.entry
         if entry is None or choice.config == (default := op.default_for(key)):
             return _AGREES
@@ -99,7 +99,7 @@ class Borrowing:
         return _AGREES if evidence is Evidence.FULL else _AGREES_THIS_TIME
 
     def _after_the_last_check(self, checks: _Checks, call: str, key: Key) -> Ruling:
-        """More checks would cost more than the config saves."""
+        """The ruling once a bucket has used up its checks. More of them would cost more than the config saves."""
         is_promised = self._op.fits is not None and not checks.differed and any(checks.evidence.values())
         if is_promised or checks.evidence.get(call) is Evidence.WEAK:
             return _AGREES
@@ -114,7 +114,7 @@ class Borrowing:
         warnings.warn(f"tkernels: {self._op.name}: {message}", RuntimeWarning, stacklevel=2)
 
     def _run(self, config: Config, args: Sequence[Any], launch: Launch) -> list[torch.Tensor]:
-        """The outputs, and then copies of the arguments that are written in place."""
+        """Launch on copies of the written arguments. Return the outputs, followed by those copies."""
         op = self._op
         own = op.with_written_copied(args, _copy)
         with torch.random.fork_rng({each.device for each in tensors_in(args) if each.is_cuda}):
@@ -125,7 +125,7 @@ class Borrowing:
         return [agreement.as_real(each) for each in written]
 
     def _compare(self, config: Config, default: Config, args: Sequence[Any], launch: Launch) -> Evidence | None:
-        """How much it shows that the two agree, or None if they differ."""
+        """None if the two configs give different results. Otherwise, how much their agreement shows."""
         op = self._op
         in_place = tensors_in([args[at] for at in op.mutated])
         inputs = tensors_in([arg for at, arg in enumerate(args) if at not in op.mutated])
@@ -138,7 +138,7 @@ class Borrowing:
 
         try:
             expected = self._run(default, args, launch)
-        except Exception:  # A wrong call, which is about to raise as it would with no table. Or there is no memory.
+        except Exception:  # Memory is short, or the call is wrong and will raise as it would with no table.
             raise _NoComparison from None
         try:
             actual = self._run(config, args, launch)

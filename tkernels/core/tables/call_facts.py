@@ -1,4 +1,9 @@
-"""What is known of a call of a user's op beyond its key, and which calls a few that were compared can vouch for."""
+"""For which calls of a user's op a tuned config is trusted.
+
+A call's *facts* are what its key rounds away: exact sizes, scalars, dtypes and layouts, all as text. The tuner compares
+a config with the reference on a few calls, and `spanned_by` sums their facts up for the table. At run time, `covers`
+says whether a new call lies between those.
+"""
 
 import math
 import re
@@ -37,10 +42,11 @@ def facts_of(parameters: Parameters, args: Sequence[Any]) -> Facts:
 
 
 def spanned_by(calls: Sequence[Facts]) -> Facts:
-    """The facts of the calls that lie between these.
+    """One set of facts that describes these calls and all that lie between them.
 
-    A size may lie in the range of those that were seen, if it is a multiple of all that they were multiples of. Sizes
-    that were always equal must stay so. All else must be as in the first call.
+    - A size that varied becomes a range, such as "91 to 181 by 1". The step is the gcd of its values.
+    - A size that always equalled an earlier one becomes "same as x.0".
+    - Every other fact is that of the first call.
     """
     first = calls[0]
     alike = [call for call in calls if call.keys() == first.keys() and _differ_only_in_sizes(call, first)]
@@ -62,11 +68,15 @@ def _differ_only_in_sizes(call: Facts, other: Facts) -> bool:
 
 
 def covers(spanned: Facts, call: Facts) -> bool:
+    """Whether a call is one of those that a result of `spanned_by` describes."""
+
     def holds(name: str) -> bool:
         wanted, given = spanned[name], call[name]
         if (bounds := _RANGE.fullmatch(wanted)) and given.isdigit():
             least, greatest, step = map(int, bounds.groups())
             return least <= int(given) <= greatest and int(given) % max(step, 1) == 0
-        return given == (call.get(wanted.removeprefix(_SAME_AS)) if wanted.startswith(_SAME_AS) else wanted)
+        if wanted.startswith(_SAME_AS):
+            return given == call.get(wanted.removeprefix(_SAME_AS))
+        return given == wanted
 
     return spanned.keys() == call.keys() and all(map(holds, call))

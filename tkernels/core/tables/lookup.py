@@ -1,4 +1,7 @@
-"""From a call's key to its tuned configs. A bad table costs one warning, never a failed op."""
+"""Finding the config for a call's key in the tuning tables. Start at `choose`.
+
+A table that cannot be used costs one warning. It never makes an op fail.
+"""
 
 import math
 import warnings
@@ -39,6 +42,33 @@ class Choice:
     path: Path | None = None
 
 
+def choose(op: Spec, key: Key, model: str, arch: str) -> Choice:
+    """The config for a key on one GPU. It is the first legal one among:
+
+    1. the configs that were measured for this key on this GPU model;
+    2. those measured for nearby keys;
+    3. those estimated for this key on this architecture;
+    4. the op's default.
+    """
+    return _choose(op, tuple(key.items()), model, arch)
+
+
+@lru_cache(maxsize=4096)
+def _choose(op: Spec, items: tuple[tuple[str, int | str], ...], model: str, arch: str) -> Choice:
+    key = dict(items)
+    measured = [(entry, path) for entry, path in fresh_entries(op, model) if entry.kind == "measured"]
+    estimated = [(entry, path) for entry, path in fresh_entries(op, arch) if entry.kind == "estimated"]
+    # Without `fits`, nothing says that a config is right in a bucket where it was never compared.
+    neighbours = measured if op.is_built_in or op.fits is not None else []
+    choices = chain(
+        own_choices(measured, op.space, key),
+        nearest_choices(neighbours, op.space, key),
+        own_choices(estimated, op.space, key),
+    )
+    legal = op.space_for(key)
+    return next((each for each in choices if each.config in legal), None) or Choice(op.default_for(key), "default")
+
+
 def triton_version() -> str:
     import triton
 
@@ -60,7 +90,7 @@ def warn_once(path: Path, message: str) -> None:
 
 @cache
 def _tables() -> list[tuple[table_files.Table, Path]]:
-    """The user's, and then the shipped ones."""
+    """Every table that can be read, with its path: the user's first, and then those shipped with the package."""
     found = []
     for folder in (table_files.user_folder(), table_files.SHIPPED_FOLDER):
         try:
@@ -81,14 +111,15 @@ def all_entries() -> list[Stored]:
 
 
 def entries_of(name: str, *hashes: str) -> list[Stored]:
-    """Those with this name, or with one of these hashes, on any device."""
+    """The entries of the kernel with this name, or with one of these hashes, on any device."""
     return [(entry, path) for table, path in _tables() for entry in table.entries_of(name, *hashes)]
 
 
 def _speeds(entry: Entry, space: Space) -> dict[Point, float]:
-    """Those of an entry's configs that the space has, best first, each with its speed over the winner's.
+    """The speed of each of an entry's configs, as a share of the winner's, best first.
 
-    They are points, because a JSON tool may have written 512 as 512.0, which is no block size.
+    Configs that are no longer in the space are left out. The rest become points of the space, which restores their
+    types: a JSON tool may have rewritten a block size of 512 as 512.0.
     """
     timings = [timing for timing in entry.timings if timing.config in space]
     speeds = {point_of(space, entry.config): 1.0} if entry.config in space else {}
@@ -105,7 +136,11 @@ def own_choices(stored: Iterable[Stored], space: Space, key: Key) -> Iterator[Ch
 
 
 def nearest_choices(stored: Iterable[Stored], space: Space, key: Key) -> Iterator[Choice]:
-    """The configs of other keys' entries, by their summed speeds. A key's weight halves for each doubling away."""
+    """The configs of other keys' entries, best first.
+
+    A config's score is the sum of its speeds in those entries. An entry's weight halves for each doubling by which
+    its key differs.
+    """
     near = [(keys.distance(key, entry.key), entry, path) for entry, path in stored if entry.key != key]
     scores: dict[Point, float] = defaultdict(float)
     nearest: dict[Point, Stored] = {}
@@ -130,7 +165,10 @@ def _why_stale(entry: Entry, op: Spec) -> str | None:
 
 @cache
 def fresh_entries(op: Spec, device: str) -> Sequence[Stored]:
-    """An op's usable entries for a GPU model or an architecture: the user's first, and of those this Triton's."""
+    """An op's usable entries for a GPU model or an architecture. It warns of stale ones.
+
+    The user's come before the shipped ones, and within each, those of the running Triton come first.
+    """
     own = [(entry, path) for entry, path in entries_of(op.name) if entry.device == device]
     fresh = [(entry, path) for entry, path in own if _why_stale(entry, op) is None]
     for entry, path in own:
@@ -138,31 +176,15 @@ def fresh_entries(op: Spec, device: str) -> Sequence[Stored]:
         can_be_replaced = path.parent != table_files.SHIPPED_FOLDER and (is_for_this_triton(entry) or not fresh)
         if can_be_replaced and (reason := _why_stale(entry, op)):
             warn_once(path, f"{path}: {reason}; stale entries are ignored until `tkernels tune` replaces them")
-    return sorted(
-        fresh, key=lambda each: (each[1].parent == table_files.SHIPPED_FOLDER, not is_for_this_triton(each[0]))
-    )
 
+    def precedence(stored: Stored) -> tuple[bool, bool]:
+        entry, path = stored
+        return path.parent == table_files.SHIPPED_FOLDER, not is_for_this_triton(entry)
 
-def choose(op: Spec, key: Key, model: str, arch: str) -> Choice:
-    return _choose(op, tuple(key.items()), model, arch)
-
-
-@lru_cache(maxsize=4096)
-def _choose(op: Spec, items: tuple[tuple[str, int | str], ...], model: str, arch: str) -> Choice:
-    key = dict(items)
-    measured = [each for each in fresh_entries(op, model) if each[0].kind == "measured"]
-    estimated = [each for each in fresh_entries(op, arch) if each[0].kind == "estimated"]
-    # Without `fits`, nothing says that a config is right in a bucket where it was never compared.
-    neighbours = measured if op.is_built_in or op.fits is not None else []
-    choices = chain(
-        own_choices(measured, op.space, key),
-        nearest_choices(neighbours, op.space, key),
-        own_choices(estimated, op.space, key),
-    )
-    legal = op.space_for(key)
-    return next((each for each in choices if each.config in legal), None) or Choice(op.default_for(key), "default")
+    return sorted(fresh, key=precedence)
 
 
 def forget() -> None:
+    """Read the tables again at the next look-up."""
     for memo in (_tables, fresh_entries, _choose):
         memo.cache_clear()

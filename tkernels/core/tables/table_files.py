@@ -41,7 +41,10 @@ def minor_version(version: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """A measured entry names its GPU model in `device`; an estimated one names its architecture, and has no times."""
+    """What tuning found for one kernel, key and device. docs/reference/formats.md describes the fields.
+
+    A measured entry names its GPU model in `device`. An estimated one names its architecture there, and has no times.
+    """
 
     op: str
     key: Key
@@ -60,9 +63,9 @@ class Entry:
     timings: list[Timing] = field(default_factory=list)
     # Since version 3. The config was found right for the calls that one of these describes.
     trusted: list[Facts] = field(default_factory=list)
-    # Only for a `triton.autotune` kernel: whether the configs' results can be compared, as borrowing needs, and the
-    # configs furthest from the winner that agreed with it.
+    # The next two are only for a `triton.autotune` kernel. Its config may be borrowed only if results can be compared.
     is_comparable: bool | None = None
+    # The configs least like the winner that agreed with it. A borrowed config is checked against these.
     witnesses: list[Config] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -74,16 +77,20 @@ class Entry:
 
     @property
     def configs(self) -> list[Config]:
-        """Best first."""
+        """The configs that the entry knows, best first."""
         return [self.config, *(timing.config for timing in self.timings if timing.config != self.config)]
 
     @cached_property
     def slot(self) -> tuple[str, ...]:
-        """A table holds one entry for each. An op's name is unique, but several autotuners may share theirs."""
+        """What identifies the entry in its table. A new entry replaces the one with the same slot.
+
+        An op's name is unique. Several of a library's autotuners may share a name, so their hashes tell them apart.
+        """
         autotuner = () if self.is_comparable is None else (self.kernel_hash, self.space_hash or "")
         return self.device, self.op, json.dumps(self.key, sort_keys=True), minor_version(self.triton), *autotuner
 
     def line(self) -> bytes:
+        """The entry as one line of JSON, without its empty fields."""
         stored = {name: getattr(self, name) for name in self.__dataclass_fields__}
         stored["timings"] = [vars(timing) for timing in self.timings]
         return json_files.render({name: value for name, value in stored.items() if value not in (None, [])})
@@ -105,6 +112,7 @@ def table_paths(folder: Path) -> list[Path]:
 
 
 def _merged(earlier: Entry, entry: Entry) -> Entry:
+    """What a slot holds after `entry` arrives. The calls that were trusted stay so if the config is the same."""
     if (earlier.kind, entry.kind) == ("measured", "estimated"):
         return earlier
     if (earlier.config, earlier.kernel_hash) != (entry.config, entry.kernel_hash):
@@ -114,15 +122,19 @@ def _merged(earlier: Entry, entry: Entry) -> Entry:
 
 
 class Table:
-    """A table as it was last read or written. Adding an entry, as tuning does for each key, takes no pass over it."""
+    """A table in memory, as it was last read or written.
+
+    Tuning adds one entry for each key. So that this stays quick in a large table, the entries are kept sorted and
+    indexed, and each one's line of JSON is kept.
+    """
 
     def __init__(self, stored: bytes, entries: list[Entry]) -> None:
         self.stored, self.entries = stored, entries
-        # Each entry stands under its name and under its hash.
+        # Each entry is listed under its op's name, and again under its kernel's hash.
         self._index: dict[str, list[Entry]] = defaultdict(list)
         for entry in entries:
             self._note(entry)
-        # Each entry's line, once they are in the order of their slots.
+        # None until the first `add`, which sorts the entries by slot.
         self._lines: list[bytes] | None = None
 
     def _note(self, entry: Entry) -> None:
@@ -130,7 +142,7 @@ class Table:
             self._index[word].append(entry)
 
     def entries_of(self, name: str, *hashes: str) -> list[Entry]:
-        """Those with this name, or with one of these hashes."""
+        """The entries of the kernel with this name, or with one of these hashes."""
         others = (entry for each in dict.fromkeys(hashes) for entry in self._index.get(each, ()) if entry.op != name)
         return [*self._index.get(name, ()), *others]
 
@@ -138,7 +150,8 @@ class Table:
         if self._lines is None:
             self.entries.sort(key=_slot)
             self._lines = [each.line() for each in self.entries]
-        start, end = bisect_left(self.entries, entry.slot, key=_slot), bisect_right(self.entries, entry.slot, key=_slot)
+        start = bisect_left(self.entries, entry.slot, key=_slot)
+        end = bisect_right(self.entries, entry.slot, key=_slot)
         for earlier in self.entries[start:end]:
             entry = _merged(earlier, entry)
             for word in {earlier.op, earlier.kernel_hash}:
@@ -156,7 +169,7 @@ _tables: dict[Path, Table] = {}
 
 
 def table_at(path: Path) -> Table:
-    """Raises `FileError`. The file is parsed only if its bytes have changed."""
+    """The table in a file, which is parsed again only if its bytes have changed. It raises `FileError`."""
     stored, table = json_files.read_bytes(path), _tables.get(path)
     if table is None or table.stored != stored:
         entries = json_files.read_list(path, "table", FORMAT_VERSION, "entries", list[Entry], stored)
@@ -178,7 +191,7 @@ def merge_into(path: Path, entries: Iterable[Entry]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
         table = table_at(path) if path.exists() else Table(b"", [])
-        _tables.pop(path, None)  # Until it is written, it is not what the file holds.
+        _tables.pop(path, None)  # If the write fails, the cache must not keep the changed table.
         for entry in entries:
             table.add(entry)
         table.write(path)
