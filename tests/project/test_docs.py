@@ -1,4 +1,4 @@
-"""Every page's Python code runs as it stands, and its links lead somewhere."""
+"""Every Python block of the manual runs by itself, and every link leads somewhere."""
 
 import re
 import runpy
@@ -10,26 +10,32 @@ ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*/*.md")])
 
 
-def code_of(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+def python_blocks():
+    """A test case for each Python block of each page. Those that need PyG or several ranks are marked `ecosystem`."""
+    cases = []
+    for page in PAGES:
+        blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+        for number, code in enumerate(blocks, start=1):
+            needs_more = re.search(r"torch_geometric|tkernels.pyg|init_device_mesh", code)
+            marks = [pytest.mark.ecosystem] if needs_more else []
+            cases.append(pytest.param(code, id=f"{page.name}-{number}", marks=marks))
+    return cases
 
 
-def with_its_needs(page):
-    needs_more = re.search(r"torch_geometric|tkernels.pyg|init_device_mesh", code_of(page))
-    return pytest.param(page, id=page.name, marks=[pytest.mark.ecosystem] if needs_more else [])
-
-
-@pytest.mark.parametrize("page", [with_its_needs(page) for page in PAGES if code_of(page)])
-def test_the_code_runs(page, tmp_path, monkeypatch, own_ops, torchrun, device, kernels):
-    script = tmp_path / "example.py"
-    script.write_text(code_of(page))
+@pytest.mark.parametrize("code", python_blocks())
+def test_each_block_runs_alone(code, tmp_path, monkeypatch, own_ops, torchrun, device, kernels):
+    """A block runs as a script in a fresh namespace, so it must have its own imports and data."""
+    script = tmp_path / "example.py"  # Triton reads a kernel's source from its file.
+    script.write_text(code)
     monkeypatch.chdir(tmp_path)
-    if "WORLD_SIZE" in code_of(page):
+    if "WORLD_SIZE" in code:
         torchrun(script)
-    else:
-        for name, function in runpy.run_path(str(script)).items():
-            if name.startswith("test_"):
-                function(device, kernels)
+        return
+
+    namespace = runpy.run_path(str(script), run_name="__main__")
+    for name, function in namespace.items():
+        if name.startswith("test_"):
+            function(device, kernels)
 
 
 def anchors_of(page):
