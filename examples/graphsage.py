@@ -1,4 +1,4 @@
-"""Mini-batch GraphSAGE. It is a plain PyG program but for one import, and needs no pyg-lib.
+"""Mini-batch GraphSAGE. Apart from one import it is a plain PyG program, and it needs no pyg-lib.
 
     pip install ".[pyg]"
     python examples/graphsage.py [GRAPH.npz]
@@ -15,24 +15,34 @@ from torch_geometric.nn import GraphSAGE
 
 from tkernels.pyg import NeighborLoader
 
-FANOUTS, BATCH, EPOCHS = [10, 5], 256, 5
+FANOUTS = [10, 5]  # How many in-edges to sample for each node, in each hop.
+BATCH = 256
+EPOCHS = 5
 
 
 def communities(nodes=3000, classes=6, degree=12):
+    """A graph in which most edges join nodes of one class, and each node's features are a noisy hint of its class."""
     y = torch.arange(nodes) % classes
     dst = torch.arange(nodes).repeat_interleave(degree)
     same_class = torch.randint(nodes // classes, dst.shape) * classes + y[dst]
-    src = torch.where(torch.rand(dst.shape) < 0.8, same_class, torch.randint(nodes, dst.shape))
-    return Data(x=torch.eye(classes, 32)[y] + torch.randn(nodes, 32), edge_index=torch.stack([src, dst]), y=y)
+    stays_in_class = torch.rand(dst.shape) < 0.8
+    src = torch.where(stays_in_class, same_class, torch.randint(nodes, dst.shape))
+    x = torch.eye(classes, 32)[y] + torch.randn(nodes, 32)
+    return Data(x=x, edge_index=torch.stack([src, dst]), y=y)
 
 
 def load(path):
-    x, edge_index, y = (torch.from_numpy(np.load(path)[name]) for name in ("x", "edge_index", "y"))
-    return Data(x=x.float(), edge_index=edge_index, y=y.long())
+    with np.load(path) as arrays:
+        return Data(
+            x=torch.from_numpy(arrays["x"]).float(),
+            edge_index=torch.from_numpy(arrays["edge_index"]),
+            y=torch.from_numpy(arrays["y"]).long(),
+        )
 
 
 def predict(model, batch):
-    """The logits and labels of the seeds, which come first. With the counts, a layer skips the hops it cannot use."""
+    """The logits and labels of the batch's seeds, which are its first nodes."""
+    # Given the size of each hop, a layer skips the hops that are too far away to affect the seeds.
     logits = model(
         batch.x,
         batch.edge_index,
@@ -42,24 +52,39 @@ def predict(model, batch):
     return logits[: batch.batch_size], batch.y[: batch.batch_size]
 
 
+@torch.no_grad()
+def count_correct(model, loader):
+    correct = 0
+    for batch in loader:
+        logits, labels = predict(model, batch)
+        correct += (logits.argmax(1) == labels).sum()
+    return correct
+
+
 def main(path=None):
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    data = (load(path) if path else communities()).to(device)  # On a GPU, the loaders sample there.
-    train, test = torch.randperm(data.num_nodes).tensor_split([data.num_nodes * 4 // 5])
-    train_loader = NeighborLoader(data, FANOUTS, input_nodes=train, batch_size=BATCH, shuffle=True)
-    test_loader = NeighborLoader(data, [-1] * len(FANOUTS), input_nodes=test, batch_size=BATCH)
-    model = GraphSAGE(data.num_features, 64, len(FANOUTS), int(data.y.max()) + 1).to(device)
+    data = load(path) if path else communities()
+    data = data.to(device)  # The loaders sample on the device that holds the edges.
+
+    train_nodes, test_nodes = torch.randperm(data.num_nodes).tensor_split([data.num_nodes * 4 // 5])
+    train_loader = NeighborLoader(data, FANOUTS, input_nodes=train_nodes, batch_size=BATCH, shuffle=True)
+    all_neighbors = [-1] * len(FANOUTS)
+    test_loader = NeighborLoader(data, all_neighbors, input_nodes=test_nodes, batch_size=BATCH)
+
+    classes = int(data.y.max()) + 1
+    model = GraphSAGE(data.num_features, hidden_channels=64, num_layers=len(FANOUTS), out_channels=classes).to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 
     for epoch in range(1, EPOCHS + 1):
         for batch in train_loader:
             optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(*predict(model, batch)).backward()
+            logits, labels = predict(model, batch)
+            torch.nn.functional.cross_entropy(logits, labels).backward()
             optimizer.step()
-        with torch.no_grad():
-            right = sum((logits.argmax(1) == y).sum() for logits, y in (predict(model, each) for each in test_loader))
-        print(f"epoch {epoch} on {device}: held-out accuracy {right / len(test):.3f}")
+
+        accuracy = count_correct(model, test_loader) / len(test_nodes)
+        print(f"epoch {epoch} on {device}: held-out accuracy {accuracy:.3f}")
 
 
 if __name__ == "__main__":

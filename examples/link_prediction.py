@@ -16,53 +16,83 @@ from torch_geometric.utils import to_undirected
 
 from tkernels.pyg import LinkNeighborLoader
 
-FANOUTS, BATCH, EPOCHS, WIDTH = [10, 5], 512, 2, 32
+FANOUTS = [10, 5]  # How many in-edges to sample for each node, in each hop.
+BATCH = 512
+EPOCHS = 2
+WIDTH = 32
 
 
 def ring(nodes=2000, degree=150):
+    """Edges between nodes that lie close together on a circle."""
     src = torch.arange(nodes).repeat_interleave(degree)
-    return torch.stack([src, (src + torch.randint(1, degree, src.shape)) % nodes])
+    dst = (src + torch.randint(1, degree, src.shape)) % nodes
+    return torch.stack([src, dst])
 
 
-def area_under_curve(scores, labels):
+class LinkModel(torch.nn.Module):
+    """Scores each link of a batch by the dot product of the vectors of its two ends."""
+
+    def __init__(self, nodes):
+        super().__init__()
+        self.embedding = torch.nn.Embedding(nodes, WIDTH)
+        self.sage = GraphSAGE(WIDTH, WIDTH, num_layers=len(FANOUTS))
+
+    def forward(self, batch):
+        vectors = self.sage(self.embedding(batch.n_id), batch.edge_index)
+        src, dst = vectors[batch.edge_label_index]
+        return (src * dst).sum(1)
+
+
+@torch.no_grad()
+def area_under_curve(model, loader):
     """The chance that a true link scores above a false one."""
-    false_scores = scores[labels == 0].sort().values
-    return torch.searchsorted(false_scores, scores[labels == 1]).float().mean() / len(false_scores)
+    true_scores = []
+    false_scores = []
+    for batch in loader:
+        scores = model(batch)
+        true_scores.append(scores[batch.edge_label == 1])
+        false_scores.append(scores[batch.edge_label == 0])
+
+    ascending = torch.cat(false_scores).sort().values
+    beaten = torch.searchsorted(ascending, torch.cat(true_scores))
+    return beaten.float().mean() / len(ascending)
 
 
 def main(path=None):
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     edges = torch.from_numpy(np.load(path)["edge_index"]).long() if path else ring()
-    links, nodes = edges.sort(0).values.unique(dim=1), int(edges.max()) + 1
+    nodes = int(edges.max()) + 1
+
+    # Keep each undirected link once, and hold out one in fifty.
+    links = edges.sort(0).values.unique(dim=1)
     links = links[:, torch.randperm(links.shape[1])]
-    test, train = links.tensor_split([links.shape[1] // 50], dim=1)
+    test_links, train_links = links.tensor_split([links.shape[1] // 50], dim=1)
 
     def loader(known, predicted, **options):
         data = Data(edge_index=to_undirected(known), num_nodes=nodes).to(device)
         return LinkNeighborLoader(data, FANOUTS, predicted, neg_sampling="binary", batch_size=BATCH, **options)
 
     # A link that is predicted must not carry messages too, or the model would only learn to look it up.
-    train_loader = loader(train, train[:, : train.shape[1] // 5], exclude_labels=True, shuffle=True)
-    # The two should agree: the test links hidden batch by batch, and removed from the graph beforehand.
-    test_loaders = loader(links, test, exclude_labels=True), loader(train, test)
-    embedding, sage = torch.nn.Embedding(nodes, WIDTH), GraphSAGE(WIDTH, WIDTH, len(FANOUTS))
-    optimizer = torch.optim.Adam(torch.nn.ModuleList([embedding, sage]).to(device).parameters(), lr=0.01)
+    supervised_links = train_links[:, : train_links.shape[1] // 5]
+    train_loader = loader(known=train_links, predicted=supervised_links, exclude_labels=True, shuffle=True)
 
-    def predict(batch):
-        src, dst = sage(embedding(batch.n_id), batch.edge_index)[batch.edge_label_index]
-        return (src * dst).sum(1), batch.edge_label
+    # These two should give about the same score. The first hides the test links batch by batch, and the second
+    # samples from a graph that never had them.
+    hiding_loader = loader(known=links, predicted=test_links, exclude_labels=True)
+    removing_loader = loader(known=train_links, predicted=test_links)
 
-    def evaluate(batches):
-        return area_under_curve(*map(torch.cat, zip(*map(predict, batches), strict=True)))
+    model = LinkModel(nodes).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 
     for epoch in range(1, EPOCHS + 1):
         for batch in train_loader:
             optimizer.zero_grad()
-            torch.nn.functional.binary_cross_entropy_with_logits(*predict(batch)).backward()
+            torch.nn.functional.binary_cross_entropy_with_logits(model(batch), batch.edge_label).backward()
             optimizer.step()
-        with torch.no_grad():
-            hidden, removed = map(evaluate, test_loaders)
+
+        hidden = area_under_curve(model, hiding_loader)
+        removed = area_under_curve(model, removing_loader)
         print(f"epoch {epoch} on {device}: held-out AUC with the links hidden {hidden:.3f}, and removed {removed:.3f}")
 
 

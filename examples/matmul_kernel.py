@@ -1,4 +1,10 @@
-"""A matmul that came with a list of `triton.Config`s. Its backward pass is two more calls of itself."""
+"""A matmul as a torch op, tuned over an existing list of `triton.Config`s.
+
+    python examples/matmul_kernel.py
+    tkernels check --module examples/matmul_kernel.py
+
+It needs no backward kernel, because each gradient of a matmul is another matmul.
+"""
 
 import torch
 import triton
@@ -15,6 +21,7 @@ CONFIGS = [
 
 @triton.jit
 def _matmul_kernel(out_ptr, a_ptr, b_ptr, m, n, k, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr):
+    # Each program computes one ROWS x COLUMNS tile of the [m, n] result, taking DEPTH of the k terms at a time.
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -32,7 +39,17 @@ def _backward(ctx, grad):
 
 
 def _example(device):
-    return torch.randn(200, 168, device=device).half(), torch.randn(168, 136, device=device).half()
+    # No size is a multiple of a tile, so a missing mask would show.
+    a = torch.randn(200, 168, device=device).half()
+    b = torch.randn(168, 136, device=device).half()
+    return a, b
+
+
+def _why_unsupported(a, b):
+    """The reason why the kernel cannot serve a call, which then runs the reference. None if it can."""
+    if a.dtype != b.dtype or a.dtype not in (torch.float16, torch.bfloat16):
+        return "it takes half floats"
+    return None
 
 
 @tk.op(
@@ -41,13 +58,14 @@ def _example(device):
     examples=[_example],
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
     backward=_backward,
-    unsupported=lambda a, b: None if a.dtype == b.dtype in (torch.float16, torch.bfloat16) else "it takes half floats",
+    unsupported=_why_unsupported,
     flops=lambda a, b: 2 * a.shape[0] * b.numel(),
     tolerance=2e-2,
 )
 def matmul(config, out, a, b):
     """`a @ b` for two matrices."""
-    (m, k), n = a.shape, b.shape[1]
+    m, k = a.shape
+    n = b.shape[1]
     grid = (triton.cdiv(m, config["ROWS"]), triton.cdiv(n, config["COLUMNS"]))
     _matmul_kernel[grid](out, a, b, m, n, k, **config, enable_fp_fusion=True)
 

@@ -8,6 +8,7 @@ The file holds `edge_index` [2, E], `x` [N, F] and `y` [N]. Without one, a graph
 
 import argparse
 import itertools
+import math
 import os
 import zipfile
 
@@ -22,84 +23,123 @@ from torch_geometric.nn import GraphSAGE
 from tkernels.distributed import gather_rows
 from tkernels.pyg import NeighborLoader
 
-FANOUTS, BATCH = [10, 5], 128
+FANOUTS = [10, 5]  # How many in-edges to sample for each node, in each hop.
+BATCH = 128
 
 
 def own_rows(nodes):
-    """The rows that `Shard(0)` gives this rank."""
-    size = -(-nodes // dist.get_world_size())
-    return range(nodes)[dist.get_rank() * size :][:size]
+    """The range of rows that `Shard(0)` gives this rank."""
+    shard_size = math.ceil(nodes / dist.get_world_size())
+    start = dist.get_rank() * shard_size
+    return range(nodes)[start : start + shard_size]
 
 
 def communities(nodes=3000, classes=6, degree=12):
+    """The edges, the labels and this rank's features, for a graph in which most edges join nodes of one class."""
     y = torch.arange(nodes) % classes
     dst = torch.arange(nodes).repeat_interleave(degree)
     same_class = torch.randint(nodes // classes, dst.shape) * classes + y[dst]
-    src = torch.where(torch.rand(dst.shape) < 0.8, same_class, torch.randint(nodes, dst.shape))
-    noise = torch.randn(len(own_rows(nodes)), 32, generator=torch.Generator().manual_seed(dist.get_rank()))
-    return torch.stack([src, dst]), y, torch.eye(classes, 32)[y[own_rows(nodes)]] + noise
+    stays_in_class = torch.rand(dst.shape) < 0.8
+    src = torch.where(stays_in_class, same_class, torch.randint(nodes, dst.shape))
+
+    rows = own_rows(nodes)
+    noise = torch.randn(len(rows), 32, generator=torch.Generator().manual_seed(dist.get_rank()))
+    shard = torch.eye(classes, 32)[y[rows]] + noise
+    return torch.stack([src, dst]), y, shard
 
 
 def load(path):
-    """The edges, the labels, and this rank's rows of `x`. The other rows are skipped, and never held."""
+    """The edges, the labels, and this rank's rows of `x`. The other rows are never held in memory."""
     with zipfile.ZipFile(path) as archive, archive.open("x.npy") as file:
         np.lib.format.read_magic(file)
         (nodes, width), is_column_major, dtype = np.lib.format.read_array_header_1_0(file)
         if is_column_major:
             raise ValueError(f"{path}: x is stored by columns; save numpy.ascontiguousarray(x)")
-        rows, row_bytes = own_rows(nodes), width * dtype.itemsize
+
+        rows = own_rows(nodes)
+        row_bytes = width * dtype.itemsize
         file.seek(rows.start * row_bytes, os.SEEK_CUR)
         shard = np.frombuffer(file.read(len(rows) * row_bytes), dtype).reshape(-1, width).astype(np.float32)
-    edge_index, y = (torch.from_numpy(np.load(path)[name]).long() for name in ("edge_index", "y"))
+
+    with np.load(path) as arrays:
+        edge_index = torch.from_numpy(arrays["edge_index"]).long()
+        y = torch.from_numpy(arrays["y"]).long()
     return edge_index, y, torch.from_numpy(shard)
 
 
 def batches_in_step(graph, nodes, shuffle):
-    """This rank's batches, then empty ones until the busiest rank is done: all must take part in each collective."""
-    loader = NeighborLoader(graph, FANOUTS, input_nodes=nodes, batch_size=BATCH, shuffle=shuffle) if len(nodes) else []
+    """Each rank's number of batches, and this rank's batches padded with empty ones to the largest number.
+
+    Every rank must take part in each collective, so one that runs out of nodes cannot stop early.
+    """
+    loader = []
+    if len(nodes):
+        loader = NeighborLoader(graph, FANOUTS, input_nodes=nodes, batch_size=BATCH, shuffle=shuffle)
     counts = [None] * dist.get_world_size()
     dist.all_gather_object(counts, len(loader))
-    nothing = Data(n_id=graph.y[:0], y=graph.y[:0], edge_index=graph.edge_index[:, :0], batch_size=0)
-    return counts, itertools.chain(loader, [nothing] * (max(counts) - len(loader)))
+
+    empty_batch = Data(n_id=graph.y[:0], y=graph.y[:0], edge_index=graph.edge_index[:, :0], batch_size=0)
+    padding = [empty_batch] * (max(counts) - len(loader))
+    return counts, itertools.chain(loader, padding)
 
 
 def predict(model, features, batch):
-    """The logits and labels of the batch's seeds, which come first."""
-    logits = model(gather_rows(features, batch.n_id), batch.edge_index)
+    """The logits and labels of the batch's seeds, which are its first nodes."""
+    x = gather_rows(features, batch.n_id)  # Fetches each row from the rank that holds it.
+    logits = model(x, batch.edge_index)
     return logits[: batch.batch_size], batch.y[: batch.batch_size]
 
 
+@torch.no_grad()
+def count_correct(model, features, graph, nodes):
+    """The number of right predictions on all ranks together. `nodes` are this rank's."""
+    correct = torch.zeros((), device=graph.y.device)
+    _, batches = batches_in_step(graph, nodes, shuffle=False)
+    for batch in batches:
+        logits, labels = predict(model, features, batch)
+        correct += (logits.argmax(1) == labels).sum()
+    dist.all_reduce(correct)
+    return correct
+
+
 def main(path, epochs):
-    mesh = init_device_mesh("cuda" if torch.cuda.is_available() else "cpu", (int(os.environ["WORLD_SIZE"]),))
-    rank, ranks, device = dist.get_rank(), mesh.size(), mesh.device_type
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    mesh = init_device_mesh(device, (int(os.environ["WORLD_SIZE"]),))
+    rank = dist.get_rank()
+
     torch.manual_seed(0)  # All ranks make the same graph and the same split.
     edge_index, y, shard = load(path) if path else communities()
-    graph, width = Data(edge_index=edge_index, y=y, num_nodes=len(y)).to(device), shard.shape[1]
-    features = DTensor.from_local(shard.to(device), mesh, [Shard(0)], shape=(len(y), width), stride=(width, 1))
+    nodes = len(y)
+    width = shard.shape[1]
+    graph = Data(edge_index=edge_index, y=y, num_nodes=nodes).to(device)
+    features = DTensor.from_local(shard.to(device), mesh, [Shard(0)], shape=(nodes, width), stride=(width, 1))
 
     # Like a real partition, this one is uneven: rank r owns r + 1 shares of the nodes.
-    owner = torch.multinomial(torch.arange(1.0, ranks + 1), len(y), replacement=True)
-    is_held_out = torch.rand(len(y)) < 0.2
-    train, test = (((owner == rank) & mask).nonzero()[:, 0] for mask in (~is_held_out, is_held_out))
-    model = torch.nn.parallel.DistributedDataParallel(GraphSAGE(width, 64, len(FANOUTS), int(y.max()) + 1).to(device))
+    shares = torch.arange(1.0, mesh.size() + 1)
+    is_own = torch.multinomial(shares, nodes, replacement=True) == rank
+    is_held_out = torch.rand(nodes) < 0.2
+    train_nodes = (is_own & ~is_held_out).nonzero()[:, 0]
+    test_nodes = (is_own & is_held_out).nonzero()[:, 0]
+
+    sage = GraphSAGE(width, hidden_channels=64, num_layers=len(FANOUTS), out_channels=int(y.max()) + 1)
+    model = torch.nn.parallel.DistributedDataParallel(sage.to(device))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    torch.manual_seed(1 + rank)
+    torch.manual_seed(1 + rank)  # From here on, each rank draws its own samples.
 
     for epoch in range(1, epochs + 1):
-        counts, batches = batches_in_step(graph, train, shuffle=True)
+        counts, batches = batches_in_step(graph, train_nodes, shuffle=True)
         for batch in batches:
             optimizer.zero_grad()
-            # A sum, since the mean of an empty batch is NaN.
-            (torch.nn.functional.cross_entropy(*predict(model, features, batch), reduction="sum") / BATCH).backward()
+            logits, labels = predict(model, features, batch)
+            # The loss is a sum, because the mean of an empty batch is NaN.
+            loss = torch.nn.functional.cross_entropy(logits, labels, reduction="sum") / BATCH
+            loss.backward()
             optimizer.step()
-        right = torch.zeros((), device=device)
-        with torch.no_grad():
-            for batch in batches_in_step(graph, test, shuffle=False)[1]:
-                logits, labels = predict(model, features, batch)
-                right += (logits.argmax(1) == labels).sum()
-        dist.all_reduce(right)
+
+        accuracy = count_correct(model, features, graph, test_nodes) / is_held_out.sum()
         if rank == 0:
-            print(f"epoch {epoch}, batches by rank: {counts}, held-out accuracy {right / is_held_out.sum():.3f}")
+            print(f"epoch {epoch}, batches by rank: {counts}, held-out accuracy {accuracy:.3f}")
+
     dist.destroy_process_group()
 
 
@@ -110,4 +150,4 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if "WORLD_SIZE" not in os.environ:
         parser.error("start it with torchrun")
-    main(**vars(options))
+    main(options.path, options.epochs)
