@@ -12,42 +12,99 @@ from tkernels.perf.demo.batches import DEGREE_BOUNDARIES, mini_batch, seeds_with
 from tkernels.perf.demo.graphs import Dataset
 
 STEPS = 60
-_SEEDS, _FEATURES_A_BATCH, _HIDDEN = 256, 2**25, 64
-_FEWEST_LABELS, _MOST_CLASSES, _MOST_HELD_OUT = 10, 1000, 4096
+_SEEDS_PER_BATCH = 256
+_MOST_FEATURES_PER_BATCH = 2**25
+_HIDDEN_WIDTH = 64
+
+_FEWEST_LABELS = 10
+_MOST_CLASSES = 1000
+_MOST_HELD_OUT = 4096
+# About this many rows are read to estimate the scale of each feature.
 _ROWS_FOR_SCALES = 4096
 
 
 class NoClasses(Exception):
-    """The labels are not one class for each node. The message says why."""
+    """The graph's labels cannot be used to train a classifier. The message says why."""
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingResult:
+    """How well the model did on the nodes that were held out of training."""
+
     classes: int
     held_out: int
     accuracy: float
-    # That of always guessing the commonest class of the training nodes.
+    # The accuracy of always guessing the commonest class among the training nodes.
     guessing_accuracy: float
 
 
 class GraphSage(torch.nn.Module):
-    """Two layers, each of which mixes a node's row with the mean of its sampled neighbours' rows."""
+    """Two layers, each of which combines a node's row with the mean of its sampled neighbours' rows."""
 
     def __init__(self, features: int, classes: int) -> None:
         super().__init__()
-        self.layers = torch.nn.ModuleList(
-            [torch.nn.Linear(2 * features, _HIDDEN), torch.nn.Linear(2 * _HIDDEN, classes)]
-        )
+        self.hidden = torch.nn.Linear(2 * features, _HIDDEN_WIDTH)
+        self.output = torch.nn.Linear(2 * _HIDDEN_WIDTH, classes)
 
     def forward(self, sample: Sample, rows: Tensor) -> Tensor:
-        """The seeds' logits. Nodes and edges are in order of hop, so each layer works on a shorter start of them."""
-        nodes, edges = list(accumulate(sample.nodes_per_hop)), list(accumulate(sample.edges_per_hop))
-        offsets = tk.searchsorted(sample.dst, torch.arange(nodes[-2] + 1, device=rows.device))
-        for layer, hop in zip(self.layers, (1, 0), strict=True):
-            means = tk.gather_reduce(rows, sample.src[: edges[hop]], offsets[: nodes[hop] + 1], "mean")
-            rows = layer(tk.cat([rows[: nodes[hop]], means], 1))
-            rows = rows.relu() if hop else rows
-        return rows
+        """The seeds' logits, given a row of inputs for each node of a two-hop sample."""
+        # A sample's nodes and edges are in order of hop, so each layer works on a prefix of them.
+        seeds, within_one_hop, _ = accumulate(sample.nodes_per_hop)
+        first_hop_edges, all_edges = accumulate(sample.edges_per_hop)
+        # `dst` is sorted, so the in-edges of node v run from offsets[v] to offsets[v + 1].
+        offsets = tk.searchsorted(sample.dst, torch.arange(within_one_hop + 1, device=rows.device))
+
+        def beside_neighbor_means(rows: Tensor, nodes: int, edges: int) -> Tensor:
+            means = tk.gather_reduce(rows, sample.src[:edges], offsets[: nodes + 1], "mean")
+            return tk.cat([rows[:nodes], means], dim=1)
+
+        hidden = self.hidden(beside_neighbor_means(rows, within_one_hop, all_edges)).relu()
+        logits: Tensor = self.output(beside_neighbor_means(hidden, seeds, first_hop_edges))
+        return logits
+
+
+def train(dataset: Dataset) -> TrainingResult:
+    """Train on most of the labelled nodes, and test on the rest. It leaves torch's random generators as they were."""
+    device = dataset.x.device
+    nodes, classes = classes_of(dataset.y)
+    nodes = nodes.to(device)
+    classes = classes.to(device)
+    class_count = int(classes.max()) + 1
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        input_width = dataset.x.shape[1] + 1  # The last column is the bucket of the degree.
+        model = GraphSage(input_width, class_count).to(device)
+        shuffled = torch.randperm(len(nodes)).to(device)
+
+    # Both parts hold positions in `nodes` and `classes`.
+    held_out, training = shuffled.tensor_split([min(len(nodes) // 5, _MOST_HELD_OUT)])
+    batch_size = seeds_within(dataset, _SEEDS_PER_BATCH, _MOST_FEATURES_PER_BATCH)
+    scales = _column_scales(dataset.x)
+
+    def logits_for(batch: Tensor, random_seed: int) -> Tensor:
+        sample, inputs = mini_batch(dataset, nodes[batch], random_seed)
+        scaled = inputs.float().nan_to_num_(nan=0, posinf=0, neginf=0).div_(scales)
+        logits: Tensor = model(sample, scaled)
+        return logits
+
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    batches = training.split(batch_size)
+    for step in range(STEPS):
+        batch = batches[step % len(batches)]
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(logits_for(batch, random_seed=step), classes[batch]).backward()
+        optimizer.step()
+
+    with torch.no_grad():
+        predicted = [logits_for(batch, random_seed=STEPS).argmax(1) for batch in held_out.split(batch_size)]
+    commonest_class = classes[training].bincount().argmax()
+    return TrainingResult(
+        classes=class_count,
+        held_out=len(held_out),
+        accuracy=_accuracy(torch.cat(predicted), classes[held_out]),
+        guessing_accuracy=_accuracy(commonest_class, classes[held_out]),
+    )
 
 
 def classes_of(y: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -55,53 +112,37 @@ def classes_of(y: Tensor | None) -> tuple[Tensor, Tensor]:
     if y is None:
         raise NoClasses("the graph has no labels (an array y with one for each node)")
     if y.ndim == 2:
-        if not (((y == 0) | (y == 1)).all() and (y.sum(1) <= 1).all() and y.shape[1]):
-            raise NoClasses("y has several labels for a node")
-        y = torch.where(y.any(1), y.argmax(1), -1)
+        y = _labels_from_one_hot(y)
+
     nodes = (y >= 0).nonzero()[:, 0]
     if y.is_floating_point() and y[nodes].frac().any():
         raise NoClasses("y holds fractions, not classes")
     if len(nodes) < _FEWEST_LABELS:
         raise NoClasses(f"fewer than {_FEWEST_LABELS} nodes have a label")
-    names, classes = y[nodes].unique(return_inverse=True)
-    if not 2 <= len(names) <= _MOST_CLASSES:
-        raise NoClasses(f"y must have 2 to {_MOST_CLASSES:,} classes, but has {len(names):,}")
+
+    distinct, classes = y[nodes].unique(return_inverse=True)
+    if not 2 <= len(distinct) <= _MOST_CLASSES:
+        raise NoClasses(f"y must have 2 to {_MOST_CLASSES:,} classes, but has {len(distinct):,}")
     return nodes, classes
 
 
-def _scales(x: Tensor) -> Tensor:
-    """For each column of a batch, about its largest size, so that one learning rate suits any units."""
-    rows = x[:: max(len(x) // _ROWS_FOR_SCALES, 1)].float().nan_to_num(0, 0, 0)
-    largest = torch.cat([rows.abs().amax(0), rows.new_tensor([len(DEGREE_BOUNDARIES)])])
+def _labels_from_one_hot(y: Tensor) -> Tensor:
+    """The column of each row's 1, or -1 for a row of zeros."""
+    is_binary = ((y == 0) | (y == 1)).all()
+    has_at_most_one = (y.sum(1) <= 1).all()
+    if not (is_binary and has_at_most_one and y.shape[1] > 0):
+        raise NoClasses("y has several labels for a node")
+    return torch.where(y.any(1), y.argmax(1), -1)
+
+
+def _column_scales(x: Tensor) -> Tensor:
+    """About the largest magnitude in each input column. Dividing by these lets one learning rate suit any units."""
+    stride = max(len(x) // _ROWS_FOR_SCALES, 1)
+    rows = x[::stride].float().nan_to_num(nan=0, posinf=0, neginf=0)
+    largest_degree_bucket = rows.new_tensor([len(DEGREE_BOUNDARIES)])
+    largest = torch.cat([rows.abs().amax(0), largest_degree_bucket])
     return largest.masked_fill(largest == 0, 1)
 
 
-def train(dataset: Dataset) -> Training:
-    """Train on four fifths of the labelled nodes and test on the rest. It leaves torch's generators as they were."""
-    device = dataset.x.device
-    nodes, classes = (tensor.to(device) for tensor in classes_of(dataset.y))
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        model = GraphSage(dataset.x.shape[1] + 1, int(classes.max()) + 1).to(device)
-        order = torch.randperm(len(nodes)).to(device)
-    held_out, training = order.tensor_split([min(len(nodes) // 5, _MOST_HELD_OUT)])
-    scales, seeds = _scales(dataset.x), seeds_within(dataset, _SEEDS, _FEATURES_A_BATCH)
-
-    def logits(chosen: Tensor, random_seed: int) -> Tensor:
-        sample, inputs = mini_batch(dataset, nodes[chosen], random_seed)
-        result: Tensor = model(sample, inputs.float().nan_to_num_(0, 0, 0).div_(scales))
-        return result
-
-    optimizer, batches = torch.optim.Adam(model.parameters(), lr=0.01), training.split(seeds)
-    for step in range(STEPS):
-        chosen = batches[step % len(batches)]
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(logits(chosen, step), classes[chosen]).backward()
-        optimizer.step()
-    with torch.no_grad():
-        predicted = torch.cat([logits(chosen, STEPS).argmax(1) for chosen in held_out.split(seeds)])
-    accuracy, guessing = (
-        float((guess == classes[held_out]).float().mean())
-        for guess in (predicted, classes[training].bincount().argmax())
-    )
-    return Training(int(classes.max()) + 1, len(held_out), accuracy, guessing)
+def _accuracy(predicted: Tensor, classes: Tensor) -> float:
+    return float((predicted == classes).float().mean())

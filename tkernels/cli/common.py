@@ -7,8 +7,15 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-# Names come from users' files, and must not be read as markup.
-console = Console(markup=False, highlight=False, emoji=False)
+_LOG_WIDTH = 200
+
+
+def _plain_console(width: int | None = None) -> Console:
+    # Names come from users' files, so they must not be read as Rich's markup.
+    return Console(markup=False, highlight=False, emoji=False, width=width)
+
+
+console = _plain_console()
 
 OpNames = Annotated[list[str] | None, typer.Option("--op", help="Only this op; may be repeated.")]
 Modules = Annotated[
@@ -27,5 +34,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], title
         table.add_column(heading, overflow="fold")
     for row in rows:
         table.add_row(*map(str, row))
-    # A log file has no width, and folding its lines would only hide what is in them.
-    (console if console.is_terminal else Console(markup=False, highlight=False, emoji=False, width=200)).print(table)
+
+    # A log file has no width of its own. Folding cells to a terminal's width would only make it harder to search.
+    output = console if console.is_terminal else _plain_console(width=_LOG_WIDTH)
+    output.print(table)

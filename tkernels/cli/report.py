@@ -1,4 +1,4 @@
-"""`tkernels report`."""
+"""`tkernels report`: writes the dashboard for some results files."""
 
 from pathlib import Path
 from typing import Annotated
@@ -15,8 +15,9 @@ def report(
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("dashboard.html"),
 ) -> None:
     """Write the dashboard: one page that needs no network, with each device's newest run and its history."""
-    # `--out *.json` is an easy slip, and would replace a run.
+    # Passing a results file to --out is an easy slip, and would overwrite that run.
     if out.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"--out must name an .html file, not {out}")
+
     write_dashboard(read_all(results), out)
     console.print(f"Wrote {out}", soft_wrap=True)

@@ -186,6 +186,7 @@ def test_wrong_columns_are_named(tmp_path, saved, columns):
         (b"u,v\n5,1E+11\n7,9\n", "1E+11 has been rounded"),
         (b"u,v\n1.23E+05,123456\n1.23E+05,123457\n", "1.23E+05 has been rounded"),
         (b"1\n2\n", "needs two columns"),
+        (b'"sep="\n5,7\n7,9\n', "other than the quotation mark"),
         (b"ann,bob\nbob,eve\n", "between numeric ids"),
         (b"# a comment\n0,1\n1\n2,3\n3,4\n", "line 3, '1', is not a row of 2 columns"),
         (b"5 7\n7 9\n9 5\n6 5 7\n", "line 4, '6 5 7'"),
