@@ -1,4 +1,4 @@
-"""`tkernels check`."""
+"""The `tkernels check` command: its options, its progress and its report. `testing/check/` makes the checks."""
 
 import math
 import shutil
@@ -16,58 +16,14 @@ from tkernels.testing.check import checking
 from tkernels.testing.check.config_coverage import MOST_CONFIGS
 from tkernels.testing.check.forking import usable_processes
 from tkernels.testing.check.outcome import Outcome
-from tkernels.testing.check.running import executed_target
+from tkernels.testing.check.running import DEFAULT_TARGET, executed_target
 from tkernels.testing.standin.device import check_target
 
 _SECONDS_BETWEEN_LOG_LINES = 10
 _CONFIGS_HELP = (
-    f"The most configs to run of each list, or 'all'. By default a list of up to {MOST_CONFIGS} runs whole; "
-    "of a longer one, each value of each parameter and every stored winner."
+    f"The most configs to run of each list, or 'all'. By default a list of up to {MOST_CONFIGS} runs whole. "
+    "A longer one is sampled, so that every stored winner and each value of each parameter runs."
 )
-
-
-class _Progress:
-    """One line on a terminal, or a line now and then in a log. Plain writes, as forked processes make them too."""
-
-    def __init__(self, examples: int) -> None:
-        self.examples, self._logged_at = examples, -math.inf
-
-    def show(self, step: str) -> None:
-        if sys.stderr.isatty():
-            self._rewrite(f"checking {step}"[: shutil.get_terminal_size().columns - 1])
-        elif time.monotonic() - self._logged_at >= _SECONDS_BETWEEN_LOG_LINES:
-            self._logged_at = time.monotonic()
-            print(f"checking {step}", file=sys.stderr, flush=True)
-
-    def finish(self, done: int, outcome: Outcome) -> None:
-        if sys.stderr.isatty():
-            self._rewrite("")
-        print(f"[{done}/{self.examples}] {outcome.op}: {outcome.verdict}", file=sys.stderr, flush=True)
-
-    def _rewrite(self, line: str) -> None:
-        print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
-
-
-def _limit(configs: str | None) -> int | Literal["all"] | None:
-    if configs is None or configs == "all":
-        return "all" if configs else None
-    if not configs.isdecimal() or int(configs) < 1:
-        raise ValueError(f"--configs must be 'all' or a count of at least 1, not {configs!r}")
-    return int(configs)
-
-
-def _row(outcome: Outcome) -> tuple[object, ...]:
-    facts = outcome.facts
-    return (
-        outcome.op,
-        keys.describe(outcome.key),
-        f"{outcome.configs} of {outcome.legal_configs}" if outcome.configs else "-",
-        outcome.calls,
-        max((kernel.registers for kernel in facts), default="-"),
-        sum(kernel.spilled_bytes for kernel in facts) if facts else "-",
-        max((width for kernel in facts for width in kernel.loads), default="-"),
-        outcome.verdict,
-    )
 
 
 def check(
@@ -80,19 +36,92 @@ def check(
     """Check every op against its reference: on the GPU, or else its compiled code on the CPU. Exits 1 on a failure."""
     if target is not None:
         check_target(target)
-    limit, ops = _limit(configs), select_ops(op, module)
-    outcomes, progress = [], _Progress(sum(len(each.examples) or 1 for each in ops))
-    for found in checking.check(ops, target, seed, configs=limit, processes=usable_processes(), progress=progress.show):
-        outcomes.append(found)
-        progress.finish(len(outcomes), found)
-    ran = executed_target(target)
-    where = f"compiled for {target or 'sm_90'} at the declared sizes; the code for {ran} run on the CPU"
-    title = f"Run on {torch.cuda.get_device_name()}" if torch.cuda.is_available() else f"No GPU: {where}"
+    limit = _parse_limit(configs)
+    ops = select_ops(op, module)
+
+    # An op that has no examples still gets one outcome, which says so.
+    progress = _Progress(example_count=sum(len(each.examples) or 1 for each in ops))
+    outcomes = []
+    results = checking.check(ops, target, seed, configs=limit, processes=usable_processes(), progress=progress.show)
+    for outcome in results:
+        outcomes.append(outcome)
+        progress.show_finished(len(outcomes), outcome)
+
     headings = ("op", "key", "configs", "calls", "registers", "spilled", "widest load", "result")
-    print_table(headings, map(_row, outcomes), title)
-    lines = [(each, f"refuses {size}: {reason}") for each in outcomes for size, reason in each.refused.items()]
-    lines += [(each, f"not checked: {part}: {reason}") for each in outcomes for part, reason in each.unchecked.items()]
-    failures = [(each, each.failure) for each in outcomes if each.failure is not None]
-    for outcome, line in (*lines, *failures):
+    print_table(headings, map(_row, outcomes), _title(target))
+    _print_details(outcomes)
+    has_failed = any(outcome.failure is not None for outcome in outcomes)
+    raise typer.Exit(1 if has_failed else 0)
+
+
+def _parse_limit(configs: str | None) -> int | Literal["all"] | None:
+    if configs is None:
+        return None
+    if configs == "all":
+        return "all"
+    if not configs.isdecimal() or int(configs) < 1:
+        raise ValueError(f"--configs must be 'all' or a count of at least 1, not {configs!r}")
+    return int(configs)
+
+
+class _Progress:
+    """Shows progress as one changing line on a terminal, or as an occasional line in a log.
+
+    It writes straight to standard error, because forked processes call it too.
+    """
+
+    def __init__(self, example_count: int) -> None:
+        self._example_count = example_count
+        self._logged_at = -math.inf
+
+    def show(self, step: str) -> None:
+        line = f"checking {step}"
+        if sys.stderr.isatty():
+            self._replace_line(line[: shutil.get_terminal_size().columns - 1])
+        elif time.monotonic() - self._logged_at >= _SECONDS_BETWEEN_LOG_LINES:
+            self._logged_at = time.monotonic()
+            print(line, file=sys.stderr, flush=True)
+
+    def show_finished(self, done: int, outcome: Outcome) -> None:
+        if sys.stderr.isatty():
+            self._replace_line("")
+        print(f"[{done}/{self._example_count}] {outcome.op}: {outcome.verdict}", file=sys.stderr, flush=True)
+
+    def _replace_line(self, line: str) -> None:
+        clear_line = "\r\x1b[K"
+        print(clear_line + line, end="", file=sys.stderr, flush=True)
+
+
+def _title(target: str | None) -> str:
+    if torch.cuda.is_available():
+        return f"Run on {torch.cuda.get_device_name()}"
+    compiled = target or DEFAULT_TARGET
+    executed = executed_target(target)
+    return f"No GPU: compiled for {compiled} at the declared sizes; the code for {executed} run on the CPU"
+
+
+def _row(outcome: Outcome) -> tuple[object, ...]:
+    facts = outcome.facts
+    configs = f"{outcome.configs} of {outcome.legal_configs}" if outcome.configs else "-"
+    registers = max((kernel.registers for kernel in facts), default="-")
+    spilled = sum(kernel.spilled_bytes for kernel in facts) if facts else "-"
+    widest_load = max((width for kernel in facts for width in kernel.loads), default="-")
+    key = keys.describe(outcome.key)
+    return outcome.op, key, configs, outcome.calls, registers, spilled, widest_load, outcome.verdict
+
+
+def _print_details(outcomes: list[Outcome]) -> None:
+    """Print the refusals, then the parts that were not checked, and last the failures."""
+
+    def print_line(outcome: Outcome, line: str) -> None:
         console.print(f"{outcome.op} {keys.describe(outcome.key)}: {line}", soft_wrap=True)
-    raise typer.Exit(1 if failures else 0)
+
+    for outcome in outcomes:
+        for size, reason in outcome.refused.items():
+            print_line(outcome, f"refuses {size}: {reason}")
+    for outcome in outcomes:
+        for part, reason in outcome.unchecked.items():
+            print_line(outcome, f"not checked: {part}: {reason}")
+    for outcome in outcomes:
+        if outcome.failure is not None:
+            print_line(outcome, outcome.failure)

@@ -1,4 +1,7 @@
-"""Each private Triton API in use. A failure here means that a new Triton has changed it: mend triton_internals.py."""
+"""Tests of the private Triton APIs that tkernels uses.
+
+A failure here means that a new Triton has changed one. Update tkernels/core/private/ or tkernels/testing/private.
+"""
 
 import inspect
 
@@ -8,8 +11,8 @@ import triton.language as tl
 
 from tkernels.core.private import triton_internals
 from tkernels.testing import simulate, standin
-from tkernels.testing.simulator.device import _ACCESSES
-from tkernels.testing.triton_internals import builder
+from tkernels.testing.private.interpreter_internals import builder
+from tkernels.testing.simulator.accesses import ACCESS_METHODS
 
 
 @triton.jit
@@ -19,7 +22,7 @@ def total_kernel(out_ptr, in_ptr, count, BLOCK: tl.constexpr):
 
 
 def test_the_builders_accesses_take_their_pointer_and_mask_where_expected():
-    for method, (_, pointer_at, mask_at) in _ACCESSES.items():
+    for method, (_, pointer_at, mask_at) in ACCESS_METHODS.items():
         names = list(inspect.signature(getattr(builder, method)).parameters)
         assert names[pointer_at] in ("ptr", "ptrs"), method
         assert "mask" not in names if mask_at is None else names[mask_at] == "mask", method

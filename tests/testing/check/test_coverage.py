@@ -247,11 +247,12 @@ def test_forked_processes_find_what_one_does():
 
 def test_beside_a_gpu_other_processes_fill_tritons_cache(tmp_path, monkeypatch):
     op, steps = row_max([{"A": 0}], kernel=tuned(2, 4)), []
-    job = checking._Check(op, op.examples[0], checking._Settings(None, 0, None, 2, steps.append))
-    size = checking._Size(None, lambda seed: (torch.empty(9, 63),), Coverage())
+    options = checking._CheckOptions(target=None, seed=0, config_limit=None, processes=2, progress=steps.append)
+    job = checking._ExampleCheck(op, op.examples[0], options)
+    size = checking._Accepted(None, lambda seed: (torch.empty(9, 63),), Coverage())
     picks = [candidate_of(triton.Config({"BLOCK": block}).all_kwargs(), "_row_max_kernel") for block in (2, 4)]
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    job._compile_ahead([checking._Run(size, None, [pick]) for pick in picks], "sm_80")
+    job._compile_ahead([checking._ConfigRun(size, None, [pick]) for pick in picks], "sm_80")
     assert (len(list(tmp_path.glob("*/*.cubin"))), steps[-1]) == (2, "row_max: 2 of 2 compiled")
 
 

@@ -14,8 +14,9 @@ import triton.language as tl
 import tkernels as tk
 from tkernels.core.devices import DeviceAssertError
 from tkernels.core.private.triton_internals import replaced
-from tkernels.testing import SimulationError, assert_same, compile_for, execute, simulate, standin, triton_internals
+from tkernels.testing import SimulationError, assert_same, compile_for, execute, simulate, standin
 from tkernels.testing.executor import device, ptx
+from tkernels.testing.private import driver_internals
 
 
 def line_of(marker):
@@ -278,7 +279,7 @@ def test_no_made_up_handle_outlives_the_stand_in():
     with standin() as gpu:
         compiled[(1, 1, 1)](torch.empty(1), torch.empty(512))
     assert len(gpu.launches) == 1
-    with triton_internals.active_driver(RealDriver()):
+    with driver_internals.active_driver(RealDriver()):
         kernel.device_caches.clear()
         del compiled, gpu
         gc.collect()

@@ -1,4 +1,15 @@
-"""`tkernels check`: the sizes, layouts and configs at which each example of an op is compared with its reference."""
+"""`check`, which decides at which sizes, layouts and configs each example of an op is compared with its reference.
+
+An example is either a key, from which the op makes arguments, or a function that returns arguments. Its check has three
+steps, and `_ExampleCheck` has a section for each:
+
+1. Compile the example at its declared size.
+2. Run the default config on the *main* arguments, and then on arguments that are *derived* from the example: other
+   sizes and other layouts. The main arguments are the example's own, but on a CPU a key is first shrunk.
+3. Run other configs on the arguments that the op accepted.
+
+An `Examiner` makes the comparisons themselves.
+"""
 
 import copy
 import math
@@ -19,218 +30,17 @@ from tkernels.core.space import Config
 from tkernels.testing.check import blame, config_coverage, full_size, running, sizes, variants
 from tkernels.testing.check.blame import WrongError
 from tkernels.testing.check.config_coverage import Candidate, Coverage, autotuners_steered, candidate_of
-from tkernels.testing.check.examiner import Draw, Examiner
+from tkernels.testing.check.examiner import ArgumentMaker, Examiner
 from tkernels.testing.check.forking import in_processes
 from tkernels.testing.check.outcome import Outcome
 from tkernels.testing.check.untouched import LargeTensorsUntouched
 from tkernels.testing.memory import SimulationError, UnwrittenError
 from tkernels.testing.standin.device import compile_for
 
-# The most bytes, of arguments and results together, of an example that a CPU runs at its own size.
+# An example that is a function cannot be shrunk. A CPU runs it only up to this many bytes of arguments and results.
 LARGEST_EXECUTED = 2**28
-# Looking for races takes some thirty times the memory of the data.
+# The limit for a search for races is lower, because the search takes about thirty times the memory of the data.
 LARGEST_RACED = 2**26
-
-
-@dataclass(frozen=True)
-class _Settings:
-    target: str | None
-    seed: int
-    limit: float | None
-    processes: int
-    progress: Callable[[str], None]
-
-
-class _Derived(NamedTuple):
-    """Arguments in order of preference, as the op may refuse some. `cut` is the length that was made odd."""
-
-    name: str
-    draws: Sequence[Draw]
-    cut: int | None = None
-
-
-@dataclass(eq=False)
-class _Size:
-    """Arguments that the default config got right. The example's own have no name."""
-
-    name: str | None
-    draw: Draw
-    coverage: Coverage
-
-
-class _Run(NamedTuple):
-    size: _Size
-    config: Config | None
-    picks: list[Candidate]
-
-
-class _Check:
-    def __init__(self, op: Op, example: Example, settings: _Settings) -> None:
-        self.op, self.example, self.settings, self.seed = op, example, settings, settings.seed
-        self.outcome = Outcome(op.name, {} if callable(example) else example)
-        self.examiner = Examiner(op, self.outcome, settings.target, self.seed, schedule=1000 * self.seed)
-        self.on_gpu = self.examiner.on_gpu
-
-    def run(self) -> Outcome:
-        self.settings.progress(f"{self.op.name}: the default config")
-        with self.examiner.failing():
-            is_runnable = (self.on_gpu and self.settings.target is None) or self._at_full_size()
-            if is_runnable and (accepted := self._at_each_size()):
-                self._with_other_configs(accepted)
-            if self.op.cpu is not None and self.outcome.calls and not self.outcome.ran_cpu:
-                self.outcome.unchecked["cpu="] = "it left every call to torch; add an example that it takes"
-            if self.outcome.most_programs == 1:
-                self.outcome.unchecked["several programs"] = "every launch had one; add a larger example"
-        return self.outcome
-
-    def _side_by_side(self, what: str, works: Sequence[Callable[[Examiner], Any]]) -> list[tuple[Outcome, Any]]:
-        """Give each an examiner of its own, perhaps in another process. Return what each found, and returned."""
-
-        def apart(at: int) -> tuple[Outcome, Any]:
-            outcome, result = Outcome(self.op.name, self.outcome.key), None
-            examiner = replace(self.examiner, outcome=outcome, schedule=self.examiner.schedule + at)
-            with examiner.failing():
-                result = works[at](examiner)
-            return outcome, result
-
-        found, jobs = [], [partial(apart, at) for at in range(len(works))]
-        with in_processes(jobs, 1 if self.on_gpu else self.settings.processes) as results:
-            for outcome, result in results:
-                self.outcome.add(outcome)
-                if outcome.failure is not None:
-                    raise WrongError(outcome.failure)
-                found.append((outcome, result))
-                self.settings.progress(f"{self.op.name}: {len(found)} of {len(works)} {what}")
-        self.examiner.schedule += len(works)
-        return found
-
-    def _at_full_size(self) -> bool:
-        """Compile the example, and follow its far offsets. False if it is too large to run and cannot be shrunk."""
-        op, examiner, size = self.op, self.examiner, 0
-        # The large arguments are zeros here and no kernel runs, which the op's own code need not survive.
-        with examiner.part("the declared size"), LargeTensorsUntouched():  # type: ignore[no-untyped-call]
-            args = op.example_arguments(self.example, torch.device("cpu"), self.seed)
-            if callable(self.example):
-                self.outcome.key = op.key(*args)
-            size, config = bytes_of_each_tensor(args, op.meta(*args)), op.default_for(op.key(*args))
-            with examiner.judging(f"at the declared size, with {keys.describe(config)}"):
-                try:
-                    self.outcome.facts = compile_for(
-                        self.settings.target or "sm_90", op.kernels.run_config, config, args
-                    )
-                except Exception as error:
-                    if not blame.passed_through(error, "/triton/compiler/"):
-                        raise
-                    raise AssertionError(f"it does not compile: {blame.one_line(error)}") from error
-                if not self.on_gpu and full_size.passes_int32(op, args):
-                    with examiner.part("offsets past 2^31", lambda error: isinstance(error, SimulationError)):
-                        full_size.check_offsets(op, config, args)
-        if callable(self.example) and size > LARGEST_RACED and not self.on_gpu:
-            part = "the results" if size > LARGEST_EXECUTED else "races"
-            self.outcome.unchecked[part] = f"{size:,} bytes are too many for a CPU; add a smaller example"
-            examiner.seeks_races = False
-            return size <= LARGEST_EXECUTED
-        return True
-
-    def _draws(self, examples: Sequence[Example]) -> list[Draw]:
-        where = torch.device("cuda" if self.on_gpu else "cpu")
-        return [partial(self.op.example_arguments, example, where) for example in examples]
-
-    def _at_each_size(self) -> list[_Size]:
-        """Run the default config, and return the sizes that the op took."""
-        is_whole, accepted = self.on_gpu or callable(self.example), []
-        # Where the declared size compiles, an error at another is the op's way of refusing it.
-        with self.examiner.part("the results", lambda error: is_whole or not self.outcome.facts):
-            draws = self._draws([self.example] if is_whole else sizes.balanced(self.outcome.key))
-            at = self.examiner.default_config(draws, is_main=True)
-            accepted.append(_Size(None, draws[at], copy.deepcopy(self.outcome.coverage)))
-        derived = [*self._long_sizes(), *(self._variants_of(accepted[0].draw) if accepted else ())]
-        found = self._side_by_side("sizes and layouts", [partial(self._at_derived, each) for each in derived])
-        for each, (outcome, place) in zip(derived, found, strict=True):
-            if place is not None:
-                accepted.append(_Size(each.name, each.draws[place], outcome.coverage))
-        return accepted
-
-    def _long_sizes(self) -> Iterator[_Derived]:
-        for name, candidates in () if callable(self.example) else sizes.long_in_turn(self.example):
-            yield _Derived(f"a long {name}", self._draws(candidates))
-
-    def _variants_of(self, main: Draw) -> Iterator[_Derived]:
-        def changed(change: Callable[[Sequence[Any]], Sequence[Any]]) -> list[Draw]:
-            return [lambda seed: change(main(seed))]
-
-        args = main(self.seed)
-        for length in variants.even_lengths(args) if callable(self.example) else ():
-            cut = partial(variants.cut_by_one, self.op.reference, length)
-            yield _Derived(f"the size {length - 1} in place of {length}", changed(cut), length)
-        # Any other launcher is given contiguous copies.
-        for name, layout in (variants.layouts_for(args) if self.op.strided else {}).items():
-            yield _Derived(name, changed(layout))
-
-    def _at_derived(self, derived: _Derived, examiner: Examiner) -> int | None:
-        with examiner.refusable(derived.name):
-            try:
-                return examiner.default_config(derived.draws, is_main=False)
-            except WrongError as error:
-                if derived.cut is None or isinstance(error.__cause__, UnwrittenError) or self._heeds(derived.cut):
-                    raise
-                advice = f"the launcher is written for {derived.cut} or its like, and should refuse other sizes"
-                examiner.outcome.unchecked[derived.name] = f"{advice}: it is wrong {error}"
-        return None
-
-    def _heeds(self, length: int) -> bool:
-        """Whether one more element changes a grid or a scalar. If not, the kernels were never meant for odd sizes."""
-        args = self.op.example_arguments(self.example, torch.device("cpu"), self.seed)
-        run = partial(self.op.kernels.run_config, self.op.default_for(self.outcome.key))
-        given, longer = (
-            running.launches_of(partial(run, each), running.executed_target(self.settings.target))
-            for each in (args, variants.with_length(args, length, length + 1))
-        )
-        return given is None or given != longer
-
-    def _with_other_configs(self, accepted: list[_Size]) -> None:
-        op, outcome, coverage = self.op, self.outcome, self.outcome.coverage
-        coverage.legal.update(map(candidate_of, op.space_for(outcome.key)))
-        at_sizes, configs = [size.coverage for size in accepted], {candidate_of(each): each for each in op.space}
-        plan = config_coverage.plan(
-            coverage, at_sizes, config_coverage.stored_winners(op), self.settings.limit, self.seed
-        )
-        runs = [_Run(accepted[at], configs.get(picks[0]), picks) for at, picks in plan]
-        if self.on_gpu and self.settings.processes > 1:
-            self._compile_ahead(runs, running.this_gpu().arch)
-        self._side_by_side("runs of other configs", [partial(_make, run) for run in runs])
-        if left := coverage.legal - coverage.ran:
-            passed_over = left.difference(*(run.picks for run in runs)) & set().union(*(at.legal for at in at_sizes))
-            rest = "--configs all runs the rest" if passed_over else f"{min(left)} cannot run at these sizes here"
-            outcome.unchecked["some configs"] = f"{outcome.configs} of {outcome.legal_configs} ran; {rest}"
-
-    def _compile_ahead(self, runs: Sequence[_Run], arch: str) -> None:
-        """CUDA does not survive a fork, so beside a GPU the other cores can only fill Triton's cache."""
-        op, blanks = self.op, {size: running.blank_copy_of(size.draw(self.seed)) for size in {run.size for run in runs}}
-
-        def launch(run: _Run) -> None:
-            with autotuners_steered(run.picks, Coverage()):
-                op.kernels.run_config(run.config or op.default_for(op.key(*blanks[run.size])), blanks[run.size])
-
-        def compile_one(run: _Run) -> None:
-            running.launches_of(partial(launch, run), arch)
-
-        jobs = [partial(compile_one, run) for run in runs]
-        with suppress(BrokenExecutor), in_processes(jobs, self.settings.processes) as results:
-            for done, _ in enumerate(results, 1):
-                self.settings.progress(f"{op.name}: {done} of {len(jobs)} compiled")
-
-
-def _make(run: _Run, examiner: Examiner) -> None:
-    name = " and ".join(map(str, run.picks)) + (f" with {run.size.name}" if run.size.name else "")
-    with examiner.refusable(name):
-        examiner.other_config(run.size.draw, run.config, run.picks, is_main=run.size.name is None)
-
-
-def _check_example(op: Op, example: Example | None, settings: _Settings) -> Outcome:
-    if example is None:
-        return Outcome(op.name, {}, failure="it declares no examples= to check")
-    return _Check(op, example, settings).run()
 
 
 def check(
@@ -242,13 +52,313 @@ def check(
     processes: int = 1,
     progress: Callable[[str], None] = lambda step: None,
 ) -> Iterator[Outcome]:
-    """An outcome for each example of one op or several. docs/reference/checks.md says what it tries.
+    """Check each example of one op or of several, and yield its outcome.
 
-    `configs` is the most to run of each list. The outcomes do not depend on `processes`; any of them calls `progress`.
+    Args:
+        target: The architecture to compile for. With no GPU it is sm_90 by default.
+        seed: Fixes the inputs, the configs that are tried, and the schedules of the programs.
+        configs: The most configs to run of each list. By default, a long list is sampled.
+        processes: How many processes may work at once. The outcomes do not depend on it.
+        progress: Is told of each step, by whichever process makes it.
     """
-    examples = [(each, example) for each in ([op] if isinstance(op, Op) else op) for example in each.examples or [None]]
-    at_once = 1 if torch.cuda.is_available() else max(min(processes, len(examples)), 1)
-    limit = math.inf if configs == "all" else configs
-    settings = _Settings(target, seed, limit, math.ceil(processes / at_once), progress)
-    with in_processes([partial(_check_example, *each, settings) for each in examples], at_once) as outcomes:
+    examples: list[tuple[Op, Example | None]] = []
+    for each_op in [op] if isinstance(op, Op) else op:
+        if not each_op.examples:
+            examples.append((each_op, None))
+        examples += [(each_op, example) for example in each_op.examples]
+
+    # CUDA does not survive a fork, so with a GPU the examples take turns.
+    examples_at_once = 1 if torch.cuda.is_available() else max(min(processes, len(examples)), 1)
+    options = _CheckOptions(
+        target=target,
+        seed=seed,
+        config_limit=math.inf if configs == "all" else configs,
+        processes=math.ceil(processes / examples_at_once),
+        progress=progress,
+    )
+    jobs = [partial(_check_example, each_op, example, options) for each_op, example in examples]
+    with in_processes(jobs, examples_at_once) as outcomes:
         yield from outcomes
+
+
+@dataclass(frozen=True)
+class _CheckOptions:
+    """The arguments of `check`, as they apply to one example."""
+
+    target: str | None
+    seed: int
+    config_limit: float | None
+    processes: int
+    progress: Callable[[str], None]
+
+
+def _check_example(op: Op, example: Example | None, options: _CheckOptions) -> Outcome:
+    if example is None:
+        return Outcome(op.name, key={}, failure="it declares no examples= to check")
+    return _ExampleCheck(op, example, options).run()
+
+
+class _Derived(NamedTuple):
+    """Another size or layout to try."""
+
+    name: str
+    # In order of preference, because the op may refuse some.
+    makers: Sequence[ArgumentMaker]
+    # The even length that was cut by one, if that is how the arguments were derived.
+    cut_length: int | None = None
+
+
+@dataclass(eq=False)
+class _Accepted:
+    """Arguments that the op accepted, and that its default config got right."""
+
+    name: str | None  # None for the main arguments.
+    make_arguments: ArgumentMaker
+    coverage: Coverage  # The configs that are legal for these arguments, and those that have run on them.
+
+
+class _ConfigRun(NamedTuple):
+    """One run of step 3."""
+
+    arguments: _Accepted
+    # A config of the op's own space. It is None if the candidates are configs of `triton.autotune` kernels.
+    config: Config | None
+    candidates: list[Candidate]
+
+
+class _ExampleCheck:
+    """The check of one example."""
+
+    def __init__(self, op: Op, example: Example, options: _CheckOptions) -> None:
+        self.op = op
+        self.example = example
+        self.options = options
+        self.seed = options.seed
+        # The key of a function is not known until it has made its arguments.
+        self.outcome = Outcome(op.name, key={} if callable(example) else example)
+        self.examiner = Examiner(op, self.outcome, options.target, self.seed, schedule_seed=1000 * self.seed)
+        self.on_gpu = self.examiner.on_gpu
+
+    def run(self) -> Outcome:
+        outcome = self.outcome
+        self.options.progress(f"{self.op.name}: the default config")
+        with self.examiner.recording_failure():
+            can_run = True
+            # A GPU runs the example at its declared size in any case, so step 1 is then only for another target.
+            if not self.on_gpu or self.options.target is not None:
+                example_bytes = self._check_declared_size()
+                can_run = self._limit_work_to_memory(example_bytes)
+            if can_run and (accepted := self._run_default_config()):
+                self._run_other_configs(accepted)
+
+            if self.op.cpu is not None and outcome.calls and not outcome.ran_cpu:
+                outcome.unchecked["cpu="] = "it left every call to torch; add an example that it takes"
+            if outcome.most_programs == 1:
+                outcome.unchecked["several programs"] = "every launch had one; add a larger example"
+        return outcome
+
+    def _in_parallel(self, what: str, tasks: Sequence[Callable[[Examiner], Any]]) -> list[tuple[Outcome, Any]]:
+        """Give each task an examiner of its own, perhaps in another process. Return each one's outcome and result.
+
+        The outcomes are also added to the example's. `what` names the tasks in the lines of progress.
+        """
+
+        def run_task(position: int) -> tuple[Outcome, Any]:
+            outcome = Outcome(self.op.name, self.outcome.key)
+            examiner = replace(self.examiner, outcome=outcome, schedule_seed=self.examiner.schedule_seed + position)
+            result = None
+            with examiner.recording_failure():
+                result = tasks[position](examiner)
+            return outcome, result
+
+        finished = []
+        jobs = [partial(run_task, position) for position in range(len(tasks))]
+        with in_processes(jobs, 1 if self.on_gpu else self.options.processes) as results:
+            for outcome, result in results:
+                self.outcome.add(outcome)
+                if outcome.failure is not None:
+                    raise WrongError(outcome.failure)
+                finished.append((outcome, result))
+                self.options.progress(f"{self.op.name}: {len(finished)} of {len(tasks)} {what}")
+        self.examiner.schedule_seed += len(tasks)
+        return finished
+
+    # 1. The declared size
+
+    def _check_declared_size(self) -> int:
+        """Compile the example, and check its offsets past 2^31. Return its size in bytes, or 0 if that is unknown."""
+        op, examiner = self.op, self.examiner
+        example_bytes = 0
+        # Large arguments are zeros here, and no kernel runs. The op's own code need not survive that.
+        with examiner.optional_part("the declared size"), LargeTensorsUntouched():  # type: ignore[no-untyped-call]
+            args = op.example_arguments(self.example, torch.device("cpu"), self.seed)
+            if callable(self.example):
+                self.outcome.key = op.key(*args)
+            config = op.default_for(op.key(*args))
+            example_bytes = bytes_of_each_tensor(args, op.meta(*args))
+
+            with examiner.findings_fail(f"at the declared size, with {keys.describe(config)}"):
+                self._compile(config, args)
+                if not self.on_gpu and full_size.exceeds_int32(op, args):
+                    with examiner.optional_part("offsets past 2^31", fails_on=SimulationError):
+                        full_size.check_offsets(op, config, args)
+        return example_bytes
+
+    def _compile(self, config: Config, args: Sequence[Any]) -> None:
+        target = self.options.target or running.DEFAULT_TARGET
+        try:
+            self.outcome.facts = compile_for(target, self.op.kernels.run_config, config, args)
+        except Exception as error:
+            if not blame.passed_through(error, "/triton/compiler/"):
+                raise
+            raise AssertionError(f"it does not compile: {blame.one_line(error)}") from error
+
+    def _limit_work_to_memory(self, example_bytes: int) -> bool:
+        """Give up the search for races if a CPU lacks the memory for it. Return whether the example can run at all."""
+        can_shrink = not callable(self.example)
+        if can_shrink or self.on_gpu or example_bytes <= LARGEST_RACED:
+            return True
+
+        can_run = example_bytes <= LARGEST_EXECUTED
+        part = "races" if can_run else "the results"
+        self.outcome.unchecked[part] = f"{example_bytes:,} bytes are too many for a CPU; add a smaller example"
+        self.examiner.looks_for_races = False
+        return can_run
+
+    # 2. The default config, at each size and layout
+
+    def _run_default_config(self) -> list[_Accepted]:
+        """Return the arguments that the op accepted, with the main ones first."""
+        accepted = []
+        main = self._run_main_arguments()
+        derived = list(self._long_sizes())
+        if main is not None:
+            accepted.append(main)
+            derived += self._variants_of(main.make_arguments)
+
+        results = self._in_parallel("sizes and layouts", [partial(self._run_derived, each) for each in derived])
+        for each, (outcome, position) in zip(derived, results, strict=True):
+            if position is not None:
+                accepted.append(_Accepted(each.name, each.makers[position], outcome.coverage))
+        return accepted
+
+    def _run_main_arguments(self) -> _Accepted | None:
+        is_shrunk = not self.on_gpu and not callable(self.example)
+        # If the declared size has compiled, an error at a smaller size is only the op's way of refusing that size.
+        may_refuse = is_shrunk and bool(self.outcome.facts)
+        with self.examiner.optional_part("the results", fails_on=None if may_refuse else Exception):
+            makers = self._makers_of(sizes.balanced(self.outcome.key) if is_shrunk else [self.example])
+            position = self.examiner.check_default_config(makers, is_main=True)
+            return _Accepted(name=None, make_arguments=makers[position], coverage=copy.deepcopy(self.outcome.coverage))
+        return None
+
+    def _makers_of(self, examples: Sequence[Example]) -> list[ArgumentMaker]:
+        device = torch.device("cuda" if self.on_gpu else "cpu")
+        return [partial(self.op.example_arguments, example, device) for example in examples]
+
+    def _long_sizes(self) -> Iterator[_Derived]:
+        if callable(self.example):
+            return
+        for name, candidates in sizes.long_in_turn(self.example):
+            yield _Derived(f"a long {name}", self._makers_of(candidates))
+
+    def _variants_of(self, make_main: ArgumentMaker) -> Iterator[_Derived]:
+        def changed_by(change: Callable[[Sequence[Any]], Sequence[Any]]) -> list[ArgumentMaker]:
+            return [lambda seed: change(make_main(seed))]
+
+        args = make_main(self.seed)
+        if callable(self.example):  # A key gets its odd sizes from `_long_sizes`.
+            for length in variants.even_lengths(args):
+                cut = partial(variants.cut_by_one, self.op.reference, length)
+                yield _Derived(f"the size {length - 1} in place of {length}", changed_by(cut), cut_length=length)
+        if self.op.strided:  # The launcher of any other op is given contiguous copies.
+            for name, layout in variants.layouts_for(args).items():
+                yield _Derived(name, changed_by(layout))
+
+    def _run_derived(self, derived: _Derived, examiner: Examiner) -> int | None:
+        """Return the position of the maker whose arguments the op got right, or None if there is none."""
+        with examiner.refusable_part(derived.name):
+            try:
+                return examiner.check_default_config(derived.makers, is_main=False)
+            except WrongError as error:
+                # A wrong result at an odd size is excused if the launcher was written for fixed sizes.
+                length = derived.cut_length
+                if length is None or isinstance(error.__cause__, UnwrittenError) or self._launches_depend_on(length):
+                    raise
+                advice = f"the launcher is written for sizes such as {length}, and should refuse other sizes"
+                examiner.outcome.unchecked[derived.name] = f"{advice}: it is wrong {error}"
+        return None
+
+    def _launches_depend_on(self, length: int) -> bool:
+        """Whether one more element changes a grid or a scalar. If not, the kernels were never meant for odd sizes."""
+        args = self.op.example_arguments(self.example, torch.device("cpu"), self.seed)
+        longer_args = variants.with_length(args, length, length + 1)
+        run = partial(self.op.kernels.run_config, self.op.default_for(self.outcome.key))
+        target = running.executed_target(self.options.target)
+
+        launches = running.launches_of(partial(run, args), target)
+        longer_launches = running.launches_of(partial(run, longer_args), target)
+        return launches is None or launches != longer_launches
+
+    # 3. Other configs
+
+    def _run_other_configs(self, accepted: list[_Accepted]) -> None:
+        op, coverage = self.op, self.outcome.coverage
+        coverage.legal.update(map(candidate_of, op.space_for(self.outcome.key)))
+        plan = config_coverage.plan(
+            coverage,
+            at_sizes=[arguments.coverage for arguments in accepted],
+            winners=config_coverage.stored_winners(op),
+            limit=self.options.config_limit,
+            seed=self.seed,
+        )
+        own_configs = {candidate_of(config): config for config in op.space}
+        runs = [_ConfigRun(accepted[size], own_configs.get(candidates[0]), candidates) for size, candidates in plan]
+
+        if self.on_gpu and self.options.processes > 1:
+            self._compile_ahead(runs, running.this_gpu().arch)
+        self._in_parallel("runs of other configs", [partial(self._run_config, run) for run in runs])
+        self._note_configs_left(runs, accepted)
+
+    def _run_config(self, run: _ConfigRun, examiner: Examiner) -> None:
+        is_main = run.arguments.name is None
+        name = " and ".join(map(str, run.candidates))
+        if not is_main:
+            name += f" with {run.arguments.name}"
+        with examiner.refusable_part(name):
+            examiner.check_other_config(run.arguments.make_arguments, run.config, run.candidates, is_main=is_main)
+
+    def _note_configs_left(self, runs: Sequence[_ConfigRun], accepted: Sequence[_Accepted]) -> None:
+        """If some legal configs did not run, say so, and say whether a higher limit would help."""
+        outcome = self.outcome
+        left = outcome.coverage.legal - outcome.coverage.ran
+        if not left:
+            return
+        tried = {candidate for run in runs for candidate in run.candidates}
+        legal_at_some_size = {candidate for arguments in accepted for candidate in arguments.coverage.legal}
+        if (left - tried) & legal_at_some_size:
+            advice = "--configs all runs the rest"
+        else:
+            advice = f"{min(left)} cannot run at these sizes here"
+        outcome.unchecked["some configs"] = f"{outcome.configs} of {outcome.legal_configs} ran; {advice}"
+
+    def _compile_ahead(self, runs: Sequence[_ConfigRun], arch: str) -> None:
+        """Fill Triton's cache from several processes. They cannot run the kernels too: CUDA does not survive a fork."""
+        op = self.op
+        blank_args = {
+            accepted: running.blank_copy_of(accepted.make_arguments(self.seed))
+            for accepted in {run.arguments for run in runs}
+        }
+
+        def launch(run: _ConfigRun) -> None:
+            args = blank_args[run.arguments]
+            with autotuners_steered(run.candidates, Coverage()):
+                op.kernels.run_config(run.config or op.default_for(op.key(*args)), args)
+
+        def compile_one(run: _ConfigRun) -> None:
+            running.launches_of(partial(launch, run), arch)
+
+        jobs = [partial(compile_one, run) for run in runs]
+        with suppress(BrokenExecutor), in_processes(jobs, self.options.processes) as results:
+            for done, _ in enumerate(results, start=1):
+                self.options.progress(f"{op.name}: {done} of {len(jobs)} compiled")

@@ -1,4 +1,8 @@
-"""Which configs a check runs, of an op's space and of each `triton.autotune` list, and which it has run."""
+"""Chooses the configs that a check runs, and keeps count of those that have run.
+
+Configs come in *lists*. The op's own space is one list, and each `@triton.autotune` kernel that the op launches has
+another. A short list is run whole, and a long one is sampled.
+"""
 
 import math
 import random
@@ -14,28 +18,34 @@ from tkernels.core.space import Config
 from tkernels.core.tables import lookup
 
 if HAS_TRITON:
-    from tkernels.testing import triton_internals
+    from tkernels.testing.private import launch_internals
 
-# A list of up to this many is run whole. Each config costs a compile or more, which takes about a second.
+# By default, a list of up to this many configs is run whole. Each costs at least one compile, of about a second.
 MOST_CONFIGS = 16
+
+# What stands in place of a kernel's name for a config of the op's own space.
+_OWN_SPACE = ""
 
 
 class Candidate(NamedTuple):
-    """A config, as text that can pass between processes. `kernel` is empty for one of the op's own space."""
+    """A config and the list that it belongs to. It is plain text, so that it can pass between processes."""
 
     kernel: str
-    values: tuple[str, ...]
+    values: tuple[str, ...]  # Each is `name=value`.
 
     def __str__(self) -> str:
-        return " ".join(self.values) + (f" in {self.kernel}" if self.kernel else "")
+        values = " ".join(self.values)
+        return values if self.kernel == _OWN_SPACE else f"{values} in {self.kernel}"
 
 
-def candidate_of(config: Config, kernel: str = "") -> Candidate:
+def candidate_of(config: Config, kernel: str = _OWN_SPACE) -> Candidate:
     return Candidate(kernel, tuple(sorted(f"{name}={value}" for name, value in config.items())))
 
 
 @dataclass
 class Coverage:
+    """The configs that could run, and those that did."""
+
     legal: set[Candidate] = field(default_factory=set)
     ran: set[Candidate] = field(default_factory=set)
 
@@ -43,83 +53,129 @@ class Coverage:
         self.legal |= other.legal
         self.ran |= other.ran
 
-    def lists(self) -> dict[str, "Coverage"]:
-        """The part of each kernel, and first that of the op's own space."""
+    def by_list(self) -> dict[str, "Coverage"]:
+        """The coverage of each list, under its kernel's name. The op's own space comes first."""
         return {
-            kernel: Coverage(*({each for each in some if each.kernel == kernel} for some in (self.legal, self.ran)))
-            for kernel in sorted({each.kernel for each in self.legal})
+            kernel: Coverage(
+                legal={candidate for candidate in self.legal if candidate.kernel == kernel},
+                ran={candidate for candidate in self.ran if candidate.kernel == kernel},
+            )
+            for kernel in sorted({candidate.kernel for candidate in self.legal})
         }
 
 
 def stored_winners(op: Op) -> set[Candidate]:
-    """For any key and any GPU: the op's own, and those that `tkernels.triton` stored under `module.kernel[variant]`."""
-    entries = [entry for entry, _ in lookup.all_entries()]
-    kernels = {entry.op: entry.op.partition("[")[0].rpartition(".")[2] for entry in entries} | {op.name: ""}
-    return {candidate_of(entry.config, kernels[entry.op]) for entry in entries}
+    """The configs in the tuning tables, for any key and any GPU. Those of other ops and kernels match no list."""
+    winners = set()
+    for entry, _ in lookup.all_entries():
+        if entry.op == op.name:
+            kernel = _OWN_SPACE
+        else:  # `tkernels.triton` stores a kernel's entries under `module.kernel[variant]`.
+            qualified_name = entry.op.partition("[")[0]
+            kernel = qualified_name.rpartition(".")[2]
+        winners.add(candidate_of(entry.config, kernel))
+    return winners
 
 
-def _sample(one_list: Coverage, winners: set[Candidate], limit: float | None, seed: int) -> list[Candidate]:
-    """What to run next of a list that is too long: the winners, then few configs that have every value between them.
+class PlannedRun(NamedTuple):
+    """One call of the op that is still to be made."""
 
-    With a `limit`, as many as bring those that ran up to it.
-    """
-    chosen = sorted(winners & one_list.legal - one_list.ran)
-    rest = sorted(one_list.legal - one_list.ran - winners)
-    random.Random(seed).shuffle(rest)
-    room = math.inf if limit is None else limit - len(one_list.ran)
-    seen = {value for each in (*one_list.ran, *chosen) for value in each.values}
-    while rest and len(chosen) < room:
-        best = max(rest, key=lambda each: sum(value not in seen for value in each.values))
-        if limit is None and seen.issuperset(best.values):
-            break
-        rest.remove(best)
-        chosen.append(best)
-        seen.update(best.values)
-    return [each for at, each in enumerate(chosen) if at < room]
+    size: int  # A position in the `at_sizes` of `plan`.
+    # Either one config of the op's own space, or one config for each of some `triton.autotune` kernels.
+    candidates: list[Candidate]
 
 
 def plan(
-    whole: Coverage, at_sizes: Sequence[Coverage], winners: set[Candidate], limit: float | None, seed: int
-) -> list[tuple[int, list[Candidate]]]:
-    """The runs still to make, each as a size's place and either one config of the op or one for each of some kernels.
+    overall: Coverage, at_sizes: Sequence[Coverage], winners: set[Candidate], limit: float | None, seed: int
+) -> list[PlannedRun]:
+    """The runs that are still needed.
 
-    A list within the limit runs at every size. The sample of a longer one runs at the first size and at one other.
+    Args:
+        overall: The coverage so far, at all sizes together.
+        at_sizes: The coverage so far at each size.
+        winners: The configs that a sample takes first.
+        limit: The most configs to run of each list. With None, `_sample` decides for a list above `MOST_CONFIGS`.
     """
-    runs: list[tuple[int, list[Candidate]]] = []
-    tuned: list[list[list[Candidate]]] = [[] for _ in at_sizes]
-    for kernel, one_list in whole.lists().items():
-        is_whole = len(one_list.legal) <= (MOST_CONFIGS if limit is None else limit)
-        wanted: list[list[Candidate]] = [[] for _ in at_sizes]
-        for turn, each in enumerate(sorted(one_list.legal) if is_whole else _sample(one_list, winners, limit, seed)):
-            places = [at for at, size in enumerate(at_sizes) if each in size.legal and each not in size.ran]
-            for at in places if is_whole or len(places) < 2 else (places[0], places[1 + turn % (len(places) - 1)]):
-                wanted[at].append(each)
-        for at, candidates in enumerate(wanted):
-            if kernel:
-                tuned[at].append(candidates)
-            else:
-                runs += [(at, [each]) for each in candidates]
-    # The kernels of one call change their configs together, so that a call with many takes no more runs.
-    return runs + [(at, list(filter(None, row))) for at, lists in enumerate(tuned) for row in zip_longest(*lists)]
+    wanted = {
+        kernel: _wanted_at_each_size(one_list, at_sizes, winners, limit, seed)
+        for kernel, one_list in overall.by_list().items()
+    }
+
+    runs = []
+    for size, candidates in enumerate(wanted.pop(_OWN_SPACE, [])):
+        runs += [PlannedRun(size, [candidate]) for candidate in candidates]
+
+    # The kernels of one call change their configs together, so that an op with many kernels needs no more runs.
+    for size in range(len(at_sizes)):
+        for row in zip_longest(*(of_kernel[size] for of_kernel in wanted.values())):
+            runs.append(PlannedRun(size, [candidate for candidate in row if candidate is not None]))
+    return runs
+
+
+def _wanted_at_each_size(
+    one_list: Coverage, at_sizes: Sequence[Coverage], winners: set[Candidate], limit: float | None, seed: int
+) -> list[list[Candidate]]:
+    """A list within the limit runs at every size. A sampled config runs at the first size and at one other."""
+    runs_whole = len(one_list.legal) <= (MOST_CONFIGS if limit is None else limit)
+    candidates = sorted(one_list.legal) if runs_whole else _sample(one_list, winners, limit, seed)
+
+    wanted: list[list[Candidate]] = [[] for _ in at_sizes]
+    for turn, candidate in enumerate(candidates):
+        sizes = [size for size, there in enumerate(at_sizes) if candidate in there.legal and candidate not in there.ran]
+        if not runs_whole and len(sizes) > 1:
+            first, *others = sizes
+            sizes = [first, others[turn % len(others)]]
+        for size in sizes:
+            wanted[size].append(candidate)
+    return wanted
+
+
+def _sample(one_list: Coverage, winners: set[Candidate], limit: float | None, seed: int) -> list[Candidate]:
+    """Choose the configs to run of a list that is too long.
+
+    The winners come first. Each further config is the one that has the most values that have not been seen yet. With a
+    `limit`, this goes on until that many will have run. Without one, it stops when every value has been seen.
+    """
+    not_run = one_list.legal - one_list.ran
+    chosen = sorted(not_run & winners)
+    rest = sorted(not_run - winners)
+    random.Random(seed).shuffle(rest)
+    room = math.inf if limit is None else limit - len(one_list.ran)
+
+    seen_values = {value for candidate in (*one_list.ran, *chosen) for value in candidate.values}
+    while rest and len(chosen) < room:
+        best = max(rest, key=lambda candidate: sum(value not in seen_values for value in candidate.values))
+        if limit is None and seen_values.issuperset(best.values):
+            break
+        rest.remove(best)
+        chosen.append(best)
+        seen_values.update(best.values)
+
+    # The winners alone may be too many.
+    return [candidate for position, candidate in enumerate(chosen) if position < room]
 
 
 @contextmanager
 def autotuners_steered(wanted: Collection[Candidate], seen: Coverage) -> Iterator[None]:
-    """Give each `triton.autotune` kernel its wanted config, or else its first viable one, and note which in `seen`."""
+    """Run each `triton.autotune` kernel with its wanted config, or else with the first one that compiles and fits.
+
+    The configs that the kernels offer, and those that they run, are added to `seen`.
+    """
 
     def choose(kernel: str, configs: Sequence[Any], run: Callable[[Any], Any]) -> Any:
         offered = {candidate_of(config.all_kwargs(), kernel): config for config in configs}
         seen.legal |= offered.keys()
 
         def attempt(candidate: Candidate) -> Any:
-            seen.ran.add(candidate)
+            seen.ran.add(candidate)  # It is added first, so that the message of a fault can name it.
             try:
                 return run(offered[candidate])
-            except triton_internals.NOT_VIABLE:
+            except launch_internals.NOT_VIABLE:
                 seen.ran.remove(candidate)
                 raise
 
-        return triton_internals.first_viable(kernel, sorted(offered, key=lambda each: each not in wanted), attempt)
+        wanted_first = sorted(offered, key=lambda candidate: candidate not in wanted)
+        return launch_internals.first_viable(kernel, wanted_first, attempt)
 
-    with triton_internals.autotuning_skipped(choose):
+    with launch_internals.autotuning_skipped(choose):
         yield

@@ -1,6 +1,7 @@
-"""The comparisons that a check makes on one set of arguments, and how each is entered in its outcome.
+"""The comparisons that a check makes on one set of arguments, and how their results are entered in the outcome.
 
-Each part of a check passes, fails, or cannot be made here. The last is noted, and counts as neither of the others.
+Each part of a check passes, fails, or cannot be made here. The last case is noted, and is neither a pass nor a failure.
+The op must accept its *main* arguments, which are those of the example. It may refuse any that are derived from them.
 """
 
 import math
@@ -18,7 +19,7 @@ from tkernels.core.arguments import map_tensors, tensors_in
 from tkernels.core.context import backend
 from tkernels.core.space import Config
 from tkernels.testing.check import blame, running
-from tkernels.testing.check.blame import WrongError, as_failure, one_line
+from tkernels.testing.check.blame import WrongError, one_line
 from tkernels.testing.check.config_coverage import Candidate, Coverage, autotuners_steered, candidate_of
 from tkernels.testing.check.function_check import ways_to_call
 from tkernels.testing.check.gradient_check import GradientCheck
@@ -29,51 +30,54 @@ from tkernels.testing.comparing import copy_of
 # With `replay=True` the first call of a signature launches, the second is recorded, and the third is replayed.
 CALLS = 3
 
-# From a seed to the arguments of a call.
-Draw = Callable[[int], Sequence[Any]]
+# Makes the arguments of a call from a seed.
+ArgumentMaker = Callable[[int], Sequence[Any]]
 
-
-def _shapes(args: Sequence[Any]) -> str:
-    def shape(tensor: torch.Tensor) -> str:
-        return str(list(tensor.shape)) + ("" if tensor.is_contiguous() else f" of strides {list(tensor.stride())}")
-
-    return ", ".join(map(shape, tensors_in(args)[:4]))
+_GRADIENT = "the gradient"
 
 
 @dataclass
 class Examiner:
-    """A fault raises `WrongError`. The main arguments are the example's own; any others were derived from it."""
+    """Compares an op with its reference, and writes what it learns into `outcome`. A fault raises `WrongError`."""
 
     op: Op
     outcome: Outcome
     target: str | None
     seed: int
-    # The seed of the latest run's schedule.
-    schedule: int
-    seeks_races: bool = True
+    # Seeds the order of programs on a CPU. Each run adds one to it.
+    schedule_seed: int
+    looks_for_races: bool = True
     on_gpu: bool = field(default_factory=lambda: torch.cuda.is_available())
-    # What the `triton.autotune` kernels of the latest run were offered, and took.
-    _tuned: Coverage = field(default_factory=Coverage)
+    # The configs that the `triton.autotune` kernels of the latest run offered and ran.
+    _autotuned: Coverage = field(default_factory=Coverage)
+
+    # What an error means in each part of a check
 
     @contextmanager
-    def failing(self) -> Iterator[None]:
+    def recording_failure(self) -> Iterator[None]:
+        """End the block at any error, and record that error as the outcome's failure."""
         try:
             yield
         except Exception as error:
             self.outcome.failure = one_line(error)
 
     @contextmanager
-    def part(self, name: str, is_verdict: Callable[[Exception], bool] = lambda error: False) -> Iterator[None]:
-        """An error that is no verdict on the op leaves the part unchecked."""
+    def optional_part(self, name: str, *, fails_on: type[Exception] | None = None) -> Iterator[None]:
+        """A part that an error leaves unchecked.
+
+        A `WrongError` still passes through. So does an error of the type `fails_on`, unless it is due to this machine.
+        """
         try:
             yield
+        except WrongError:
+            raise
         except Exception as error:
-            if isinstance(error, WrongError) or (is_verdict(error) and not blame.is_beyond_this_machine(error)):
+            if fails_on is not None and isinstance(error, fails_on) and not blame.is_beyond_this_machine(error):
                 raise
             self.outcome.unchecked.setdefault(name, one_line(error))
 
     @contextmanager
-    def refusable(self, name: str) -> Iterator[None]:
+    def refusable_part(self, name: str) -> Iterator[None]:
         """A part whose arguments or config the op, or its reference, is free to refuse with an error."""
         try:
             yield
@@ -84,94 +88,115 @@ class Examiner:
             notes.setdefault(name, one_line(error))
 
     @contextmanager
-    def judging(self, context: str) -> Iterator[None]:
-        """What the tools find in the block is a fault of the op."""
-        self._tuned = Coverage()
+    def findings_fail(self, context: str, *, any_error: bool = False) -> Iterator[None]:
+        """Raise `WrongError` if the test tools find a fault in the block. Its message begins with `context`.
+
+        With `any_error`, an error from the op's own code counts as a fault too.
+        """
+        self._autotuned = Coverage()
         try:
-            yield
+            with blame.errors_are_findings() if any_error else nullcontext():
+                yield
         except Exception as error:
             if not blame.is_finding(error):
                 raise
-            raise WrongError(f"{' and '.join([context, *map(str, sorted(self._tuned.ran))])}: {error}") from error
+            autotuned = [str(candidate) for candidate in sorted(self._autotuned.ran)]
+            circumstances = " and ".join([context, *autotuned])
+            raise WrongError(f"{circumstances}: {error}") from error
 
-    def default_config(self, draws: Sequence[Draw], *, is_main: bool) -> int:
-        """Check the first arguments that the op accepts, and return their place."""
-        refusal: Exception = NotImplementedError("it is too large for a CPU")
-        for at, draw in enumerate(draws):
+    # The two checks that `checking.py` asks for
+
+    def check_default_config(self, makers: Sequence[ArgumentMaker], *, is_main: bool) -> int:
+        """Check the first arguments that the op accepts, and return the position of their maker."""
+        refusal: Exception = NotImplementedError("it is too large for a CPU")  # That is why there may be no makers.
+        for position, make_arguments in enumerate(makers):
             try:
-                self._at_size(draw, is_main)
-                return at
+                self._check_everything(make_arguments, is_main=is_main)
+                return position
             except Exception as error:
                 if isinstance(error, WrongError) or blame.is_beyond_this_machine(error):
                     raise
                 refusal = error
         raise refusal
 
-    def other_config(self, draw: Draw, config: Config | None, tuned: Collection[Candidate], *, is_main: bool) -> None:
-        """A config of the op's space, or else those in `tuned`, whose kernels may be the backward's."""
-        oracle = Oracle(self.op, draw(self.seed))
-        self._results(config or self.op.default_for(self.op.key(*oracle.args)), [oracle], tuned, must_run=is_main)
-        if config is None and self.op.is_differentiable:
-            self._gradient(oracle.args, tuned, must_run=is_main)
+    def check_other_config(
+        self, make_arguments: ArgumentMaker, config: Config | None, wanted: Collection[Candidate], *, is_main: bool
+    ) -> None:
+        """Check a config of the op's space. If `config` is None, check the `wanted` configs of autotuned kernels."""
+        op = self.op
+        oracle = Oracle(op, make_arguments(self.seed))
+        own_config = config or op.default_for(op.key(*oracle.args))
+        self._check_results(own_config, [oracle], wanted=wanted, must_run=is_main)
+        if config is None and op.is_differentiable:  # An autotuned kernel may belong to the backward pass.
+            self._check_gradient(oracle.args, wanted=wanted, must_run=is_main)
 
-    def _at_size(self, draw: Draw, is_main: bool) -> None:
+    def _check_everything(self, make_arguments: ArgumentMaker, *, is_main: bool) -> None:
+        """Make every comparison that applies, with the default config."""
         op, outcome = self.op, self.outcome
-        oracle = Oracle(op, draw(self.seed))
-        key, shapes = op.key(*oracle.args), _shapes(oracle.args)
+        oracle = Oracle(op, make_arguments(self.seed))
+        key = op.key(*oracle.args)
+        config = op.default_for(key)
         outcome.key = outcome.key or key
-        later = [self._alike(oracle, draw(self.seed + at)) for at in range(1, CALLS if is_main else 1)]
-        if is_main and op.replay:  # First, since a stale replay would show only as a wrong result.
-            self._replay_promise(op.default_for(key), oracle.args)
-        self._results(op.default_for(key), [oracle, *later], must_launch=is_main)
-        outcome.coverage.legal.update(map(candidate_of, op.space_for(key)))
-        for name in oracle.lenient_towards():
-            outcome.unchecked.setdefault(
-                name, f"zeros would pass with atol={op.atol}; declare rtol= and a smaller atol="
-            )
-        if op.is_differentiable:
-            with self.part("the gradient") if is_main else self.refusable(f"the gradient at {shapes}"):
-                self._gradient(oracle.args, must_run=is_main)
-        if op.cpu is not None:
-            self._on_cpu(Oracle(op, map_tensors(torch.Tensor.cpu, oracle.args)) if self.on_gpu else oracle, is_main)
+
+        oracles = [oracle]
         if is_main:
-            self._public_functions(oracle)
+            oracles += [self._oracle_like(oracle, make_arguments(self.seed + call)) for call in range(1, CALLS)]
+            if op.replay:  # This comes first, because a stale replay would otherwise show only as a wrong result.
+                self._check_replay(config, oracle.args)
+        self._check_results(config, oracles, must_launch=is_main)
+        outcome.coverage.legal.update(map(candidate_of, op.space_for(key)))
 
-    def _alike(self, first: Oracle, args: Sequence[Any]) -> Oracle:
-        """Only a call with the first one's shapes is replayed."""
-        is_alike = [each.shape for each in tensors_in(args)] == [each.shape for each in tensors_in(first.args)]
-        return Oracle(self.op, args) if is_alike else first
+        for name in oracle.results_within_atol_of_zero():
+            advice = f"zeros would pass with atol={op.atol}; declare rtol= and a smaller atol="
+            outcome.unchecked.setdefault(name, advice)
 
-    def _results(
+        if op.is_differentiable:
+            if is_main:
+                part = self.optional_part(_GRADIENT)
+            else:
+                part = self.refusable_part(f"{_GRADIENT} at {_shapes(oracle.args)}")
+            with part:
+                self._check_gradient(oracle.args, must_run=is_main)
+        if op.cpu is not None:  # It is tried at every size, because it may take only the large ones.
+            self._check_cpu_function(oracle, must_run=is_main)
+        if is_main:
+            self._check_public_functions(oracle)
+
+    def _oracle_like(self, first: Oracle, args: Sequence[Any]) -> Oracle:
+        """An oracle for `args` if they have the shapes of the first call, since only such a call is replayed."""
+        shapes = [tensor.shape for tensor in tensors_in(args)]
+        first_shapes = [tensor.shape for tensor in tensors_in(first.args)]
+        return Oracle(self.op, args) if shapes == first_shapes else first
+
+    # The comparisons. With `must_run`, an error from the op is a fault, not a refusal.
+
+    def _check_results(
         self,
         config: Config,
         oracles: Sequence[Oracle],
-        tuned: Collection[Candidate] = (),
         *,
+        wanted: Collection[Candidate] = (),
         must_run: bool = False,
         must_launch: bool = False,
     ) -> None:
-        def compare() -> None:
-            call = self.op.kernels.bind_config(config)
-            for at, oracle in enumerate(oracles):
-                scratch = copy_of(oracle.args)
-                result = call(scratch)
-                try:
-                    oracle.assert_right(result, scratch)
-                except AssertionError as error:
-                    raise AssertionError(f"in call {at + 1}, {error}" if at else error) from error
+        """Call the kernels once for each oracle."""
 
-        context = f"at {_shapes(oracles[0].args)}, with {keys.describe(config)}"
-        with self.judging(context), as_failure() if must_run else nullcontext():
-            self._on_kernels(compare, tuned, must_launch)
+        def compare() -> None:
+            run = self.op.kernels.bind_config(config)
+            for number, oracle in enumerate(oracles, start=1):
+                oracle.check_call(lambda *args: run(args), context=f"in call {number}" if number > 1 else None)
+
+        with self.findings_fail(f"at {_shapes(oracles[0].args)}, with {keys.describe(config)}", any_error=must_run):
+            self._on_kernels(compare, wanted=wanted, must_launch=must_launch)
         self.outcome.calls += len(oracles)
         self.outcome.coverage.ran.add(candidate_of(config))
 
-    def _replay_promise(self, config: Config, args: Sequence[Any]) -> None:
-        """A launcher that depends on its arguments alone does the same each time that it is given them."""
+    def _check_replay(self, config: Config, args: Sequence[Any]) -> None:
+        """`replay=True` promises that the same arguments always lead to the same launches."""
 
         def compare() -> None:
             first = self.op.kernels.record_config(config, copy_of(args))
-            if first is None:  # It runs on every call all the same.
+            if first is None:  # The call cannot be replayed, so the launcher runs every time.
                 return
             for _ in range(1, CALLS):
                 again = self.op.kernels.record_config(config, copy_of(args))
@@ -181,27 +206,61 @@ class Examiner:
                         "pass what changes as an argument, or remove replay=True"
                     )
 
-        with self.judging(f"at {_shapes(args)}, with {keys.describe(config)}"):
+        with self.findings_fail(f"at {_shapes(args)}, with {keys.describe(config)}"):
             self._on_kernels(compare, must_launch=False)
 
-    def _public_functions(self, oracle: Oracle) -> None:
-        """Each on `auto` and on the kernels, with its gradient. The op itself has just run on the kernels."""
-        gradient = GradientCheck(self.op, oracle.args, self.seed)
-        is_compared = self.op.is_built_in or (
-            self.op.is_differentiable and "the gradient" not in self.outcome.unchecked
-        )
-        has_gradient = is_compared and gradient.names and any(each is not None for each in gradient.expected)
-        for way in ways_to_call(self.op):
-            compare = partial(way.compare, oracle, gradient if has_gradient else None)
-            if not way.is_override:
-                with self.judging(f"at {_shapes(oracle.args)}, {way} on auto"), as_failure(), backend("auto"):
-                    self._unless_backward_needs_triton(compare)
-            if way.callee is not self.op:
-                with self.judging(f"at {_shapes(oracle.args)}, {way} on the kernels"), as_failure():
-                    self._on_kernels(compare)
+    def _check_gradient(self, args: Sequence[Any], *, wanted: Collection[Candidate] = (), must_run: bool) -> None:
+        gradient = GradientCheck(self.op, args, self.seed)
+        unchecked = self.outcome.unchecked
 
-    def _unless_backward_needs_triton(self, compare: Callable[[], None]) -> None:
-        """A backward that launches its kernels itself is right on a GPU, and cannot run on a CPU."""
+        def compare() -> None:
+            for name in gradient.run():
+                unchecked.setdefault(f"the gradient of {name}", "the backward gives none")
+
+        if self.op.verify is not None:
+            unchecked[_GRADIENT] = "an op with verify= has no reference to equal"
+        elif not gradient.names and self.op.mutated:
+            unchecked[_GRADIENT] = "no argument of the example requires one"
+        elif gradient.names and gradient.expected:  # This computes `expected`, so that its errors are no findings.
+            with self.findings_fail(f"at {_shapes(args)}, in training", any_error=must_run):
+                self._on_kernels(compare, wanted=wanted, must_launch=must_run)
+
+    def _check_cpu_function(self, oracle: Oracle, *, must_run: bool) -> None:
+        """Check the op's `cpu=` function, if it takes these arguments."""
+        if self.on_gpu:
+            oracle = Oracle(self.op, map_tensors(torch.Tensor.cpu, oracle.args))
+        way = next(ways_to_call(self.op))
+        with self.findings_fail(f"at {_shapes(oracle.args)}, with cpu=", any_error=must_run), backend("auto"):
+            if way.route(oracle.args) == "cpu":
+                way.compare(oracle, gradient=None)
+                self.outcome.ran_cpu = True
+
+    def _check_public_functions(self, oracle: Oracle) -> None:
+        """Check each way to call the op, with its gradient, on the `auto` backend and on the kernels."""
+        gradient = self._gradient_for_public_functions(oracle.args)
+        shapes = _shapes(oracle.args)
+        for way in ways_to_call(self.op):
+            compare = partial(way.compare, oracle, gradient)
+            if not way.is_override:
+                with self.findings_fail(f"at {shapes}, {way} on auto", any_error=True), backend("auto"):
+                    self._unless_backward_needs_gpu(compare)
+            if way.callee is not self.op:  # The op itself has just run on the kernels.
+                with self.findings_fail(f"at {shapes}, {way} on the kernels", any_error=True):
+                    self._on_kernels(compare, must_launch=True)
+
+    def _gradient_for_public_functions(self, args: Sequence[Any]) -> GradientCheck | None:
+        """The check of the gradient, or None if there is no gradient to compare."""
+        op = self.op
+        was_checked = op.is_differentiable and _GRADIENT not in self.outcome.unchecked
+        if not (op.is_built_in or was_checked):
+            return None
+        gradient = GradientCheck(op, args, self.seed)
+        if gradient.names and any(expected is not None for expected in gradient.expected):
+            return gradient
+        return None
+
+    def _unless_backward_needs_gpu(self, compare: Callable[[], None]) -> None:
+        """Excuse a backward that launches its kernels directly. It is right on a GPU, but it cannot run on a CPU."""
         try:
             compare()
         except RuntimeError as error:
@@ -209,50 +268,35 @@ class Examiner:
                 raise
             self.outcome.refused["training on a CPU"] = "its backward launches a kernel; make that an op too"
 
-    def _on_cpu(self, oracle: Oracle, is_main: bool) -> None:
-        """At every size, since `cpu=` may take only the large ones."""
-        way = next(ways_to_call(self.op))
-        with (
-            self.judging(f"at {_shapes(oracle.args)}, with cpu="),
-            as_failure() if is_main else nullcontext(),
-            backend("auto"),
-        ):
-            if way.route(oracle.args) == "cpu":
-                way.compare(oracle, None)
-                self.outcome.ran_cpu = True
+    def _on_kernels(self, work: Callable[[], None], *, wanted: Collection[Candidate] = (), must_launch: bool) -> None:
+        """Do `work` on the `triton` backend, with the `wanted` configs for autotuned kernels."""
 
-    def _gradient(self, args: Sequence[Any], tuned: Collection[Candidate] = (), *, must_run: bool) -> None:
-        gradient, unchecked = GradientCheck(self.op, args, self.seed), self.outcome.unchecked
-
-        def compare() -> None:
-            for name in gradient.run():
-                unchecked.setdefault(f"the gradient of {name}", "the backward gives none")
-
-        if self.op.verify is not None:
-            unchecked["the gradient"] = "an op with verify= has no reference to equal"
-        elif not gradient.names and self.op.mutated:
-            unchecked["the gradient"] = "no argument of the example requires one"
-        elif gradient.names and gradient.expected:
-            with self.judging(f"at {_shapes(args)}, in training"), as_failure() if must_run else nullcontext():
-                self._on_kernels(compare, tuned, must_run)
-
-    def _on_kernels(
-        self, work: Callable[[], None], tuned: Collection[Candidate] = (), must_launch: bool = True
-    ) -> None:
-        def steered() -> None:
-            self._tuned = Coverage()
-            with autotuners_steered(tuned, self._tuned):
+        def steered_work() -> None:
+            self._autotuned = Coverage()
+            with autotuners_steered(wanted, self._autotuned):
                 work()
 
         outcome = self.outcome
-        self.schedule += 1
+        self.schedule_seed += 1
         if self.on_gpu:
-            running.on_gpu(steered)
+            running.on_gpu(steered_work)
         else:
-            grids, lack = running.on_cpu(steered, self.target, self.schedule, self.seeks_races)
-            if must_launch and not grids:
+            run = running.on_cpu(steered_work, self.target, self.schedule_seed, races=self.looks_for_races)
+            if must_launch and not run.grids:
                 raise AssertionError("no kernel was launched")
-            if lack is not None:
-                outcome.unchecked.setdefault("the compiled code", lack)
-            outcome.most_programs = max([outcome.most_programs, *map(math.prod, grids)])
-        outcome.coverage.add(self._tuned)
+            if run.why_simulated is not None:
+                outcome.unchecked.setdefault("the compiled code", run.why_simulated)
+            for grid in run.grids:
+                outcome.most_programs = max(outcome.most_programs, math.prod(grid))
+        outcome.coverage.add(self._autotuned)
+
+
+def _shapes(args: Sequence[Any]) -> str:
+    """Describe the first few tensors of a call, for a message."""
+    descriptions = []
+    for tensor in tensors_in(args)[:4]:
+        description = str(list(tensor.shape))
+        if not tensor.is_contiguous():
+            description += f" of strides {list(tensor.stride())}"
+        descriptions.append(description)
+    return ", ".join(descriptions)

@@ -1,4 +1,7 @@
-"""What can be learnt of an example at its declared size without the memory for it. Use `LargeTensorsUntouched`."""
+"""Looks for int32 offsets that overflow in an example of 2 GiB or more, without the memory for that example.
+
+Only a few programs are simulated, from the far end of each grid. Call these functions inside `LargeTensorsUntouched`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,42 +10,56 @@ from tkernels.bridge.op import Op
 from tkernels.core.arguments import span, tensors_in
 from tkernels.core.inference import bytes_of_each_tensor
 from tkernels.core.space import Config
-from tkernels.testing.simulator.device import Grid, Launch, SimulationError, simulate
+from tkernels.testing.grids import Grid
+from tkernels.testing.memory import SimulationError
+from tkernels.testing.simulator.device import simulate
+from tkernels.testing.simulator.launches import SimulatedLaunch
 
-_STEPS = 100_000
-
-
-def passes_int32(op: Op, args: Sequence[Any]) -> bool:
-    """Whether an offset into an argument or a result may pass 2^31."""
-    return max(bytes_of_each_tensor((), op.meta(*args)), *map(span, tensors_in(args))) >= 2**31
+_SIMULATED_STEPS = 100_000
 
 
-def _far_programs(launch: Launch) -> list[Grid]:
-    """The last ones, and some before them: an offset near 2^32 wraps to the tensor's start, and so stays inside."""
-    last = [size - 1 for size in launch.grid]
-    places = {tuple(at * share // 16 for at in last) for share in (9, 12, 15, 16)}
-    places |= {tuple(at if axis == far else 0 for axis, at in enumerate(last)) for far in range(3)}
-    return sorted(places) if min(last) >= 0 else []
+def exceeds_int32(op: Op, args: Sequence[Any]) -> bool:
+    """Whether an offset into an argument or a result may reach 2^31."""
+    result_bytes = bytes_of_each_tensor(args=(), outputs=op.meta(*args))
+    argument_spans = [span(tensor) for tensor in tensors_in(args)]
+    return max(result_bytes, *argument_spans) >= 2**31
 
 
-def _fault(op: Op, config: Config, args: Sequence[Any], allow_overflow: bool) -> SimulationError | None:
+def check_offsets(op: Op, config: Config, args: Sequence[Any]) -> None:
+    """Raise `SimulationError` if int32 arithmetic wraps in a far program, and an access then goes out of bounds.
+
+    Any other fault raises NotImplementedError. It proves nothing, because it may be due to the zeros in the arguments
+    or to the programs that were left out.
+    """
+    fault = _simulated_fault(op, config, args, allow_overflow=False)
+    if fault is None:
+        return
+    if "int32 overflow" in str(fault):
+        consequence = _simulated_fault(op, config, args, allow_overflow=True)
+        if "out of bounds" in str(consequence):
+            raise SimulationError(f"{fault}, and then an access out of bounds; convert the offset with .to(tl.int64)")
+    raise NotImplementedError(f"a few programs, run on zeros, gave no verdict ({fault})")
+
+
+def _simulated_fault(op: Op, config: Config, args: Sequence[Any], *, allow_overflow: bool) -> SimulationError | None:
     try:
         with simulate(programs=_far_programs, allow_overflow=allow_overflow) as simulation:
-            simulation.steps_left = _STEPS
+            simulation.steps_left = _SIMULATED_STEPS
             op.kernels.run_config(config, args)
     except SimulationError as fault:
         return fault
     return None
 
 
-def check_offsets(op: Op, config: Config, args: Sequence[Any]) -> None:
-    """Simulate the far programs of each launch, and raise if int32 arithmetic wraps and an access then strays.
+def _far_programs(launch: SimulatedLaunch) -> list[Grid]:
+    """The last program of the grid, a few before it, and the last one along each axis."""
+    if 0 in launch.grid:
+        return []
+    last = [size - 1 for size in launch.grid]
 
-    Any other fault may come of the zeros in the arguments or of the programs left out, so it decides nothing.
-    """
-    fault = _fault(op, config, args, allow_overflow=False)
-    if fault is None:
-        return
-    if "int32 overflow" in str(fault) and "out of bounds" in str(_fault(op, config, args, allow_overflow=True)):
-        raise SimulationError(f"{fault}, and then an access out of bounds; convert the offset with .to(tl.int64)")
-    raise NotImplementedError(f"a few programs, run on zeros, gave no verdict ({fault})")
+    programs = set()
+    # The last program is not enough. An offset just past 2^32 wraps to the tensor's start, and so stays in bounds.
+    for sixteenths in (9, 12, 15, 16):
+        programs.add(tuple(coordinate * sixteenths // 16 for coordinate in last))
+    programs.update([(last[0], 0, 0), (0, last[1], 0), (0, 0, last[2])])
+    return sorted(programs)

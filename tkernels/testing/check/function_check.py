@@ -1,10 +1,10 @@
-"""Every way in which users can call an op, against the op's reference."""
+"""Lists every way in which users can call an op, and compares each with the op's reference."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-# The dialects declare their functions on the built-in ops.
+# Importing the dialects declares their functions on the built-in ops.
 from tkernels import onnx, paddle, popart  # noqa: F401
 from tkernels.bridge.explain import explain
 from tkernels.bridge.op import Op
@@ -15,8 +15,8 @@ from tkernels.testing.comparing import copy_of
 
 
 @dataclass
-class Way:
-    """A public function or its entry in `torch.ops`, called with the op's arguments."""
+class WayToCall:
+    """A public function of an op, or that function's entry in `torch.ops`. It is called with the op's arguments."""
 
     op: Op
     function: PublicFunction
@@ -25,15 +25,16 @@ class Way:
     def __str__(self) -> str:
         if self.callee is self.function.entry:
             return f"torch.ops.{self.callee}".removesuffix(".default")
-        return (
-            f"aten::{min(self.function.aten)}"
-            if self.is_override
-            else f"{self.callee.__module__}.{self.callee.__name__}"
-        )
+        if self.is_override:
+            return f"aten::{min(self.function.aten)}"
+        return f"{self.callee.__module__}.{self.callee.__name__}"
 
     @property
     def is_override(self) -> bool:
-        """If so, it is called for the kernels alone, and the gradient is torch's."""
+        """Whether `enable()` puts the callee in place of an aten op.
+
+        Such a function is called only to reach the kernels, and torch supplies its gradient.
+        """
         return self.callee in self.function.aten.values()
 
     def __call__(self, *args: Any) -> Any:
@@ -43,21 +44,27 @@ class Way:
         return self.callee(*positional, **named)
 
     def compare(self, oracle: Oracle, gradient: GradientCheck | None) -> None:
-        scratch = copy_of(oracle.args)
-        result = self(*scratch)
-        if result is None and self.function.checked_as is not None:  # It has judged the function itself.
+        """Raise AssertionError if the result is wrong, or if `gradient` is given and the gradient is wrong."""
+        # A `checked_as` may judge the function itself, and it then returns None.
+        may_judge_itself = self.function.checked_as is not None
+        result = oracle.check_call(self, none_passes=may_judge_itself)
+        has_judged_itself = may_judge_itself and result is None
+        if has_judged_itself or gradient is None or self.is_override:
             return
-        oracle.assert_right(result, scratch)
-        if gradient is not None and not self.is_override and (left_out := gradient.run(self)) and self.op.is_built_in:
-            raise AssertionError(f"it gives no gradient of {left_out[0]}")
+
+        missing = gradient.run(self)
+        if missing and self.op.is_built_in:
+            raise AssertionError(f"it gives no gradient of {missing[0]}")
 
     def route(self, args: Sequence[Any]) -> str:
+        """The route that a call takes, as `tkernels.explain` names it."""
         return explain(self, *copy_of(args)).route
 
 
-def ways_to_call(op: Op) -> Iterator[Way]:
+def ways_to_call(op: Op) -> Iterator[WayToCall]:
     for function in op.functions:
-        yield Way(op, function, function.call)
-        # A user's entry follows annotations, which need not fit the example. It adds no code to the op.
+        yield WayToCall(op, function, callee=function.call)
+        # The entry of a user's op is skipped. It adds no code of its own, and its schema comes from annotations,
+        # which need not fit the example.
         if function.entry is not None and op.is_built_in:
-            yield Way(op, function, function.entry)
+            yield WayToCall(op, function, callee=function.entry)

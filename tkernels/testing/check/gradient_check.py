@@ -1,4 +1,4 @@
-"""An op's gradient against the one that autograd finds for its reference."""
+"""Compares an op's gradient with the one that autograd computes for its reference."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,86 +10,107 @@ import torch
 from tkernels.bridge.op import Op
 from tkernels.core.arguments import tensors_in
 from tkernels.core.inference import listed
-from tkernels.testing.check.oracle import assert_as_exact, call_in_float64, in_float64
+from tkernels.testing.check.oracle import assert_as_accurate, call_in_float64, in_float64
 from tkernels.testing.comparing import assert_same, copy_of
 
-# A gradient is a sum in an order of its own, so even an op that is exact gets these, as shares of a typical element.
+# A backward pass adds its terms in an order of its own. So even an exact op gets at least these relative tolerances.
 _LEAST_TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 3e-5, torch.float64: 1e-10}
 
+# One for each tensor in `GradientCheck.names`. None means that the tensor received no gradient.
 Gradients = list[torch.Tensor | None]
 
 
 @dataclass
 class GradientCheck:
-    """Of the tensors that require a gradient in `args`, or if none does, of all the floats."""
+    """Checks the gradients of the tensors in `args` that require one. If none does, it checks those of all floats."""
 
     op: Op
     args: Sequence[Any]
     seed: int
 
-    @cached_property
-    def _is_chosen(self) -> bool:
-        return any(tensor.requires_grad for tensor in tensors_in(self.args))
+    def run(self, function: Callable[..., Any] | None = None) -> list[str]:
+        """Raise AssertionError if a gradient of `function`, which is the op by default, is wrong.
+
+        Return the names of the arguments that get a gradient from the reference but none from `function`.
+        """
+        gradients = self._gradients(function or self.op.apply, copy_of(self.args))
+        missing = []
+        for position, name in enumerate(self.names.values()):
+            actual, expected = gradients[position], self.expected[position]
+            if actual is not None:
+                self._compare(position, name, actual, torch.zeros_like(actual) if expected is None else expected)
+            elif expected is not None:
+                if self._example_requires_grad:
+                    raise AssertionError(f"{name} requires a gradient, and the backward gives none")
+                missing.append(name)
+        return missing
 
     @cached_property
     def names(self) -> dict[int, str]:
-        """Of the tensors to differentiate by, under their places among all the tensors."""
-        named = zip(self.op.parameters.names_for(self.args), self.args, strict=True)
-        tensors = list(enumerate((name, tensor) for name, arg in named for tensor in tensors_in([arg])))
-        if self._is_chosen:
-            return {at: name for at, (name, tensor) in tensors if tensor.requires_grad}
-        # What is written beside a result is taken for a buffer, as batch norm's running mean is.
-        buffers = {id(each) for each in self.op.written_by(self.args)} if listed(self.op.meta(*self.args)) else set()
-        return {at: name for at, (name, each) in tensors if each.dtype in _LEAST_TOLERANCES and id(each) not in buffers}
+        """The tensors to differentiate by. It maps each one's position among all the tensors to its parameter."""
+        tensors = []
+        for name, arg in zip(self.op.parameters.names_for(self.args), self.args, strict=True):
+            tensors += [(name, tensor) for tensor in tensors_in([arg])]
+        if self._example_requires_grad:
+            return {position: name for position, (name, tensor) in enumerate(tensors) if tensor.requires_grad}
 
-    def _gradients(self, function: Callable[..., Any], args: Sequence[Any]) -> Gradients:
-        leaves = [tensors_in(args)[at].requires_grad_() for at in self.names]
-        generator = torch.Generator().manual_seed(self.seed)
-        with torch.enable_grad():
-            # autograd lets nothing write a leaf.
-            args = self.op.with_written_copied(args)
-            outputs = [*listed(function(*args)), *self.op.written_by(args)]
-            # bfloat16 values, so that they are the same in every dtype.
-            weights = [torch.randn(each.shape, generator=generator).bfloat16().to(each) for each in outputs]
-            pairs = [pair for pair in zip(outputs, weights, strict=True) if pair[0].requires_grad]
-            if not pairs:
-                return [None] * len(leaves)
-            found = torch.autograd.grad(
-                [out for out, _ in pairs], leaves, [weight for _, weight in pairs], allow_unused=True
-            )
-        return [None if each is None else each.to_dense() for each in found]
+        # If an op has a result and also writes a tensor, that tensor is taken to be a buffer, like a running mean.
+        has_result = bool(listed(self.op.meta(*self.args)))
+        buffers = {id(tensor) for tensor in self.op.written_by(self.args)} if has_result else set()
+        return {
+            position: name
+            for position, (name, tensor) in enumerate(tensors)
+            if tensor.dtype in _LEAST_TOLERANCES and id(tensor) not in buffers
+        }
 
     @cached_property
     def expected(self) -> Gradients:
+        """The reference's gradients."""
         return self._gradients(self.op.reference, copy_of(self.args))
 
-    def run(self, function: Callable[..., Any] | None = None) -> list[str]:
-        """Raise AssertionError for a wrong gradient. Return the arguments for which the op gives none."""
-        left_out = []
-        gradients = self._gradients(function or self.op.apply, copy_of(self.args))
-        found = zip(self.names.values(), gradients, self.expected, strict=True)
-        for at, (name, actual, expected) in enumerate(found):
-            if actual is not None:
-                self._compare(at, name, actual, torch.zeros_like(actual) if expected is None else expected)
-            elif expected is not None and self._is_chosen:
-                raise AssertionError(f"{name} requires a gradient, and the backward gives none")
-            elif expected is not None:
-                left_out.append(name)
-        return left_out
+    @cached_property
+    def _example_requires_grad(self) -> bool:
+        return any(tensor.requires_grad for tensor in tensors_in(self.args))
 
-    def _compare(self, at: int, name: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
+    def _gradients(self, function: Callable[..., Any], args: Sequence[Any]) -> Gradients:
+        """Call `function`, and propagate seeded random gradients back from its results and from what it wrote."""
+        tensors = tensors_in(args)
+        leaves = [tensors[position].requires_grad_() for position in self.names]
+        generator = torch.Generator().manual_seed(self.seed)
+
+        with torch.enable_grad():
+            args = self.op.with_written_copied(args)  # autograd lets nothing write a leaf.
+            outputs = []
+            output_grads = []
+            for output in [*listed(function(*args)), *self.op.written_by(args)]:
+                # The values are rounded to bfloat16, so that they are the same in every dtype.
+                output_grad = torch.randn(output.shape, generator=generator).bfloat16().to(output)
+                if output.requires_grad:
+                    outputs.append(output)
+                    output_grads.append(output_grad)
+            if not outputs:
+                return [None] * len(leaves)
+            gradients = torch.autograd.grad(outputs, leaves, output_grads, allow_unused=True)
+        return [None if gradient is None else gradient.to_dense() for gradient in gradients]
+
+    def _compare(self, position: int, name: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
         rtol = max(self.op.rtol, _LEAST_TOLERANCES.get(expected.dtype, 0.0))
-        # `op.atol` suits the size of the results, which is not that of the gradients.
-        atol = max(rtol, self.op.atol) * expected.abs().double().nan_to_num(0, 0, 0).square().mean().sqrt().item()
+        # `op.atol` suits the magnitude of the results. A gradient has its own, so the tolerance is scaled to it.
+        root_mean_square = expected.abs().double().nan_to_num(0, 0, 0).square().mean().sqrt().item()
+        atol = max(rtol, self.op.atol) * root_mean_square
         name = f"the gradient of {name}"
         try:
             assert_same(actual, expected, name=name, atol=atol or self.op.atol, rtol=rtol)
         except AssertionError as difference:
-            try:
-                reference = partial(call_in_float64, self.op.reference)
-                exact = self._gradients(reference, in_float64(copy_of(self.args)))[at]
-            except Exception:  # The reference need not take float64.
-                exact = None
+            # The difference may be the reference's own rounding error.
+            exact = self._gradient_in_float64(position)
             if exact is None or exact.is_complex():
                 raise difference from None
-            assert_as_exact(actual, expected, exact, name, atol, rtol)
+            assert_as_accurate(actual, expected, exact, name=name, atol=atol, rtol=rtol)
+
+    def _gradient_in_float64(self, position: int) -> torch.Tensor | None:
+        reference = partial(call_in_float64, self.op.reference)
+        try:
+            return self._gradients(reference, in_float64(copy_of(self.args)))[position]
+        except Exception:  # The reference need not take float64.
+            return None

@@ -1,4 +1,7 @@
-"""What a call of an op must give, and what it must leave alone. `check` and the tuner both ask here."""
+"""`Oracle`, the one place that runs a call on copies of its arguments and compares it with the op's reference.
+
+`tkernels check`, the tuner and the benchmarks all use it, so they agree on what a right result is.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
@@ -15,78 +18,70 @@ from tkernels.testing.comparing import assert_same, copy_of
 # A kernel that adds in another order may be this many times further from the exact result than the reference is.
 _ERROR_RATIO = 4
 
-
-def in_float64(args: Sequence[Any]) -> tuple[Any, ...]:
-    return map_tensors(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor.clone(), args)
-
-
-class _WithoutFloat32(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **(kwargs | {"dtype": torch.float64} if kwargs.get("dtype") == torch.float32 else kwargs))
-        is_by_default = isinstance(result, torch.Tensor) and result.dtype == torch.float32 and not tensors_in(args)
-        return result.double() if is_by_default else result
-
-
-def call_in_float64(reference: Callable[..., Any], *args: Any) -> Any:
-    """A reference that asks for float32, as in `x.float().sum()`, means high precision, and here it gets float64."""
-    with _WithoutFloat32():  # type: ignore[no-untyped-call]
-        return reference(*args)
-
-
-def assert_as_exact(
-    actual: torch.Tensor, expected: torch.Tensor, exact: torch.Tensor, name: str, atol: float, rtol: float
-) -> None:
-    """Raise unless `actual` is about as near to a result in float64 as `expected` is."""
-    own_error = (expected.double() - exact).nan_to_num(0, 0, 0).abs().max().item()
-    assert_same(actual, exact.to(expected.dtype), name=name, atol=atol + _ERROR_RATIO * own_error, rtol=rtol)
+# The tensors that a call returned or wrote in place, by the names that messages use for them.
+NamedResults = dict[str, torch.Tensor]
 
 
 class Oracle:
-    """The reference's answer for `args`. Give those to no kernel, but run each on a copy."""
+    """Knows what a call of `op` with `args` must return, what it must write, and what it must leave alone.
+
+    `args` must stay unchanged, so never give them to a kernel. `check_call` makes copies.
+    """
 
     def __init__(self, op: Op, args: Sequence[Any]) -> None:
-        self.op, self.args = op, args
-        self.expected = {} if op.verify is not None else self._from(op.reference, copy_of(args))
+        self.op = op
+        self.args = args
+        # An op that has a `verify` function is judged by that, and not by its reference.
+        self.expected = {} if op.verify is not None else self._results_of(op.reference, copy_of(args))
 
-    def _argument_tensors(self, args: Sequence[Any], *, mutated: bool) -> Iterator[tuple[str, torch.Tensor]]:
-        for at, (name, arg) in enumerate(zip(self.op.parameters.names_for(args), args, strict=True)):
-            if (at in self.op.mutated) == mutated:
-                for item, tensor in enumerate(tensors_in([arg])):
-                    yield f"the argument {name}" + ("" if tensor is arg else f"[{item}]"), tensor
+    def check_call(self, function: Callable[..., Any], *, context: str | None = None, none_passes: bool = False) -> Any:
+        """Call `function(*copies_of_args)` and return its result. Raise AssertionError if the call is wrong.
 
-    def _written(self, result: Any, args: Sequence[Any]) -> dict[str, torch.Tensor]:
-        outputs = {f"output {at}": output for at, output in enumerate(listed(result))}
-        named = {"the result": result} if isinstance(result, torch.Tensor) else outputs
-        return named | dict(self._argument_tensors(args, mutated=True))
-
-    def _from(self, reference: Callable[..., Any], args: Sequence[Any]) -> dict[str, torch.Tensor]:
-        with torch.no_grad():
-            return self._written(reference(*args), args)
-
-    @cached_property
-    def _exact(self) -> dict[str, torch.Tensor]:
+        Args:
+            context: Begins the message of a failed comparison. An error of `function` itself is left as it is.
+            none_passes: Compare nothing if `function` returns None.
+        """
+        copies = copy_of(self.args)
+        result = function(*copies)
+        if result is None and none_passes:
+            return None
         try:
-            return self._from(partial(call_in_float64, self.op.reference), in_float64(self.args))
-        except Exception:  # The reference need not take float64.
-            return {}
+            self.assert_right(result, copies)
+        except AssertionError as error:
+            if context is None:
+                raise
+            raise AssertionError(f"{context}, {error}") from error
+        return result
 
     def assert_right(self, result: Any, args_after: Sequence[Any]) -> None:
-        """Raise AssertionError unless a call on a copy of the arguments did what the reference does, and no more."""
+        """Raise AssertionError unless a call did what the reference does, and no more.
+
+        `args_after` are the copies of the arguments that the call was given, as it left them.
+        """
         before = dict(self._argument_tensors(self.args, mutated=False))
         for name, tensor in self._argument_tensors(args_after, mutated=False):
             assert_same(tensor, before[name], name=f"{name} is not in mutates=, but after the call it")
+
         if self.op.verify is not None:
             try:
                 self.op.verify(result, *args_after)
             except Exception as error:
                 raise AssertionError(f"verify= raised {type(error).__name__}: {error}") from error
             return
-        written = self._written(result, args_after)
-        if written.keys() != self.expected.keys():
-            raise AssertionError(f"it gives {list(written)}, but the reference gives {list(self.expected)}")
-        for name, actual in written.items():
+
+        results = self._named_results(result, args_after)
+        if results.keys() != self.expected.keys():
+            raise AssertionError(f"it gives {list(results)}, but the reference gives {list(self.expected)}")
+        for name, actual in results.items():
             self._assert_close(name, actual)
+
+    def results_within_atol_of_zero(self) -> list[str]:
+        """The names of the results that are so small that the op's `atol` would let zeros pass for them."""
+        return [
+            name
+            for name, tensor in self.expected.items()
+            if tensor.is_floating_point() and tensor.numel() and 0 < tensor.float().abs().max() <= self.op.atol
+        ]
 
     def _assert_close(self, name: str, actual: torch.Tensor) -> None:
         expected = self.expected[name]
@@ -94,15 +89,74 @@ class Oracle:
         try:
             assert_same(actual, expected, name=name, atol=atol, rtol=rtol)
         except AssertionError:
-            # Where no tolerance is declared, the reference's own rounding must not count against the kernel.
-            if (atol, rtol) == (self.op.atol, self.op.rtol) or expected.is_complex() or name not in self._exact:
+            # Where the op declares no tolerance, the reference's own rounding must not count against the kernel.
+            is_declared_tolerance = (atol, rtol) == (self.op.atol, self.op.rtol)
+            if is_declared_tolerance or expected.is_complex() or name not in self._results_in_float64:
                 raise
-            assert_as_exact(actual, expected, self._exact[name], name, atol, rtol)
+            assert_as_accurate(actual, expected, self._results_in_float64[name], name=name, atol=atol, rtol=rtol)
 
-    def lenient_towards(self) -> list[str]:
-        """The results for which the declared `atol` would let zeros pass."""
-        return [
-            name
-            for name, tensor in self.expected.items()
-            if tensor.is_floating_point() and tensor.numel() and 0 < tensor.float().abs().max() <= self.op.atol
-        ]
+    @cached_property
+    def _results_in_float64(self) -> NamedResults:
+        try:
+            return self._results_of(partial(call_in_float64, self.op.reference), in_float64(self.args))
+        except Exception:  # The reference need not take float64.
+            return {}
+
+    def _results_of(self, reference: Callable[..., Any], args: Sequence[Any]) -> NamedResults:
+        with torch.no_grad():
+            return self._named_results(reference(*args), args)
+
+    def _named_results(self, result: Any, args: Sequence[Any]) -> NamedResults:
+        if isinstance(result, torch.Tensor):
+            returned = {"the result": result}
+        else:
+            returned = {f"output {position}": output for position, output in enumerate(listed(result))}
+        return returned | dict(self._argument_tensors(args, mutated=True))
+
+    def _argument_tensors(self, args: Sequence[Any], *, mutated: bool) -> Iterator[tuple[str, torch.Tensor]]:
+        """The names and tensors of the arguments that the op writes in place, or of those that it does not."""
+        names = self.op.parameters.names_for(args)
+        for position, (name, arg) in enumerate(zip(names, args, strict=True)):
+            if (position in self.op.mutated) != mutated:
+                continue
+            for index, tensor in enumerate(tensors_in([arg])):
+                subscript = "" if tensor is arg else f"[{index}]"
+                yield f"the argument {name}{subscript}", tensor
+
+
+# Running the reference in float64, to tell a kernel's error from the reference's own rounding
+
+
+def assert_as_accurate(
+    actual: torch.Tensor, expected: torch.Tensor, exact: torch.Tensor, *, name: str, atol: float, rtol: float
+) -> None:
+    """Raise AssertionError unless `actual` is about as near to `exact`, a result in float64, as `expected` is."""
+    reference_error = (expected.double() - exact).nan_to_num(0, 0, 0).abs().max().item()
+    assert_same(actual, exact.to(expected.dtype), name=name, atol=atol + _ERROR_RATIO * reference_error, rtol=rtol)
+
+
+def in_float64(args: Sequence[Any]) -> tuple[Any, ...]:
+    """The arguments with every float tensor converted to float64, and every other tensor copied."""
+    return map_tensors(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor.clone(), args)
+
+
+def call_in_float64(reference: Callable[..., Any], *args: Any) -> Any:
+    """Call a reference, and give it float64 wherever it asks for float32.
+
+    A reference that asks for float32, as in `x.float().sum()`, does so for the sake of precision.
+    """
+    with _Float32AsFloat64():  # type: ignore[no-untyped-call]
+        return reference(*args)
+
+
+class _Float32AsFloat64(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if kwargs.get("dtype") == torch.float32:
+            kwargs = kwargs | {"dtype": torch.float64}
+        result = func(*args, **kwargs)
+
+        # A factory such as `torch.zeros` makes float32 by default.
+        if isinstance(result, torch.Tensor) and result.dtype == torch.float32 and not tensors_in(args):
+            return result.double()
+        return result

@@ -1,4 +1,4 @@
-"""What the check of one example found."""
+"""What the check of one example found. `tkernels check` prints a row for each outcome."""
 
 from dataclasses import dataclass, field
 
@@ -9,22 +9,29 @@ from tkernels.testing.standin.kernel_facts import KernelFacts
 
 @dataclass
 class Outcome:
-    """`failure` is None unless a part failed. `unchecked` has the parts not made, and `refused` the sizes not taken."""
+    """The result of checking one example, or of one part of that check."""
 
     op: str
     key: Key
-    # Those whose results were compared.
+    # The number of calls of the kernels whose results were compared.
     calls: int = 0
     coverage: Coverage = field(default_factory=Coverage)
+    # The size of the largest grid. It is counted only on a CPU.
     most_programs: int = 0
+    # Whether the op's `cpu=` function took a call.
     ran_cpu: bool = False
+    # The facts of each kernel that the default config launches at the declared size.
     facts: list[KernelFacts] = field(default_factory=list)
+    # Why the op is wrong, or None if no part has failed.
     failure: str | None = None
+    # The parts that could not be checked, each with the reason.
     unchecked: dict[str, str] = field(default_factory=dict)
+    # The sizes, layouts and configs that the op refused, each with its error.
     refused: dict[str, str] = field(default_factory=dict)
 
     @property
     def configs(self) -> int:
+        """The number of configs that ran."""
         return len(self.coverage.ran)
 
     @property
@@ -35,14 +42,19 @@ class Outcome:
     def verdict(self) -> str:
         if self.failure is not None:
             return "FAILED"
-        return "unchecked" if not self.calls else "ok in part" if self.unchecked else "ok"
+        if not self.calls:
+            return "unchecked"
+        return "ok in part" if self.unchecked else "ok"
 
     def add(self, part: "Outcome") -> None:
+        """Merge in the outcome of one part of the check. Where both have a failure or a reason, the earlier stays."""
         self.key = self.key or part.key
         self.calls += part.calls
         self.coverage.add(part.coverage)
         self.most_programs = max(self.most_programs, part.most_programs)
         self.ran_cpu |= part.ran_cpu
         self.failure = self.failure or part.failure
-        for ours, theirs in ((self.unchecked, part.unchecked), (self.refused, part.refused)):
-            ours.update({name: reason for name, reason in theirs.items() if name not in ours})
+        for name, reason in part.unchecked.items():
+            self.unchecked.setdefault(name, reason)
+        for name, reason in part.refused.items():
+            self.refused.setdefault(name, reason)

@@ -1,8 +1,8 @@
-"""Running an op's kernels on the best that this machine has: a GPU, else the executor, else the simulator."""
+"""Runs an op's kernels on the best that this machine has: a GPU, or else the executor, or else the simulator."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,25 +15,37 @@ from tkernels.core.space import Config
 from tkernels.shapes import TensorMeta
 from tkernels.testing.check import blame
 from tkernels.testing.executor.device import EXECUTABLE_TARGETS, execute
-from tkernels.testing.simulator.device import Grid, simulate
+from tkernels.testing.grids import Grid
+from tkernels.testing.simulator.device import simulate
 from tkernels.testing.standin.device import standin
+
+DEFAULT_TARGET = "sm_90"
 
 _SIMULATED_STEPS = 500_000
 
 
-def blank_copy_of(args: Sequence[Any]) -> tuple[Any, ...]:
-    """CPU arguments for which Triton compiles the same kernels. Their memory is never touched, so it costs nothing."""
+# On a GPU
 
-    def blank(tensor: torch.Tensor) -> torch.Tensor:
-        storage = torch.UntypedStorage(tensor.untyped_storage().nbytes())
-        return torch.empty(0, dtype=tensor.dtype).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
-    return map_tensors(blank, args)
+def this_gpu() -> Device:
+    gpu = device_of(torch.empty(0, device="cuda"))
+    if gpu is None:
+        raise NotImplementedError("Triton cannot use this GPU")
+    return gpu
+
+
+def on_gpu(work: Callable[[], None]) -> None:
+    """Do `work` on the `triton` backend, with poisoned outputs."""
+    with poisoned_outputs(this_gpu()), backend("triton"):
+        work()
 
 
 @contextmanager
 def poisoned_outputs(device: Device) -> Iterator[None]:
-    """Recycled memory may hold an earlier run's right answer; in this block it holds poison."""
+    """Fill each tensor that an op allocates with a marker value.
+
+    Otherwise recycled memory could hold the right answer of an earlier run, and hide an element that is not written.
+    """
     from tkernels.core.private.triton_internals import replaced
 
     allocate = device.empty
@@ -46,35 +58,39 @@ def poisoned_outputs(device: Device) -> Iterator[None]:
 
 
 def run_poisoned(op: Op, config: Config, args: Sequence[Any], device: Device) -> Any:
+    """Run the op's kernels with `config`, on poisoned outputs."""
     with poisoned_outputs(device):
         return op.kernels.run_config(config, args)
 
 
+# On a CPU
+
+
+class CpuRun(NamedTuple):
+    """What `on_cpu` learnt."""
+
+    grids: list[Grid]  # One for each launch.
+    why_simulated: str | None  # What the executor lacks, or None if the executor ran the kernels.
+
+
 def executed_target(target: str | None) -> str:
-    return target if target is not None and target in EXECUTABLE_TARGETS else "sm_90"
+    """The target whose code runs on a CPU: the given one if the executor supports it, and otherwise the default."""
+    return target if target is not None and target in EXECUTABLE_TARGETS else DEFAULT_TARGET
 
 
-def this_gpu() -> Device:
-    gpu = device_of(torch.empty(0, device="cuda"))
-    if gpu is None:
-        raise NotImplementedError("Triton cannot use this GPU")
-    return gpu
-
-
-def on_gpu(work: Callable[[], None]) -> None:
-    with poisoned_outputs(this_gpu()), backend("triton"):
-        work()
-
-
-def on_cpu(work: Callable[[], None], target: str | None, seed: int, races: bool) -> tuple[list[Grid], str | None]:
-    """The grids that `work` launched, and what the executor lacks, if the simulator had to run them."""
+def on_cpu(work: Callable[[], None], target: str | None, seed: int, *, races: bool) -> CpuRun:
+    """Do `work` in the executor. If that lacks something, do it again in the simulator."""
     try:
         with execute(executed_target(target), seed, races=races) as execution:
             work()
-        return [launch.grid for launch in execution.launches], None
+        return CpuRun([launch.grid for launch in execution.launches], why_simulated=None)
     except NotImplementedError as error:
-        lack = blame.one_line(error)
-    # Wrapping is what a hash wants. Where it does harm, an access strays or a result is wrong.
+        why_simulated = blame.one_line(error)
+    return CpuRun(_in_simulator(work, seed), why_simulated)
+
+
+def _in_simulator(work: Callable[[], None], seed: int) -> list[Grid]:
+    # A hash overflows on purpose. An overflow that does harm still shows, as a bad access or a wrong result.
     with simulate(seed, max_steps=_SIMULATED_STEPS, allow_overflow=True) as simulation:
         simulation.steps_left = _SIMULATED_STEPS
         try:
@@ -82,15 +98,40 @@ def on_cpu(work: Callable[[], None], target: str | None, seed: int, races: bool)
         except (AssertionError, NotImplementedError):
             raise
         except Exception as error:
+            # Any other error from inside a launch may be a gap in the simulator, so it is not held against the op.
             if not blame.passed_through(error, "/tkernels/testing/simulator/device.py"):
                 raise
             raise NotImplementedError(f"the simulator stops with {blame.one_line(error)}") from error
-    return [launch.grid for launch in simulation.launches], lack
+    return [launch.grid for launch in simulation.launches]
 
 
-def launches_of(work: Callable[[], object], target: str) -> list[tuple[Any, ...]] | None:
-    """Compile what `work` launches. Return each launch but for its tensors, or None if `work` raises."""
+# Compiling without running
+
+
+class LaunchOutline(NamedTuple):
+    """A launch without its tensors."""
+
+    kernel: str
+    grid: Grid
+    args: tuple[Any, ...]  # None stands in place of each tensor.
+
+
+def launches_of(work: Callable[[], object], target: str) -> list[LaunchOutline] | None:
+    """Do `work` on a stand-in GPU, which compiles its kernels. Return its launches, or None if it raises."""
     with suppress(Exception), standin(target) as gpu, backend("triton"):
         work()
-        return [(each.name, each.grid, map_tensors(lambda tensor: None, each.args)) for each in gpu.launches]
+        return [
+            LaunchOutline(launch.name, launch.grid, args=map_tensors(lambda tensor: None, launch.args))
+            for launch in gpu.launches
+        ]
     return None
+
+
+def blank_copy_of(args: Sequence[Any]) -> tuple[Any, ...]:
+    """CPU arguments for which Triton compiles the same kernels. Their memory is never touched, so it costs nothing."""
+
+    def blank(tensor: torch.Tensor) -> torch.Tensor:
+        storage = torch.UntypedStorage(tensor.untyped_storage().nbytes())
+        return torch.empty(0, dtype=tensor.dtype).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    return map_tensors(blank, args)

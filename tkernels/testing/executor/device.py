@@ -1,4 +1,4 @@
-"""A stand-in GPU that runs what it is given: the PTX that Triton emitted, thread by thread, on CPU tensors."""
+"""`execute`, and the stand-in GPU behind it, which hands each launch to the PTX interpreter."""
 
 import random
 import struct
@@ -14,87 +14,70 @@ import torch
 from numpy.typing import NDArray
 
 from tkernels.core.context import backend
-from tkernels.core.devices import Device, DeviceAssertError
+from tkernels.core.devices import Device
 from tkernels.core.measuring.agreement import poison
 from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.shapes import TensorMeta
 from tkernels.testing import memory
 from tkernels.testing.executor import ptx
-from tkernels.testing.simulator.device import Grid, SimulationError
+from tkernels.testing.grids import Grid, three_coordinates
 from tkernels.testing.standin.device import RecordedLaunch, StandIn, check_target, installed
 from tkernels.testing.standin.targets import cuda_answered_by
 
 if HAS_TRITON:
-    from tkernels.testing import triton_internals
+    from tkernels.testing.private import driver_internals
 
 EXECUTABLE_TARGETS = ("sm_80", "sm_90")
 
+# Given a launch, it returns the programs to run, or None to run them all.
 Programs = Callable[[RecordedLaunch], Iterable[int | Grid] | None]
 
-
-class _AssertFailed(SimulationError, DeviceAssertError):
-    pass
+_assemble = lru_cache(maxsize=256)(ptx.assemble)
 
 
 @dataclass(frozen=True)
 class ExecutedLaunch(RecordedLaunch):
-    """A launch that has run. `counts` is summed over the `programs_run`."""
+    """A launch that has run. `counts` is summed over the programs that ran, and `programs_run` is their number."""
 
     programs_run: int
     counts: ptx.Counts
 
 
-_assemble = lru_cache(maxsize=256)(ptx.assemble)
-
-
-def _program_of(compiled: Any) -> ptx.Program:
-    if lacking := triton_internals.special_launch_needs(compiled):
-        raise NotImplementedError(f"{compiled.name}: the executor lacks {lacking}")
-    return _assemble(compiled.asm["ptx"], 32 * compiled.metadata.num_warps, compiled.metadata.shared)
-
-
-def _bits(type: str, value: Any) -> int:
-    """An argument as Triton's launcher passes it."""
-    if type.startswith("*"):
-        return int(value.data_ptr() if hasattr(value, "data_ptr") else value or 0)
-    if type == "fp64":
-        return int.from_bytes(struct.pack(">d", value))
-    if type in ("fp32", "f32", "fp16", "bf16"):
-        with np.errstate(over="ignore"):
-            bits = int.from_bytes(np.array(value, ">f2" if type == "fp16" else ">f4").tobytes())
-        return bits >> 16 if type == "bf16" else bits
-    return int(value)
-
-
-def _places(launch: RecordedLaunch, programs: Iterable[int | Grid]) -> NDArray[np.int64]:
-    places = set()
-    for program in programs:
-        x, y, z = (*program, 0, 0)[:3] if isinstance(program, Iterable) else (program, 0, 0)
-        if any(not 0 <= at < size for at, size in zip((x, y, z), launch.grid, strict=True)):
-            raise ValueError(f"{launch.name}: the program {(x, y, z)} is outside the grid {launch.grid}")
-        places.add(x + launch.grid[0] * (y + launch.grid[1] * z))
-    return np.array(sorted(places), np.int64)
-
-
 class Execution(memory.Watcher, StandIn):
-    """What `execute` yields. `launches` lists the kernels that have run."""
+    """The device that `execute` yields. `launches` lists the kernels that have run."""
 
     launches: list[ExecutedLaunch]  # type: ignore[assignment]
     runs_kernels = True
 
     def __init__(
-        self, target: str, seed: int, races: bool, tensors: list[torch.Tensor], programs: Programs | None, steps: int
+        self,
+        target: str,
+        seed: int,
+        *,
+        races: bool,
+        tensors: list[torch.Tensor],
+        programs: Programs | None,
+        max_steps: int,
     ) -> None:
-        super().__init__(target, f"stand-in {target}", 0, None)
-        self.seed, self.races, self.tensors, self.programs, self.max_steps = seed, races, tensors, programs, steps
+        super().__init__(target, model=f"stand-in {target}", index=0, timer=None)
+        self.seed = seed
+        self.races = races
+        self.tensors = tensors
+        self.programs = programs
+        self.max_steps = max_steps
         self._random = random.Random(seed)
         self._outputs: list[memory.Output] = []
         self._lock = threading.RLock()
 
     def empty(self, meta: TensorMeta, where: torch.device, *, scratch: bool = False) -> torch.Tensor:
-        tensor = (StandIn if self.programs else Device).empty(self, meta, where)
+        """Allocate a tensor for an op. Unlike an output, scratch memory need not be written in full."""
+        if self.programs:  # An output may stay unwritten, as it does on a plain stand-in.
+            tensor = StandIn.empty(self, meta, where)
+            self.tensors.append(tensor)
+            return tensor
+        tensor = Device.empty(self, meta, where)
         self.tensors.append(tensor)
-        return poison(tensor) if scratch and not self.programs else self.output(tensor)
+        return poison(tensor) if scratch else self.output(tensor)
 
     @contextmanager
     def calling(self, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
@@ -102,20 +85,19 @@ class Execution(memory.Watcher, StandIn):
             yield
 
     def launch(self, launch: RecordedLaunch) -> None:
-        program = _program_of(launch.compiled)
-        arguments = triton_internals.typed_arguments(launch.compiled, launch.args)
-        # A reinterpreted tensor is known by its base.
-        given = [getattr(value, "base", value) for _, value in arguments]
-        tensors = [value for value in given if isinstance(value, torch.Tensor)]
-        if elsewhere := {str(tensor.device) for tensor in tensors if not tensor.is_cpu}:
-            raise ValueError(f"{launch.name}: the executor takes CPU tensors, but one is on {min(elsewhere)}")
+        """Run a launch, and raise `SimulationError` if it faults."""
+        kernel = _assembled(launch.compiled)
+        arguments = driver_internals.typed_arguments(launch.compiled, launch.args)
+        tensors = _tensors_among(arguments, launch.name)
         chosen = self.programs(launch) if self.programs else None
-        places = None if chosen is None else _places(launch, chosen)
-        parameters = [_bits(*argument) for argument in arguments]
-        parameters += [0] * (len(program.parameters) - len(parameters))  # Triton adds pointers to scratch memory.
+        places = None if chosen is None else _flat_places(launch, chosen)
+        parameters = [_parameter_bits(kind, value) for kind, value in arguments]
+        # Triton appends pointers to scratch memory. They are passed as null.
+        parameters += [0] * (len(kernel.parameters) - len(parameters))
+
         with self._lock:
             counts, fault = ptx.launch(
-                program,
+                kernel,
                 launch.grid,
                 parameters,
                 [*self.tensors, *tensors],
@@ -127,9 +109,53 @@ class Execution(memory.Watcher, StandIn):
             )
             programs_run = int(np.prod(launch.grid)) if places is None else len(places)
             self.launches.append(ExecutedLaunch(**vars(launch), programs_run=programs_run, counts=counts))
+
         if fault is not None:
-            error = _AssertFailed if fault.is_assert else SimulationError
-            raise error(f"{launch.name}, {fault.source}, program {fault.program}, seed {self.seed}: {fault.cause}")
+            error_type = memory.KernelAssertError if fault.is_assert else memory.SimulationError
+            raise error_type(f"{launch.name}, {fault.source}, program {fault.program}, seed {self.seed}: {fault.cause}")
+
+
+def _assembled(compiled: Any) -> ptx.AssembledKernel:
+    if lacking := driver_internals.special_launch_needs(compiled):
+        raise NotImplementedError(f"{compiled.name}: the executor lacks {lacking}")
+    threads = ptx.WARP_SIZE * compiled.metadata.num_warps
+    return _assemble(compiled.asm["ptx"], threads, compiled.metadata.shared)
+
+
+def _tensors_among(arguments: list[tuple[str, Any]], kernel_name: str) -> list[torch.Tensor]:
+    # A reinterpreted tensor keeps its real tensor in `base`.
+    values = [getattr(value, "base", value) for _, value in arguments]
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    other_devices = {str(tensor.device) for tensor in tensors if not tensor.is_cpu}
+    if other_devices:
+        raise ValueError(f"{kernel_name}: the executor takes CPU tensors, but one is on {min(other_devices)}")
+    return tensors
+
+
+def _parameter_bits(kind: str, value: Any) -> int:
+    """The bits that Triton's launcher passes for an argument. `kind` is its type, such as `i32` or `*fp16`."""
+    if kind.startswith("*"):
+        if hasattr(value, "data_ptr"):
+            return int(value.data_ptr())
+        return int(value or 0)  # It is a plain address, or None.
+    if kind == "fp64":
+        return int.from_bytes(struct.pack(">d", value))
+    if kind in ("fp32", "f32", "fp16", "bf16"):
+        with np.errstate(over="ignore"):
+            bits = int.from_bytes(np.array(value, ">f2" if kind == "fp16" else ">f4").tobytes())
+        return bits >> 16 if kind == "bf16" else bits  # A bfloat16 is the upper half of a float32.
+    return int(value)
+
+
+def _flat_places(launch: RecordedLaunch, programs: Iterable[int | Grid]) -> NDArray[np.int64]:
+    """The sorted positions of programs in the flattened grid, in which axis 0 varies fastest."""
+    places = set()
+    for program in programs:
+        x, y, z = three_coordinates(program)
+        if any(not 0 <= coordinate < size for coordinate, size in zip((x, y, z), launch.grid, strict=True)):
+            raise ValueError(f"{launch.name}: the program {(x, y, z)} is outside the grid {launch.grid}")
+        places.add(x + launch.grid[0] * (y + launch.grid[1] * z))
+    return np.array(sorted(places), np.int64)
 
 
 @contextmanager
@@ -150,14 +176,15 @@ def execute(
         target: `sm_80` or `sm_90`.
         seed: Fixes the order of programs, of warps and of the lanes of an atomic, and the garbage in unwritten memory.
         races: Look for races, which takes more time and memory.
-        tensors: Memory that bare kernels reach by address. An op's arguments and a launch's are known already.
-        programs: From a launch to the programs to run, or to None for all. Outputs are neither poisoned nor checked.
-        max_steps: The warp instructions in which no program ends or reaches new memory that count as a livelock.
+        tensors: Further tensors that kernels may access by address. The arguments of an op or a launch need no mention.
+        programs: Given a launch, returns the programs to run, or None for all. Outputs are then neither poisoned nor
+            checked.
+        max_steps: It counts as a livelock if no program ends or touches new memory in this many warp instructions.
     """
     check_target(target)
     if target not in EXECUTABLE_TARGETS:
         raise NotImplementedError(f"the executor runs code for {' and '.join(EXECUTABLE_TARGETS)}, not for {target}")
-    execution = Execution(target, seed, races, list(tensors), programs, max_steps)
+    execution = Execution(target, seed, races=races, tensors=list(tensors), programs=programs, max_steps=max_steps)
     with installed(execution), cuda_answered_by(target), backend("triton"):
         yield execution
     execution.check_outputs()

@@ -2,14 +2,15 @@
 #include <stdint.h>
 #include <string.h>
 
-// The head of CUlaunchConfig.
+// The first fields of CUlaunchConfig.
 typedef struct {
     unsigned grid[3], block[3], shared_bytes;
     uint64_t stream;
 } launch_config;
 
 launch_config last_config;
-// CUDA does not say how many arguments there are or how wide, so a test says how many of them to keep the low bits of.
+// A launch does not say how many arguments it has, or how wide they are. So a test sets this count beforehand, and the
+// low 32 bits of that many arguments are kept.
 unsigned arguments_to_keep;
 uint32_t last_arguments[1024];
 
@@ -27,7 +28,7 @@ int cuCtxGetCurrent(void **context) { *context = &last_config; return 0; }
 int cuPointerGetAttribute(uint64_t *on_device, int attribute, uint64_t pointer) { *on_device = pointer; return 0; }
 int cuGetErrorString(int error, const char **text) { *text = "fake libcuda"; return 0; }
 
-// Linked against by Triton's driver module, and never needed for a launch.
+// Triton's driver module links against these, but a launch never needs them.
 #define SUCCEEDS(name) int name(void) { return 0; }
 SUCCEEDS(cuCtxGetDevice) SUCCEEDS(cuCtxGetLimit) SUCCEEDS(cuCtxSetCurrent) SUCCEEDS(cuCtxSetLimit)
 SUCCEEDS(cuDeviceGet) SUCCEEDS(cuDeviceGetAttribute) SUCCEEDS(cuDevicePrimaryCtxRetain) SUCCEEDS(cuDriverGetVersion)

@@ -1,6 +1,21 @@
-"""An interpreter of PTX. Python parses and decodes the text, and the C files beside it run it a warp at a time."""
+"""An interpreter of PTX. Python turns the text into a list of *steps*, and C code runs those, one warp at a time.
 
-from tkernels.testing.executor.ptx.assembling import Program, assemble
+A step is an `Instruction` of csrc/interface.h. A PTX instruction becomes one step or a few. `assemble` makes the steps,
+and `launch` runs them.
+
+    parsing.py        From PTX text to a tree of statements.
+    assembling.py     From that tree to steps. It hands each statement to the *decoder* for its instruction.
+    emitting.py       What a decoder uses to read its statement and to add steps.
+    arithmetic.py     The decoders of instructions that compute.
+    communication.py  The decoders of memory accesses, shuffles, fences and barriers.
+    products.py       The decoders of the tensor cores' instructions.
+    registers.py      Renumbers the registers, so that fewer are needed.
+    launching.py      Runs the steps, and describes a fault.
+    native.py         Builds and loads the C code in csrc/.
+    printing.py       CUDA's `vprintf`.
+"""
+
+from tkernels.testing.executor.ptx.assembling import WARP_SIZE, AssembledKernel, assemble
 from tkernels.testing.executor.ptx.launching import MAX_STEPS, Counts, Fault, launch
 
-__all__ = ["MAX_STEPS", "Counts", "Fault", "Program", "assemble", "launch"]
+__all__ = ["MAX_STEPS", "WARP_SIZE", "AssembledKernel", "Counts", "Fault", "assemble", "launch"]

@@ -1,15 +1,18 @@
-"""Decoders of the instructions through which threads communicate: accesses, copies, shuffles, fences and barriers."""
+"""The decoders of the PTX instructions by which threads communicate: accesses, copies, shuffles, fences and barriers.
 
-from collections.abc import Callable
+`DECODERS`, at the end, maps each instruction to its decoder.
+"""
+
 from typing import Any
 
 from tkernels.testing.executor.ptx.arithmetic import BITS, FLOATS, INTEGERS
-from tkernels.testing.executor.ptx.emitting import NONE, Emitter, Unsupported, bits_of
+from tkernels.testing.executor.ptx.emitting import NONE, Decoder, Emitter, Unsupported, bits_of, is_packed
 from tkernels.testing.executor.ptx.native import ENUMS, enumerator
 
 _TYPES = (*BITS, *INTEGERS, *FLOATS)
 _SPACES = ("global", "shared", "shared::cta", "local", "const", "param", "param::entry", "param::func")
 _SCOPES = ("cta", "cluster", "gpu", "sys")
+# The flags of each memory ordering. Two *strong* accesses never race with each other.
 _ORDERINGS = {
     "weak": [],
     "volatile": ["strong"],
@@ -19,7 +22,7 @@ _ORDERINGS = {
     "acq_rel": ["strong", "acquire", "release"],
 }
 _EVICTIONS = ("evict_normal", "evict_unchanged", "evict_first", "evict_last", "no_allocate")
-# These steer the caches, and change no result.
+# These modifiers only steer the caches, and change no result.
 _HINTS = (
     *("nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "L2::64B", "L2::128B", "L2::256B"),
     *(f"{cache}::{eviction}" for cache in ("L1", "L2") for eviction in _EVICTIONS),
@@ -28,133 +31,198 @@ _REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
 _MAX_ACCESS_BITS = 256
 
 
-def _space(code: Emitter) -> str:
-    return (code.optional(_SPACES) or "generic").partition("::")[0]
+# Modifiers that many instructions share
 
 
-def _ordering(code: Emitter, default: str) -> list[str]:
+def _take_space(code: Emitter) -> str:
+    """The state space, without a qualifier such as `::cta`."""
+    space = code.optional(_SPACES) or "generic"
+    return space.partition("::")[0]
+
+
+def _take_ordering(code: Emitter, *, default: str) -> list[str]:
+    """The flags of the memory ordering. The executor treats all scopes alike, so the scope is dropped."""
     code.optional(_SCOPES)
     return _ORDERINGS[code.optional(_ORDERINGS) or default]
 
 
-def _drop_hints(code: Emitter) -> None:
-    while code.optional(_HINTS):
-        pass
-    if code.flags("L2::cache_hint") and code.has_operand():
-        code.inputs(1)
-
-
-def _length(code: Emitter, type: str, operands: list[int]) -> int:
-    length = int((code.optional(("v2", "v4", "v8")) or "v1")[1:])
-    if length != len(operands) or length * bits_of(type) << type.endswith("x2") > _MAX_ACCESS_BITS:
+def _take_vector_length(code: Emitter, type: str, operands: list[int]) -> int:
+    """The number of elements in an access, which must be that of its operands."""
+    vector = code.optional(("v2", "v4", "v8"))
+    length = int(vector[1:]) if vector else 1
+    element_bits = 2 * bits_of(type) if is_packed(type) else bits_of(type)
+    if length != len(operands) or length * element_bits > _MAX_ACCESS_BITS:
         raise Unsupported
     return length
 
 
+def _drop_cache_hints(code: Emitter) -> None:
+    while code.optional(_HINTS):
+        pass
+    if code.flags("L2::cache_hint") and code.has_operand():
+        code.input()  # The cache policy.
+
+
+# Loads, stores and atomics
+
+
 def _load(code: Emitter) -> None:
-    type, targets, place = code.required(_TYPES), code.targets(), code.address(_space(code))
-    code.emit("load", type, targets, [], _ordering(code, "weak"), count=_length(code, type, targets), **place)
-    _drop_hints(code)
+    type = code.required(_TYPES)
+    targets = code.targets()
+    place = code.address(_take_space(code))
+    flags = _take_ordering(code, default="weak")
+    count = _take_vector_length(code, type, targets)
+    code.emit("load", type, targets, flags=flags, count=count, **place)
+    _drop_cache_hints(code)
 
 
 def _store(code: Emitter) -> None:
-    type, place = code.required(_TYPES), code.address(_space(code))
+    type = code.required(_TYPES)
+    place = code.address(_take_space(code))
     values = code.vector(type)
-    code.emit("store", type, [], values, _ordering(code, "weak"), count=_length(code, type, values), **place)
-    _drop_hints(code)
-
-
-def _excuse_first_guess(code: Emitter, place: dict[str, Any]) -> None:
-    """LLVM builds an atomic that the target lacks from a plain load and a loop around a CAS. That load is no race."""
-    for step, source in zip(reversed(code.code.steps), reversed(code.code.sources), strict=True):
-        if source != code.source:
-            return
-        if (step.opcode, step.address, step.offset) == (ENUMS["OP_LOAD"], place["address"], place["offset"]):
-            step.flags |= 1 << ENUMS["FLAG_STRONG"]
+    flags = _take_ordering(code, default="weak")
+    count = _take_vector_length(code, type, values)
+    code.emit("store", type, sources=values, flags=flags, count=count, **place)
+    _drop_cache_hints(code)
 
 
 def _atomic(code: Emitter) -> None:
-    type, mode = code.required(_TYPES), code.required((*_REDUCTIONS, "inc", "dec", "exch", "cas"))
+    """`atom`, which returns the old value, and `red`, which does not."""
+    type = code.required(_TYPES)
+    mode = code.required((*_REDUCTIONS, "inc", "dec", "exch", "cas"))
     targets = code.targets() if code.name == "atom" else []
-    place, values = code.address(_space(code)), code.vector(type)
-    count = _length(code, type, values)
+    place = code.address(_take_space(code))
+    values = code.vector(type)
+    count = _take_vector_length(code, type, values)
     if mode == "cas":
-        values += code.inputs(1, type)
-        _excuse_first_guess(code, place)
+        values.append(code.input(type))
+        _make_initial_load_strong(code, place)
+
     code.flags("noftz")
-    code.emit("atomic", type, targets, values, _ordering(code, "relaxed"), mode=mode, count=count, **place)
-    _drop_hints(code)
+    flags = _take_ordering(code, default="relaxed")
+    code.emit("atomic", type, targets, values, flags, mode=mode, count=count, **place)
+    _drop_cache_hints(code)
 
 
-def group_operation(code: Emitter, queue: str) -> None:
-    """Close a group of asynchronous copies or products, or wait for all but the latest groups."""
-    operation, count = code.required(("commit_group", "wait_group", "wait_all")), enumerator("QUEUE", queue)
-    if operation != "wait_group":
-        code.emit("commit", count=count, members=code.constant(-1))
-    if operation != "commit_group":
-        left = int(code.text(), 0) if operation == "wait_group" else 0
-        code.emit("wait", count=count, offset=left, members=code.constant(-1))
+def _make_initial_load_strong(code: Emitter, place: dict[str, Any]) -> None:
+    """Keep the load that comes before a compare-and-swap from counting as a race.
+
+    LLVM builds an atomic that the target lacks from a plain load and a loop around a compare-and-swap. The load only
+    supplies a first guess. It is recognised by having the same address and the same line of Python.
+    """
+    for step, source in zip(reversed(code.assembly.steps), reversed(code.assembly.sources), strict=True):
+        if source != code.source:
+            return
+        if step.opcode == ENUMS["OP_LOAD"] and (step.address, step.offset) == (place["address"], place["offset"]):
+            step.flags |= 1 << ENUMS["FLAG_STRONG"]
 
 
-def _copy(code: Emitter) -> None:
-    code.required(("async",))
-    if not code.optional(("ca", "cg")):
-        group_operation(code, "copies")
-        return
-    code.required(("shared", "shared::cta"))
-    code.required(("global",))
-    target, source, size = code.address("shared"), code.address("global"), int(code.text(), 0)
-    if size not in (4, 8, 16) or code.has_modifier("L2::cache_hint"):
-        raise Unsupported
-    read = code.inputs(1)[0] if code.has_operand() else code.constant(size)
-    code.emit("copy", sources=[source["address"], code.constant(source["offset"]), read], count=size, **target)
-    _drop_hints(code)
-
-
-def _cvta(code: Emitter) -> None:
-    opcode, space = "sub" if code.flags("to") else "add", _space(code)
-    space = code.parameter_space if space == "param" else space
+def _convert_address(code: Emitter) -> None:
+    """`cvta` makes a generic address from an address in a state space. With `.to`, it does the reverse."""
+    opcode = "sub" if code.flags("to") else "add"
+    space = _take_space(code)
+    if space == "param":
+        space = code.parameter_space
+    # A generic address has its space in its top byte, except that a global address is simply the host's.
     window = 0 if space == "global" else enumerator("SPACE", space) << ENUMS["WINDOW_SHIFT"]
-    code.emit(opcode, code.required(("u64",)), [code.target()], [*code.inputs(1), code.constant(window)])
+    code.emit(opcode, code.required(("u64",)), [code.target()], [code.input(), code.constant(window)])
 
 
-def _create_policy(code: Emitter) -> None:
-    code.required(("fractional",))
+def _create_cache_policy(code: Emitter) -> None:
+    """The executor has no caches, so every policy is 0."""
+    code.require_all("fractional")
     code.emit("mov", code.required(("b64",)), [code.target()], [code.constant(0)])
-    _drop_hints(code)
-    code.inputs(code.has_operand(), "f32")
+    _drop_cache_hints(code)
+    if code.has_operand():
+        code.input("f32")  # The fraction.
 
 
 def _matrices(code: Emitter) -> None:
-    for modifier in ("sync", "aligned", "m8n8", "b16"):
-        code.required((modifier,))
-    flags, everyone = code.flags("trans"), code.constant(-1)
+    """Load, store or transpose 8 x 8 matrices whose elements are spread over a warp."""
+    code.require_all("sync", "aligned", "m8n8", "b16")
+    flags = code.flags("trans")
+    members = code.all_lanes()
     if code.name == "movmatrix":
-        code.emit("move_matrix", "b16", [code.target()], code.inputs(1), members=everyone)
+        code.emit("move_matrix", "b16", [code.target()], [code.input()], members=members)
         return
+
     count = int(code.required(("x1", "x2", "x4"))[1:])
     code.required(("shared", "shared::cta"))
-    targets = code.targets() if code.name == "ldmatrix" else []
-    place = code.address("shared")
-    opcode, values = ("load_matrix", []) if targets else ("store_matrix", code.vector("b32"))
-    code.emit(opcode, "b16", targets, values, flags, count=count, members=everyone, **place)
+    if code.name == "ldmatrix":
+        targets = code.targets()
+        place = code.address("shared")
+        code.emit("load_matrix", "b16", targets, flags=flags, count=count, members=members, **place)
+    else:
+        place = code.address("shared")
+        values = code.vector("b32")
+        code.emit("store_matrix", "b16", sources=values, flags=flags, count=count, members=members, **place)
 
 
-def _collective(opcode: str, inputs: int, modes: tuple[str, ...], types: tuple[str, ...]) -> Callable[[Emitter], None]:
+# Asynchronous work
+
+
+def _copy(code: Emitter) -> None:
+    """`cp.async`, which starts a copy from global to shared memory, and its commits and waits."""
+    code.require_all("async")
+    if not code.optional(("ca", "cg")):
+        group_operation(code, "copies")
+        return
+
+    code.required(("shared", "shared::cta"))
+    code.require_all("global")
+    target = code.address("shared")
+    source = code.address("global")
+    size = int(code.text(), 0)
+    if size not in (4, 8, 16) or code.has_modifier("L2::cache_hint"):
+        raise Unsupported
+    bytes_to_read = code.input() if code.has_operand() else code.constant(size)
+    sources = [source["address"], code.constant(source["offset"]), bytes_to_read]
+    code.emit("copy", sources=sources, count=size, **target)
+    _drop_cache_hints(code)
+
+
+def group_operation(code: Emitter, queue: str) -> None:
+    """Commit a group of asynchronous work, or wait for groups. `queue` is "copies" or "products".
+
+    `wait_group N` waits for all but the latest N groups. `wait_all` commits, and then waits for all.
+    """
+    operation = code.required(("commit_group", "wait_group", "wait_all"))
+    queue_number = enumerator("QUEUE", queue)
+    if operation in ("commit_group", "wait_all"):
+        code.emit("commit", count=queue_number, members=code.all_lanes())
+    if operation in ("wait_group", "wait_all"):
+        groups_left = int(code.text(), 0) if operation == "wait_group" else 0
+        code.emit("wait", count=queue_number, offset=groups_left, members=code.all_lanes())
+
+
+# Exchanges between the lanes of a warp
+
+
+def _collective(opcode: str, *, inputs: int, modes: tuple[str, ...], types: tuple[str, ...]) -> Decoder:
+    """Make the decoder of an instruction whose last operand is a mask of the lanes that take part."""
+
     def decode(code: Emitter) -> None:
-        code.required(("sync",))
-        mode, type, targets, values = code.required(modes), code.required(types), code.targets(), code.inputs(inputs)
-        mode = "ballot" if opcode == "match" else mode  # match.any gives the lanes that agree with this one.
-        code.emit(opcode, "pred" if opcode == "vote" else type, targets, values, mode=mode, members=code.inputs(1)[0])
+        code.require_all("sync")
+        mode = code.required(modes)
+        type = code.required(types)
+        targets = code.targets()
+        values = code.inputs(inputs)
+        members = code.input()
+        if opcode == "match":  # Like a ballot, `match.any` gives a mask: that of the lanes that agree with this one.
+            mode = "ballot"
+        if opcode == "vote":  # Its type is that of its result, but a step needs that of its input.
+            type = "pred"
+        code.emit(opcode, type, targets, values, mode=mode, members=members)
 
     return decode
 
 
 def _elect(code: Emitter) -> None:
-    """The lowest lane is the leader."""
-    code.required(("sync",))
-    (leader, is_leader), lane = code.targets(), ENUMS["REG_LANEID"]
-    lowest = code.emit("redux", "u32", [code.temporary()], [lane], mode="min", members=code.inputs(1)[0])
+    """Choose a leader among some lanes. Here it is always the lowest."""
+    code.require_all("sync")
+    leader, is_leader = code.targets()
+    lane = ENUMS["REG_LANEID"]
+    lowest = code.emit("redux", "u32", [code.temporary()], [lane], mode="min", members=code.input())
     code.emit("mov", "u32", [leader], [lowest])
     code.emit("compare", "u32", [is_leader], [lowest, lane], ["equal"])
 
@@ -163,19 +231,22 @@ def _active_mask(code: Emitter) -> None:
     code.emit("active_mask", code.required(("b32",)), [code.target()])
 
 
+# Barriers, fences and waits
+
+
 def _barrier(code: Emitter) -> None:
-    code.required(("sync",))
+    code.require_all("sync")
     if code.flags("warp"):
-        code.emit("warp_sync", members=code.inputs(1)[0])
+        code.emit("warp_sync", members=code.input())
         return
     code.flags("cta", "aligned")
-    code.inputs(1)  # Its number does not matter, because all threads must reach the same instruction.
+    code.input()  # The barrier's number does not matter, because all threads must reach the same instruction.
     code.emit("barrier")
 
 
 def _fence(code: Emitter) -> None:
-    if code.flags("proxy"):  # It shows stores to the tensor cores, which here see them at once.
-        code.required(("async",))
+    if code.flags("proxy"):  # This fence makes stores visible to the tensor cores. Here they are visible at once.
+        code.require_all("async")
         code.optional(("shared::cta", "global"))
         code.emit("nop")
         return
@@ -185,16 +256,16 @@ def _fence(code: Emitter) -> None:
 
 
 def _sleep(code: Emitter) -> None:
-    code.emit("nop", code.required(("u32",)), [NONE], code.inputs(1))
+    code.emit("nop", code.required(("u32",)), [NONE], [code.input()])
 
 
 def _grid_dependency(code: Emitter) -> None:
-    """Launches run one after another, so there is nothing to wait for."""
+    """Launches run one after another here, so there is never an earlier one to wait for."""
     code.required(("wait", "launch_dependents"))
     code.emit("nop")
 
 
-DECODERS: dict[str, Callable[[Emitter], None]] = {
+DECODERS: dict[str, Decoder] = {
     **dict.fromkeys(("ld", "ldu"), _load),
     **dict.fromkeys(("atom", "red"), _atomic),
     **dict.fromkeys(("ldmatrix", "stmatrix", "movmatrix"), _matrices),
@@ -202,14 +273,14 @@ DECODERS: dict[str, Callable[[Emitter], None]] = {
     **dict.fromkeys(("fence", "membar"), _fence),
     "activemask": _active_mask,
     "cp": _copy,
-    "createpolicy": _create_policy,
-    "cvta": _cvta,
+    "createpolicy": _create_cache_policy,
+    "cvta": _convert_address,
     "elect": _elect,
     "griddepcontrol": _grid_dependency,
-    "match": _collective("match", 1, ("any",), ("b32", "b64")),
+    "match": _collective("match", inputs=1, modes=("any",), types=("b32", "b64")),
     "nanosleep": _sleep,
-    "redux": _collective("redux", 1, _REDUCTIONS, ("b32", "u32", "s32")),
-    "shfl": _collective("shuffle", 3, ("up", "down", "bfly", "idx"), ("b32",)),
+    "redux": _collective("redux", inputs=1, modes=_REDUCTIONS, types=("b32", "u32", "s32")),
+    "shfl": _collective("shuffle", inputs=3, modes=("up", "down", "bfly", "idx"), types=("b32",)),
     "st": _store,
-    "vote": _collective("vote", 1, ("all", "any", "uni", "ballot"), ("pred", "b32")),
+    "vote": _collective("vote", inputs=1, modes=("all", "any", "uni", "ballot"), types=("pred", "b32")),
 }

@@ -1,4 +1,4 @@
-"""One launch of a decoded kernel: handing it to the C interpreter, and putting a fault into words."""
+"""Runs an assembled kernel in the C interpreter, and describes the fault if there is one."""
 
 import ctypes
 from collections.abc import Sequence
@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 
 from tkernels.testing import memory
-from tkernels.testing.executor.ptx.assembling import WARP_SIZE, Program
+from tkernels.testing.executor.ptx.assembling import WARP_SIZE, AssembledKernel
 from tkernels.testing.executor.ptx.native import ENUMS, STRUCTS, library
 from tkernels.testing.executor.ptx.printing import vprintf
 
 MAX_STEPS = 5_000_000
-# Python sees Ctrl-C only between calls.
-_STEPS_A_CALL = 1_000_000
+# The interpreter returns after this many warp instructions, because Python sees Ctrl-C only between calls.
+_STEPS_PER_CALL = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -51,27 +51,160 @@ class Fault:
     """Why a launch stopped, and where."""
 
     cause: str
-    source: str
-    program: tuple[int, ...]
+    source: str  # The line of Python.
+    program: tuple[int, ...]  # Its coordinates in the grid.
     is_assert: bool
 
 
 def _names(prefix: str) -> dict[int, str]:
+    """The lower-case names of one enum of interface.h, by their values."""
     return {value: name.removeprefix(prefix).lower() for name, value in ENUMS.items() if name.startswith(prefix)}
 
 
-_OPCODES, _SPACES, _STATUSES = _names("OP_"), _names("SPACE_"), _names("STATUS_")
+_OPCODES = _names("OP_")
+_SPACES = _names("SPACE_")
+_STATUSES = _names("STATUS_")
+
+
+def launch(
+    kernel: AssembledKernel,
+    grid: Sequence[int],
+    parameters: Sequence[int],
+    tensors: Sequence[torch.Tensor],
+    *,
+    outputs: Sequence[memory.Output] = (),
+    places: NDArray[np.int64] | None = None,
+    seed: int = 0,
+    races: bool = True,
+    max_steps: int = MAX_STEPS,
+) -> tuple[Counts, Fault | None]:
+    """Run a kernel until it ends or faults.
+
+    Args:
+        grid: The three sizes of the grid.
+        parameters: The bits of each parameter.
+        tensors: All the memory that the kernel may touch.
+        outputs: Each of these has its written bytes marked.
+        places: The programs to run, by their positions in the grid with axis 0 fastest. All of them run by default.
+        seed: Fixes the schedule, and the garbage in registers and shared memory.
+        races: Whether to look for races.
+        max_steps: This many warp instructions without progress count as a livelock.
+    """
+    if places is None:
+        places = np.arange(grid[0] * grid[1] * grid[2])
+    randomness = np.random.default_rng(seed)
+    order = randomness.permutation(places)
+
+    # `state` holds only the addresses of these, so they must stay in variables until the kernel has run.
+    constant_memory = _constant_memory(kernel, parameters)
+    c_regions, _dims = _c_regions(kernel, tensors)
+    c_outputs = _c_outputs(outputs)
+    state = STRUCTS["Launch"](
+        code=ctypes.addressof(kernel.steps),
+        constants=kernel.constants.ctypes.data,
+        constant_memory=ctypes.addressof(constant_memory),
+        constant_bytes=len(kernel.constant_memory),
+        registers=kernel.registers,
+        threads=kernel.threads,
+        shared_bytes=kernel.shared_bytes,
+        local_bytes=kernel.local_bytes,
+        grid=tuple(grid),
+        regions=ctypes.addressof(c_regions),
+        region_count=len(c_regions),
+        outputs=ctypes.addressof(c_outputs),
+        output_count=len(c_outputs),
+        programs=order.ctypes.data,
+        program_count=len(order),
+        seed=int(randomness.integers(2**63)),
+        max_steps=min(max_steps, 2**63 - 1),
+        checks_races=races,
+        print=ctypes.cast(vprintf, ctypes.c_void_p),
+    )
+
+    status = _run_to_end(state)
+    if status == "no_memory":
+        raise MemoryError(f"{kernel.name}: the executor ran out of memory; races=False or programs= needs less")
+    counts = Counts(*(getattr(state.counts, field.name) for field in fields(Counts)))
+    if status == "done":
+        return counts, None
+    fault = Fault(
+        cause=_describe_fault(status, kernel, state),
+        source=kernel.sources[state.fault.pc],
+        program=_coordinates(state.fault.program, grid),
+        is_assert=status == "assert",
+    )
+    return counts, fault
+
+
+def _constant_memory(kernel: AssembledKernel, parameters: Sequence[int]) -> Any:
+    """A copy of the kernel's constant memory, with the parameters filled in."""
+    buffer = ctypes.create_string_buffer(kernel.constant_memory)
+    for place, bits in zip(kernel.parameters, parameters, strict=True):
+        size = place.stop - place.start
+        buffer[place] = (bits % 256**size).to_bytes(size, "little")
+    return buffer
+
+
+def _c_regions(kernel: AssembledKernel, tensors: Sequence[torch.Tensor]) -> tuple[Any, list[NDArray[np.int64]]]:
+    """A C array with a `Region` for each tensor and global variable, and the arrays of dimensions that it points to."""
+    regions = []
+    all_dims = []
+    shift_by_allocation: dict[int, int] = {}
+    for tensor in (*tensors, *map(torch.from_numpy, kernel.global_variables)):
+        if not tensor.numel():
+            continue
+        region = memory.Region(tensor)
+        dims = np.array(region.dims, np.int64)
+        all_dims.append(dims)
+
+        # torch aligns an allocation to 64 bytes on a CPU, and to whole cache lines of 128 on a GPU. So, for the counts
+        # only, each allocation is shifted to an aligned address of its own.
+        allocation = tensor.untyped_storage().data_ptr() // 64 * 64
+        aligned_address = len(shift_by_allocation) * (2**40 + 2**26)
+        shift = shift_by_allocation.setdefault(allocation, aligned_address - allocation)
+        regions.append((region.start, region.end, region.itemsize, len(region.dims), dims.ctypes.data, shift))
+    return (STRUCTS["Region"] * len(regions))(*regions), all_dims
+
+
+def _c_outputs(outputs: Sequence[memory.Output]) -> Any:
+    """A C array with an `Output` for each of these. The interpreter writes straight into their flags."""
+    items = []
+    for output in outputs:
+        start = output.tensor.data_ptr()
+        items.append((start, start + output.written.size, output.written.ctypes.data))
+    return (STRUCTS["Output"] * len(items))(*items)
+
+
+def _run_to_end(state: Any) -> str:
+    """Run a `Launch` of interface.h, and return the name of its final `Status`."""
+    interpreter = library()
+    machine = interpreter.machine_create(ctypes.addressof(state))
+    if not machine:
+        return "no_memory"
+    status = "running"
+    try:
+        while status == "running":
+            status = _STATUSES[interpreter.machine_run(machine, _STEPS_PER_CALL)]
+    finally:
+        interpreter.machine_destroy(machine)
+    return status
 
 
 def _coordinates(place: int, grid: Sequence[int]) -> tuple[int, ...]:
-    return place % grid[0], place // grid[0] % grid[1], place // (grid[0] * grid[1])
+    """The coordinates of a program, from its position in the flattened grid."""
+    rest, x = divmod(place, grid[0])
+    z, y = divmod(rest, grid[1])
+    return x, y, z
 
 
-def _cause(status: str, program: Program, state: Any) -> str:
+def _describe_fault(status: str, kernel: AssembledKernel, state: Any) -> str:
     fault = state.fault
-    kind, other_kind = (_OPCODES[program.steps[pc].opcode].replace("_", " ") for pc in (fault.pc, fault.other_pc))
-    space, other_source = _SPACES[fault.space], program.sources[fault.other_pc]
+    kind = _OPCODES[kernel.steps[fault.pc].opcode].replace("_", " ")
+    other_kind = _OPCODES[kernel.steps[fault.other_pc].opcode].replace("_", " ")
+    other_source = kernel.sources[fault.other_pc]
+    space = _SPACES[fault.space]
     access = f"thread {fault.thread}, {fault.bytes} bytes of {space} memory at {fault.address % 2**64:#x}"
+
     match status:
         case "stray":
             return f"{kind} out of bounds ({access})"
@@ -100,99 +233,3 @@ def _cause(status: str, program: Program, state: Any) -> str:
         case "livelock":
             return f"livelock: no program ended or reached new memory in max_steps={state.max_steps} instructions"
     return f"{status} in thread {fault.thread}"
-
-
-def _regions(program: Program, tensors: Sequence[torch.Tensor]) -> tuple[Any, list[NDArray[np.int64]]]:
-    """The C array of regions, and the arrays that it points to."""
-    regions, dims = [], []
-    origins: dict[int, int] = {}
-    for tensor in (*tensors, *map(torch.from_numpy, program.global_variables)):
-        if tensor.numel():
-            region = memory.Region(tensor)
-            dims.append(np.array(region.dims, np.int64))
-            # torch aligns a CPU allocation to half a line, and a GPU one to whole lines.
-            origin = tensor.untyped_storage().data_ptr() // 64 * 64
-            shift = origins.setdefault(origin, len(origins) * (2**40 + 2**26) - origin)
-            regions.append((region.start, region.end, region.itemsize, len(region.dims), dims[-1].ctypes.data, shift))
-    return (STRUCTS["Region"] * len(regions))(*regions), dims
-
-
-def _run_to_end(state: Any) -> str:
-    interpreter = library()
-    machine, status = interpreter.machine_create(ctypes.addressof(state)), "running"
-    if not machine:
-        return "no_memory"
-    try:
-        while status == "running":
-            status = _STATUSES[interpreter.machine_run(machine, _STEPS_A_CALL)]
-    finally:
-        interpreter.machine_destroy(machine)
-    return status
-
-
-def launch(
-    program: Program,
-    grid: Sequence[int],
-    parameters: Sequence[int],
-    tensors: Sequence[torch.Tensor],
-    *,
-    outputs: Sequence[memory.Output] = (),
-    places: NDArray[np.int64] | None = None,
-    seed: int = 0,
-    races: bool = True,
-    max_steps: int = MAX_STEPS,
-) -> tuple[Counts, Fault | None]:
-    """Run a kernel until it ends or faults.
-
-    Args:
-        program: The kernel.
-        grid: Its three sizes.
-        parameters: The bits of each parameter.
-        tensors: All the memory that it may touch.
-        outputs: Told which of their bytes are written.
-        places: The programs to run, by their places in the grid with axis 0 fastest. All of them by default.
-        seed: Fixes the schedule, and the garbage in registers and shared memory.
-        races: Whether to look for races.
-        max_steps: The warp instructions without progress that count as a livelock.
-    """
-    constant_memory = ctypes.create_string_buffer(program.constant_memory)
-    for place, bits in zip(program.parameters, parameters, strict=True):
-        size = place.stop - place.start
-        constant_memory[place] = (bits % 256**size).to_bytes(size, "little")
-    randomness = np.random.default_rng(seed)
-    order = randomness.permutation(np.arange(grid[0] * grid[1] * grid[2]) if places is None else places)
-    regions, _dims = _regions(program, tensors)
-    spans = [
-        (each.tensor.data_ptr(), each.tensor.data_ptr() + each.written.size, each.written.ctypes.data)
-        for each in outputs
-    ]
-    written = (STRUCTS["Output"] * len(spans))(*spans)
-    state = STRUCTS["Launch"](
-        code=ctypes.addressof(program.steps),
-        constants=program.constants.ctypes.data,
-        constant_memory=ctypes.addressof(constant_memory),
-        constant_bytes=len(program.constant_memory),
-        registers=program.registers,
-        threads=program.threads,
-        shared_bytes=program.shared_bytes,
-        local_bytes=program.local_bytes,
-        grid=tuple(grid),
-        regions=ctypes.addressof(regions),
-        region_count=len(regions),
-        outputs=ctypes.addressof(written),
-        output_count=len(written),
-        programs=order.ctypes.data,
-        program_count=len(order),
-        seed=int(randomness.integers(2**63)),
-        max_steps=min(max_steps, 2**63 - 1),
-        checks_races=races,
-        print=ctypes.cast(vprintf, ctypes.c_void_p),
-    )
-    status = _run_to_end(state)
-    if status == "no_memory":
-        raise MemoryError(f"{program.name}: the executor ran out of memory; races=False or programs= needs less")
-    counts = Counts(*(getattr(state.counts, field.name) for field in fields(Counts)))
-    if status == "done":
-        return counts, None
-    where = program.sources[state.fault.pc], _coordinates(state.fault.program, grid)
-    return counts, Fault(_cause(status, program, state), *where, is_assert=status == "assert")

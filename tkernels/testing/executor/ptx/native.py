@@ -25,22 +25,30 @@ _FLAGS: tuple[str, ...] = (
     "-fno-math-errno",
     "-fvisibility=hidden",
 )
-_FLAGS += ("-mavx2", "-mfma") if torch.backends.cpu.get_cpu_capability().startswith("AVX") else ()
-_INTERFACE = re.sub(r"/\*.*?\*/", "", (_FOLDER / "interface.h").read_text(), flags=re.DOTALL)
+if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+    _FLAGS += ("-mavx2", "-mfma")
 
 
-def _enumerators() -> dict[str, int]:
+# Reading interface.h. The patterns here are enough because that file keeps to a plain form.
+
+_INTERFACE_WITHOUT_COMMENTS = re.sub(r"/\*.*?\*/", "", (_FOLDER / "interface.h").read_text(), flags=re.DOTALL)
+
+
+def _read_enumerators() -> dict[str, int]:
+    """The value of each enumerator of every enum."""
     values = {}
-    for body in re.findall(r"typedef enum \{(.*?)\}", _INTERFACE, re.DOTALL):
-        for place, (name, value) in enumerate(re.findall(r"(\w+)(?: = (\d+))?", body)):
-            values[name] = int(value or place)
+    for body in re.findall(r"typedef enum \{(.*?)\}", _INTERFACE_WITHOUT_COMMENTS, re.DOTALL):
+        for position, (name, value) in enumerate(re.findall(r"(\w+)(?: = (\d+))?", body)):
+            values[name] = int(value) if value else position
     return values
 
 
-def _structs() -> dict[str, Any]:
+def _read_structs() -> dict[str, Any]:
+    """A ctypes type for each struct, by its name."""
     types: dict[str, Any] = {"int32_t": ctypes.c_int32, "int64_t": ctypes.c_int64}
-    for body, name in re.findall(r"typedef struct \{(.*?)\} (\w+);", _INTERFACE, re.DOTALL):
+    for body, name in re.findall(r"typedef struct \{(.*?)\} (\w+);", _INTERFACE_WITHOUT_COMMENTS, re.DOTALL):
         fields = []
+        # A declaration such as `int32_t count, targets[8];` has a base type and several declarators.
         for base, declarators in re.findall(r"(?:const )?(\w+) ([^;]+);", body):
             for star, field, length in re.findall(r"(\*?)(\w+)(?:\[(\d+)\])?", declarators):
                 item = ctypes.c_void_p if star else types[base]
@@ -49,21 +57,28 @@ def _structs() -> dict[str, Any]:
     return types
 
 
-ENUMS = _enumerators()
-STRUCTS = _structs()
+ENUMS = _read_enumerators()
+STRUCTS = _read_structs()
 
 
 def enumerator(prefix: str, name: str) -> int:
+    """The value of an enumerator. For example, `enumerator("OP", "add")` is `OP_ADD`."""
     return ENUMS[f"{prefix}_{name.upper()}"]
 
 
+# Building the interpreter
+
+
 def _compile() -> bytes:
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")  # As Triton chooses.
+    """Compile the C files, and return the bytes of the shared library."""
+    # Triton chooses its compiler in the same way.
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     if compiler is None:
         raise RuntimeError("executing a kernel needs a C compiler, as Triton does; install gcc or clang, or set CC")
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, "interpreter.so")
-        command = [compiler, *_FLAGS, *map(str, sorted(_FOLDER.glob("*.c"))), "-lm", "-o", str(built)]
+        sources = [str(path) for path in sorted(_FOLDER.glob("*.c"))]
+        command = [compiler, *_FLAGS, *sources, "-lm", "-o", str(built)]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode != 0:
             raise RuntimeError(f"{compiler} could not build the PTX interpreter: {done.stderr.strip()}")
@@ -73,12 +88,16 @@ def _compile() -> bytes:
 @cache
 def library() -> ctypes.CDLL:
     """The interpreter, built once for each version of its source and kept in Triton's cache."""
-    from tkernels.testing.triton_internals import cached_file
+    from tkernels.testing.private.driver_internals import cached_file
 
     sources = [path.read_text() for path in sorted(_FOLDER.glob("*.[ch]"))]
-    key = hashlib.sha256(repr((sources, _FLAGS, platform.machine(), platform.libc_ver())).encode()).hexdigest()
+    build = (sources, _FLAGS, platform.machine(), platform.libc_ver())
+    key = hashlib.sha256(repr(build).encode()).hexdigest()
     loaded = ctypes.CDLL(cached_file(key, "ptx_interpreter.so", _compile))
-    loaded.machine_create.argtypes, loaded.machine_create.restype = [ctypes.c_void_p], ctypes.c_void_p
+
+    loaded.machine_create.argtypes = [ctypes.c_void_p]
+    loaded.machine_create.restype = ctypes.c_void_p
     loaded.machine_run.argtypes = [ctypes.c_void_p, ctypes.c_int64]
-    loaded.machine_destroy.argtypes, loaded.machine_destroy.restype = [ctypes.c_void_p], None
+    loaded.machine_destroy.argtypes = [ctypes.c_void_p]
+    loaded.machine_destroy.restype = None
     return loaded

@@ -31,7 +31,7 @@ static Pending *enqueue(Machine *machine, Queue *queue, const Request *request) 
     return pending;
 }
 
-/* A lane that is to read fewer bytes than it writes, as a masked one is, writes zeros for the rest. */
+/* A lane may read fewer bytes than it writes, as a masked lane does. It writes zeros for the rest. */
 void start_copy(Machine *machine, const Instruction *instruction, Mask lanes) {
     const uint64_t *from = operand(machine, instruction->sources[0]), *to = operand(machine, instruction->address);
     const uint64_t *offset = operand(machine, instruction->sources[1]);
@@ -111,7 +111,7 @@ void watch_sums(Machine *machine, const Instruction *instruction) {
     for (int at = 0; at < 8; at++) flight->origins[instruction->targets[at]] = origin;
 }
 
-/* For the next program. The groups go on counting, so that no origin needs clearing. */
+/* Reset a flight for the next program. The numbers of the groups keep rising, so that no origin needs clearing. */
 void abandon_flight(Flight *flight) {
     for (Queue *queue = flight->queues; queue < flight->queues + 2; queue++) {
         queue->count = 0;

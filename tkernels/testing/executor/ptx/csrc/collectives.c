@@ -20,7 +20,7 @@ static void shuffle(Machine *machine, const Instruction *instruction, Mask lanes
     set_register(machine, instruction->targets[1], lanes, in_range);
 }
 
-/* What a vote, a reduction or a match gives to a lane whose own value is `own`. */
+/* The result of a vote, a reduction or a match, for a lane whose own value is `own`. */
 static uint64_t agreed(const Instruction *instruction, const uint64_t *values, Mask group, uint64_t own) {
     const Type type = instruction->type;
     if (group == 0) return 0;

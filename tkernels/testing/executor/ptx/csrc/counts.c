@@ -1,9 +1,9 @@
-/* What one request costs the memory system. */
+/* Counts what a request, which is one warp's load, store or atomic, costs the memory system. */
 #include "machine.h"
 
 enum { SECTOR_BYTES = 32, LINE_BYTES = 128, BANKS = 32, BANK_BYTES = 4, LINES_A_CYCLE = 4 };
 
-/* Each address is placed by counting those below it, which needs no branch. Most requests are in order already. */
+/* Sort by counting the addresses below each one, which needs no branch. Most requests are in order already. */
 static void sort(uint64_t *addresses, int count) {
     int descents = 0;
     for (int at = 1; at < count; at++) descents += addresses[at - 1] > addresses[at];
@@ -34,7 +34,7 @@ void count_global(Counts *counts, const Request *request, uint64_t *addresses, i
     sort(addresses, count);
     int sectors = distinct(addresses, count, SECTOR_BYTES), lines = distinct(addresses, count, LINE_BYTES);
     int cycles = (lines + LINES_A_CYCLE - 1) / LINES_A_CYCLE;
-    if (request->instruction->opcode == OP_ATOMIC) { /* These are done in L2, and so meet none of L1's banks. */
+    if (request->instruction->opcode == OP_ATOMIC) { /* Atomics are done in L2, so L1's banks play no part. */
         counts->atomics += count;
         counts->atomic_sectors += sectors;
     } else {

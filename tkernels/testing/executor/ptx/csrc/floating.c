@@ -6,7 +6,8 @@
 
 #include "machine.h"
 
-/* x + y for a narrower format. An inexact sum gets an odd last bit, so that it never looks exact or like a tie. */
+/* Compute x + y for a result that will be rounded to a narrower format. An inexact sum gets an odd last bit, so that it
+   never looks exact or like a tie. */
 static double narrow_sum(double x, double y, Rounding rounding) {
     union { double value; uint64_t bits; } sum = {x + y};
     if (sum.value == 0) return rounding == ROUND_RM ? -(-x - y) : sum.value;
@@ -143,7 +144,7 @@ void compute_float(const Instruction *instruction, const uint64_t *const sources
         evaluate_rounded(instruction, values, result);
 }
 
-/* One step of an atomic. */
+/* The value that an atomic leaves in memory, given the old value and one lane's operand. */
 uint64_t combine_floats(Mode mode, Type type, bool flushes, uint64_t old, uint64_t value) {
     double a = decode_float(type, flushes ? flushed(type, old) : old);
     double b = decode_float(type, flushes ? flushed(type, value) : value);

@@ -1,4 +1,4 @@
-/* The bits of each float format, to and from a double, which holds every value of every format exactly. */
+/* Converts the bits of each float format to and from a double, which holds every value of every format exactly. */
 #include <math.h>
 
 #include "machine.h"
@@ -38,7 +38,7 @@ double decode_float(Type type, uint64_t bits) {
     return sign * (int64_t)digits * (Double){.bits = (uint64_t)(exponent + 1023) << 52}.value;
 }
 
-/* `rest` is what was cut off, as a fraction of 2^64. */
+/* Whether to round away from zero. `rest` is the part that was cut off, as a fraction of 2^64. */
 static bool rounds_away(Rounding rounding, bool negative, uint64_t kept, uint64_t rest) {
     const uint64_t half = (uint64_t)1 << 63;
     switch (rounding) {
@@ -54,7 +54,7 @@ static uint64_t with_sign(Type type, bool negative, uint64_t magnitude) {
     return (uint64_t)negative << (bits_of(type) - 1) | magnitude << formats[type].unused_bits;
 }
 
-/* digits * 2^exponent, rounded once. */
+/* Encode digits * 2^exponent, with a single rounding. */
 uint64_t encode_scaled(Type type, bool negative, uint64_t digits, int exponent, Rounding rounding, bool stays_finite) {
     if (digits == 0) return with_sign(type, negative, 0);
     Format format = formats[type];
@@ -92,7 +92,8 @@ uint64_t flushed(Type type, uint64_t bits) {
     return magnitude >> formats[type].unused_bits >> formats[type].fraction_bits ? bits : bits ^ magnitude;
 }
 
-/* The same for a whole register. Naming float32, the usual case, lets the compiler vectorise it. */
+/* The functions below convert a whole register. A separate case for float32, the usual type, lets the compiler
+   vectorise it. */
 
 void decode_lanes(Type type, const uint64_t *bits, double *restrict values) {
     if (type == TYPE_F32)

@@ -129,7 +129,7 @@ void compute_integer(const Instruction *instruction, const uint64_t *const sourc
     }
 }
 
-/* One step of an atomic or of a reduction. */
+/* Combine the old value of an atomic or a reduction with one lane's operand. */
 uint64_t combine_integers(Mode mode, Type type, uint64_t old, uint64_t value) {
     switch (mode) {
     case MODE_ADD: return old + value;

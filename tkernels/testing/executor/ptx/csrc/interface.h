@@ -1,8 +1,10 @@
-/* All that Python and the interpreter share. native.py reads the enums and structs from this file, so they keep to a
-   plain form: enums count from 0, and a field is an int32_t, an int64_t, an array of either, or a pointer. */
+/* The types that Python and the interpreter share. native.py parses the enums and structs in this file, so they keep to
+   a plain form. Enums count from 0, and a field is an int32_t, an int64_t, an array of either, a pointer, or an earlier
+   struct. */
 #pragma once
 #include <stdint.h>
 
+/* The opcodes are grouped by the file that carries them out. */
 typedef enum {
     /* integer.c */
     OP_MOV, OP_SELECT, OP_ADD, OP_SUB, OP_MAD, OP_MUL_HIGH, OP_DIV, OP_REM, OP_ABS, OP_MIN, OP_MAX, OP_COMPARE,
@@ -16,7 +18,7 @@ typedef enum {
     OP_LOAD, OP_STORE, OP_ATOMIC,
     /* asynchronous.c and products.c */
     OP_COPY, OP_DESCRIBED_ROWS,
-    /* These wait for the lanes in `members`: the three files above, and collectives.c */
+    /* The three files above, and collectives.c. These first wait for all the lanes in `members`. */
     OP_LOAD_MATRIX, OP_STORE_MATRIX, OP_COMMIT, OP_WAIT, OP_PRODUCT,
     OP_MOVE_MATRIX, OP_SHUFFLE, OP_VOTE, OP_REDUX, OP_MATCH, OP_WARP_SYNC,
     /* warp.c */
@@ -33,10 +35,10 @@ typedef enum {
     MODE_UP, MODE_DOWN, MODE_BFLY, MODE_IDX, MODE_ALL, MODE_ANY, MODE_UNI, MODE_BALLOT,
 } Mode;
 
-/* To nearest with ties to even, toward zero, down, up, and to nearest with ties away from zero. */
+/* In order: to nearest with ties to even, toward zero, down, up, and to nearest with ties away from zero. */
 typedef enum { ROUND_RN, ROUND_RZ, ROUND_RM, ROUND_RP, ROUND_RNA } Rounding;
 
-/* Constant memory holds the kernel's parameters too, and local memory those of the functions that it calls. */
+/* The kernel's parameters lie in constant memory. The parameters of the functions that it calls lie in local memory. */
 typedef enum { SPACE_GENERIC, SPACE_GLOBAL, SPACE_SHARED, SPACE_LOCAL, SPACE_CONST } Space;
 
 /* The numbers of the bits of `flags`. A comparison is true for each of LESS, EQUAL, GREATER and UNORDERED that is set.
@@ -48,7 +50,8 @@ typedef enum {
     FLAG_GUARD_NEGATED, FLAG_CONTINUED, FLAG_ASYNC,
 } Flag;
 
-/* The first registers of every thread. NONE is no guard, and takes results that nobody wants. */
+/* The first registers of every thread. As a guard, NONE means that there is none. As a target, it takes a result that
+   nobody wants. */
 typedef enum {
     REG_NONE, REG_CARRY, REG_TID_X, REG_LANEID, REG_WARPID, REG_CTAID_X, REG_CTAID_Y, REG_CTAID_Z,
     REG_NCTAID_X, REG_NCTAID_Y, REG_NCTAID_Z, REG_FIRST_FREE,
@@ -57,19 +60,19 @@ typedef enum {
 /* A generic address holds its space in its top byte, except that a global one is simply the host's address. */
 typedef enum { WINDOW_SHIFT = 56 } Window;
 
-/* What a commit or a wait is for. */
+/* The kind of asynchronous work that a commit or a wait refers to. */
 typedef enum { QUEUE_COPIES, QUEUE_PRODUCTS } QueueKind;
 
 /* Where a product's operands begin among its sources. The last says whether to add to the sums, or to start from 0. */
 typedef enum { PRODUCT_A = 0, PRODUCT_B = 8, PRODUCT_SUMS = 12, PRODUCT_ADDS = 16 } ProductOperand;
 
-/* An operand is the number of a register, or the complement of the number of a constant. */
+/* One step. An operand is the number of a register, or the bitwise complement of the number of a constant. */
 typedef struct {
     int32_t opcode, flags, guard, type, source_type, second_type, mode, rounding, space;
-    int32_t count; /* of elements, matrices, blocks or a copy's bytes; or a QueueKind */
+    int32_t count; /* the number of elements, matrices, blocks or copied bytes; for a commit or a wait, a QueueKind */
     int32_t address, members;
     int32_t targets[8], sources[17];
-    int64_t offset; /* added to the address; the destination of a branch; the groups that a wait leaves */
+    int64_t offset; /* added to an address; for a branch, its destination; for a wait, the groups left in flight */
 } Instruction;
 
 /* The bytes of one tensor. If it has gaps, `dims` holds a step in bytes and a size for each dimension, widest first. */
@@ -79,6 +82,7 @@ typedef struct {
     int64_t shift; /* added to an address to align its allocation as a GPU would, for the counts */
 } Region;
 
+/* A tensor of which every byte must be written. */
 typedef struct {
     int64_t start, end;
     uint8_t *written; /* one flag a byte */
@@ -93,7 +97,8 @@ typedef enum {
     STATUS_IN_FLIGHT, STATUS_UNFINISHED, STATUS_ASSERT, STATUS_TRAP, STATUS_LIVELOCK, STATUS_NO_MEMORY,
 } Status;
 
-/* Where a launch stopped. `other` is the earlier access, the unfinished work, or where other threads wait. */
+/* Where a launch stopped. The `other_` fields locate the second party: the earlier access of a race, the unfinished
+   asynchronous work, or the barrier at which other threads wait. */
 typedef struct {
     int64_t pc, program, thread, space, bytes, address, other_pc, other_program, other_warp;
 } Fault;

@@ -22,17 +22,17 @@ typedef uint32_t Mask;
 typedef struct Pending Pending;
 typedef struct Origin Origin;
 
-/* A warp's copies or its products, oldest first. Their groups count from 1. */
+/* A warp's asynchronous copies, or its asynchronous products, oldest first. Their groups are numbered from 1. */
 typedef struct {
     Pending *pending;
     size_t count, capacity;
     uint32_t committed, finished;
 } Queue;
 
-/* What a warp has started and not yet waited for. */
+/* The asynchronous work that a warp has started and has not yet waited for. */
 typedef struct {
     Queue queues[2];
-    Origin *origins; /* by register */
+    Origin *origins; /* indexed by register */
 } Flight;
 
 typedef struct {
@@ -41,7 +41,7 @@ typedef struct {
     uint8_t *local;
     int number;
     Mask alive, at_barrier;
-    Mask waiting; /* at a shuffle or the like, for other lanes */
+    Mask waiting; /* the lanes that wait for others, at an instruction such as a shuffle */
     Mask active;  /* the lanes at `pc`; the others are at `lane_pc` */
     int pc, lane_pc[WARP_SIZE];
     int rejoin_pc; /* the next instruction at which other lanes stand */
@@ -65,26 +65,26 @@ struct Machine {
     Program *resident[MAX_RESIDENT];
     int resident_count, resident_limit;
     int64_t started;
-    Program *program; /* the one whose turn it is */
+    Program *program; /* the program whose turn it is */
     Warp *warp;
     const Region *last_region;
     Shadow *shadow; /* NULL unless races are checked */
     uint8_t *garbage;
     uint64_t random;
     int64_t progress_step;               /* when a program last ended, or a new line of memory was touched */
-    uint8_t touched[TOUCHED_BITS / 8];   /* by line, wrapping around */
+    uint8_t touched[TOUCHED_BITS / 8];   /* one bit for each line of memory, wrapping around */
     Status status;
     jmp_buf on_fault;
 };
 
-/* One instruction's accesses to one space. */
+/* The accesses that the lanes of a warp make to one space in one instruction. */
 typedef struct {
     const Instruction *instruction;
     Space space;
     Mask lanes;
     int bytes;
     Lanes address;
-    uint8_t *host[WARP_SIZE]; /* of the lanes that take part */
+    uint8_t *host[WARP_SIZE]; /* where the bytes lie on the host; set only for the lanes that take part */
 } Request;
 
 static inline uint64_t random_bits(Machine *machine) { /* SplitMix64 */
@@ -113,7 +113,7 @@ static inline uint64_t extended(uint64_t value, Type type) {
     return ((value & low_bits(bits_of(type))) ^ sign_bit(type)) - sign_bit(type);
 }
 
-/* A key whose unsigned order is the order of the type. */
+/* Map a value so that comparing the results as unsigned numbers gives the order of its type. */
 static inline uint64_t ranked(uint64_t value, Type type) { return (value & low_bits(bits_of(type))) ^ sign_bit(type); }
 
 static inline const uint64_t *operand(const Machine *machine, int32_t number) {

@@ -57,7 +57,8 @@ static const Region *region_of(Machine *machine, uint64_t address, int bytes) {
     return NULL;
 }
 
-/* An endless loop runs out of new lines to touch; a long pass over a tensor does not. */
+/* Touching a new line counts as progress. An endless loop soon runs out of new lines, and a long pass over a tensor
+   does not. */
 static void note_progress(Machine *machine, uint64_t address) {
     uint64_t line = address / 128 % TOUCHED_BITS;
     if (machine->touched[line / 8] >> line % 8 & 1) return;
@@ -109,7 +110,7 @@ static void locate_on_chip(Machine *machine, Request *request) {
         request->host[lane] = (uint8_t *)((uintptr_t)base + lane * lane_step + offset);
     }
     EACH_LANE(lane, outside & request->lanes) fail_access(machine, STATUS_STRAY, request, lane);
-    /* The warps of a wgmma share one read of B, which is no request of theirs. */
+    /* A wgmma's reads are not counted as requests of its warps, which share one read of B. */
     if (is_shared && !HAS(request->instruction, ASYNC)) count_shared(&launch->counts, request);
 }
 
@@ -150,7 +151,7 @@ static void write_lane(Machine *machine, const Request *request, int lane, const
 static void write_lanes(Machine *machine, const Request *request, Data data) {
     EACH_LANE(lane, request->lanes) write_lane(machine, request, lane, data[lane]);
     mark_written(machine->launch, request);
-    /* Lanes that meet in shared memory hold copies of one value: see races.c. */
+    /* Lanes that store to the same address in shared memory hold copies of one value: see races.c. */
     if (!machine->shadow || request->space != SPACE_GLOBAL || HAS(request->instruction, STRONG)) return;
     EACH_LANE(lane, request->lanes)
         if (memcmp(request->host[lane], data[lane], request->bytes))
@@ -204,7 +205,7 @@ static uint64_t updated(const Machine *machine, const Request *request, int lane
     return (uint16_t)low | combine_floats(mode, type, false, old >> 16, value >> 16) << 16;
 }
 
-/* The lanes take their turns in a random order. */
+/* Perform an atomic. The lanes take their turns in a random order. */
 static void update(Machine *machine, const Request *request) {
     const Instruction *instruction = request->instruction;
     const int bytes = element_bytes(instruction);

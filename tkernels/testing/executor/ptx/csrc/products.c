@@ -1,7 +1,7 @@
 /* The tensor cores. One step multiplies a warp's 16 rows of A by 8 columns of B.
 
    Lane 4 * i + j holds the j-th quarter of each block of row i and row i + 8 of A, and of column i of B. Of the sums it
-   holds columns 2 * j and 2 * j + 1 of the same two rows. They are added up in doubles, and rounded once. */
+   holds columns 2 * j and 2 * j + 1 of the same two rows. The sums are computed in doubles, and rounded once. */
 #include <math.h>
 
 #include "machine.h"
@@ -54,7 +54,8 @@ void multiply_matrices(Machine *machine, const Instruction *instruction) {
     }
 }
 
-/* Where a descriptor puts a row of 16 bytes. A tile is 8 rows of A or columns of B, and has two blocks of 8 such rows.
+/* The address of a row of 16 bytes, according to a wgmma's descriptor.
+   A tile is 8 rows of A or columns of B, and has two blocks of 8 such rows.
    They run along K, or if `is_transposed` across it. These are the "canonical layouts" of the PTX manual. */
 static uint32_t described_row(uint64_t descriptor, bool is_transposed, int tile, int block, int row) {
     static const int chunks_by_swizzle[] = {1, 8, 4, 2};

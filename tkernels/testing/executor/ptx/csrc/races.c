@@ -1,8 +1,8 @@
-/* Finding races. Each piece of memory has a shadow cell, which remembers its last write and two of its reads.
+/* The race detector. Each piece of memory has a shadow cell, which remembers its last write and two of its reads.
 
    Two accesses race if one changes the value, they are not both volatile or atomic, and nothing orders them. They are
-   ordered within a warp, by a barrier within a program, and by a release and a later acquire. Time is one counter that
-   moves at barriers and releases. Where that is too coarse to tell, the accesses count as ordered. */
+   ordered within a warp, by a barrier within a program, and by a release and a later acquire. Time is a single counter,
+   which advances at each barrier and release. Where it is too coarse to decide, the accesses count as ordered. */
 #include <stdlib.h>
 
 #include "machine.h"
@@ -10,7 +10,7 @@
 enum { PAGE_BYTES = 256, FIRST_CAPACITY = 256 };
 
 typedef struct {
-    uint32_t program; /* its serial, or 0 for no access */
+    uint32_t program; /* the program's serial, or 0 if there has been no access */
     Mask warps;
     uint32_t time;
     uint32_t pc : 29, is_strong : 1;
@@ -34,7 +34,7 @@ struct Shadow {
     size_t capacity, used;
     Page *last_page;
     uint32_t time;
-    uint32_t release_time[]; /* of each program, by serial */
+    uint32_t release_time[]; /* the time of each program's latest release, indexed by its serial */
 };
 
 Shadow *shadow_create(int64_t programs) { return calloc(1, sizeof(Shadow) + (programs + 1) * sizeof(uint32_t)); }
@@ -93,7 +93,7 @@ static Access access_of(const Machine *machine, const Request *request) {
                     request->instruction - machine->launch->code, HAS(request->instruction, STRONG), false, false};
 }
 
-/* Whether this program made the access, since its last barrier. */
+/* Whether the current program made the access, and has passed no barrier since. */
 static bool is_recent(const Machine *machine, const Access *access) {
     return access->program == machine->program->serial && access->time >= machine->program->barrier_time;
 }
@@ -101,7 +101,7 @@ static bool is_recent(const Machine *machine, const Access *access) {
 /* Whether a barrier, or a release and an acquire, came between the access and now. */
 static bool is_synchronised(const Machine *machine, const Request *request, const Access *access) {
     const Program *program = machine->program;
-    /* What another program left in the cells of shared memory concerns memory that is gone. */
+    /* Shared memory is private to a program. A cell that names another program is left over from one that has ended. */
     if (request->space == SPACE_SHARED) return !is_recent(machine, access);
     if (access->program == 0 || (access->program == program->serial && !is_recent(machine, access))) return true;
     return access->time < program->acquire_time && access->time < machine->shadow->release_time[access->program];
@@ -123,7 +123,7 @@ static _Noreturn void fail_race(Machine *machine, const Request *request, int la
     fail_access(machine, STATUS_RACE, request, lane);
 }
 
-/* Not even a barrier, or being the same warp, orders an access after a copy in flight. */
+/* Only a wait orders an access after an asynchronous copy. A barrier does not, and nor does being in the same warp. */
 static void check_landed(Machine *machine, const Request *request, int lane, const Cell *cell) {
     if (!cell->write.is_in_flight || cell->write.program != machine->program->serial) return;
     machine->launch->fault.other_pc = cell->write.pc;
@@ -185,8 +185,9 @@ static void check_change(Machine *machine, const Request *request, int lane, con
     }
 }
 
-/* Triton lays out shared memory itself, and sends threads to one address in one store only if they hold copies of one
-   value. Copies can differ: in a sum of products each lane fuses its own product, and so rounds in its own way. */
+/* Triton lays out shared memory itself. Threads write to the same address in one store only if they hold copies of the
+   same value, so that is no race. The copies may still differ in their bits: in a sum of products, each lane fuses its
+   own product, and so it rounds in its own way. */
 static bool is_copy_of_last_write(const Machine *machine, const Request *request, const Cell *cell, const Access *now) {
     return request->space == SPACE_SHARED && !now->is_strong && is_recent(machine, &cell->write) &&
            cell->write.pc == now->pc;

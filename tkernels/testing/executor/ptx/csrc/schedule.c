@@ -1,4 +1,4 @@
-/* Starting and ending programs, and choosing at random which warp runs next and for how long. */
+/* The scheduler. It starts and ends programs, and chooses at random which warp runs next and for how long. */
 #include <fenv.h>
 #include <stdlib.h>
 
@@ -61,7 +61,7 @@ static void start_warp(const Launch *launch, Warp *warp, int number, uint8_t *me
     }
 }
 
-/* Programs that have ended lie past the resident ones, and their memory is used again. */
+/* Programs that have ended stay in `resident`, after the running ones, and their memory is reused. */
 static void start_program(Machine *machine) {
     const Launch *launch = machine->launch;
     const int warps = launch->threads / WARP_SIZE;

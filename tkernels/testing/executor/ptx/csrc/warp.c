@@ -1,7 +1,7 @@
-/* One warp's turn: dispatch, branches and barriers.
+/* Runs one warp for a turn. This file dispatches the steps, and handles branches and barriers itself.
 
-   When lanes part at a branch, those at the lowest instruction go first, so they meet again as soon as they can. Lanes
-   that reach a barrier or a shuffle wait there while the others go on. */
+   When lanes diverge at a branch, those at the lowest instruction go first, so that they meet again as soon as they
+   can. Lanes that reach a barrier or a shuffle wait there while the others go on. */
 #include <limits.h>
 
 #include "machine.h"
@@ -11,7 +11,7 @@ static void park(Warp *warp, Mask lanes, int pc) {
     warp->active &= ~lanes;
 }
 
-/* Choose the lanes that run next. False if there are none. */
+/* Choose the lanes that run next. Return false if there are none. */
 static bool choose_lanes(Machine *machine, Warp *warp) {
     park(warp, warp->active, warp->pc);
     Mask present = warp->alive & ~warp->at_barrier, runnable = present & ~warp->waiting;
@@ -88,7 +88,7 @@ static void print(Machine *machine, const Instruction *instruction, Mask lanes) 
     EACH_LANE(lane, lanes) callback(format[lane], local_memory(machine, lane) + (uint32_t)arguments[lane]);
 }
 
-/* Whether all the lanes that a shuffle or the like names have reached it. If not, those that have will wait. */
+/* Whether all the members of an instruction such as a shuffle have reached it. If not, those that have will wait. */
 static bool has_gathered(Machine *machine, const Instruction *instruction, Mask lanes) {
     Warp *warp = machine->warp;
     if (warp->active == warp->alive) return true;

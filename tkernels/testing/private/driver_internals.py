@@ -1,0 +1,103 @@
+"""The private APIs of Triton's driver and compiler, which the stand-in and the executor use."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.cache import get_cache_manager
+
+from tkernels.core.private.triton_internals import replaced
+
+# The driver
+
+
+@contextmanager
+def active_driver(driver: object) -> Iterator[None]:
+    """Make Triton use `driver` in place of the GPU's own."""
+    with replaced(triton.runtime.driver, "_active", driver):
+        yield
+
+
+def gpu_target(backend: str, arch: int | str, warp_size: int) -> Any:
+    """The object by which a driver tells the compiler which GPU to compile for."""
+    return GPUTarget(backend, arch, warp_size)
+
+
+def cuda_launcher() -> tuple[Any, Any]:
+    """Triton's own driver utilities and launcher class, bound to whichever libcuda is loaded."""
+    from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
+
+    return CudaUtils(), CudaLauncher
+
+
+def split_launcher_arguments(given: tuple[Any, ...]) -> tuple[tuple[int, ...], int, tuple[Any, ...]]:
+    """Pick the grid, the stream and the kernel's own arguments out of the arguments of a launcher."""
+    # Positions 4 to 8 hold handles, metadata and hooks.
+    return given[:3], given[3], given[9:]
+
+
+# Compiled kernels
+
+
+def loaded_kernel(source: Any, device: object) -> Any:
+    """The compiled kernel for which Triton is asking the driver to make a launcher."""
+    compiled_kernels = source.fn.device_caches[device][0].values()
+    return next(compiled for compiled in compiled_kernels if compiled.src is source)
+
+
+def forget_handles(compiled: Any) -> None:
+    """Make a compiled kernel load again at its next launch.
+
+    When a kernel is freed, Triton gives its handle to the active driver. A made-up handle must not reach a real one.
+    """
+    compiled.module = None
+    compiled.function = None
+    compiled._run = None
+
+
+def typed_arguments(compiled: Any, args: Sequence[Any]) -> list[tuple[str, Any]]:
+    """The arguments that reach the compiled code, each with its type, such as `i32` or `*fp16`.
+
+    Tuples are flattened, and constexprs are left out.
+    """
+
+    def flattened(types: Any, values: Any) -> Iterator[tuple[str, Any]]:
+        for kind, value in zip(types, values, strict=True):
+            if isinstance(kind, tuple):
+                yield from flattened(kind, value)
+            elif kind != "constexpr":
+                yield kind, value
+
+    return list(flattened(compiled.src.signature.values(), args))
+
+
+def special_launch_needs(compiled: Any) -> str | None:
+    """Name what a kernel needs of its launcher beyond a grid, shared memory and plain arguments, if anything."""
+    if "tensordesc" in str(compiled.src.signature.values()) or compiled.metadata.global_scratch_size:
+        return "tensor descriptors"
+    if compiled.metadata.num_ctas > 1:
+        return "clusters (num_ctas > 1)"
+    return None
+
+
+# The compiler's settings, cache and tools
+
+
+@contextmanager
+def interpreting_refused() -> Iterator[None]:
+    """Compile every kernel, even one that is defined after a program has set TRITON_INTERPRET=1."""
+    with replaced(triton.knobs.runtime, "interpret", False):
+        yield
+
+
+def cached_file(key: str, name: str, make: Callable[[], bytes]) -> str:
+    """The path of a file in Triton's cache. If it is absent, `make` gives its contents. `key` is hexadecimal."""
+    folder = get_cache_manager(key)
+    return str(folder.get_file(name) or folder.put(make(), name, binary=True))
+
+
+def cuobjdump_path() -> str:
+    """The path of NVIDIA's disassembler, which Triton ships."""
+    return str(triton.knobs.nvidia.cuobjdump.path)

@@ -1,0 +1,101 @@
+"""The private Triton APIs through which the test tools redirect launches, observe them, and skip autotuning."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from triton.compiler.compiler import CompiledKernel
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime.errors import OutOfResources, PTXASError
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
+
+from tkernels.core.private.autotuner_internals import pruned_configs, run_config
+from tkernels.core.private.triton_internals import STAND_IN, autotuner_run, replaced
+
+# The errors for which Triton's autotuner drops a config. A config that raises none of them is *viable*.
+NOT_VIABLE = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
+
+_unpatched_run = JITFunction.run
+
+
+# Redirecting and observing launches
+
+
+class _NotCompiled:
+    """The result of `kernel.warmup` in the simulator. Any use of it raises, because nothing was compiled."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise NotImplementedError(f"cannot be checked here: the simulator compiles nothing, so a kernel has no {name}")
+
+    def __getitem__(self, grid: object) -> Any:
+        return self.launcher
+
+
+@contextmanager
+def launches_sent_to(launch: Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]) -> Iterator[None]:
+    """Turn every `kernel[grid](*args, **kwargs)` into `launch(kernel, grid, args, kwargs)`."""
+
+    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if warmup:
+            return _NotCompiled()
+        return launch(kernel, grid, args, kwargs)
+
+    with replaced(JITFunction, "run", run), replaced(InterpretedFunction, "run", run):
+        yield
+
+
+@contextmanager
+def launches_restored() -> Iterator[None]:
+    """Undo an enclosing `launches_sent_to`."""
+    with replaced(JITFunction, "run", _unpatched_run):
+        yield
+
+
+@contextmanager
+def launches_reported(report: Callable[[str], None]) -> Iterator[None]:
+    """Call `report` with the name of each compiled kernel that is launched.
+
+    This wraps the kernel's launcher. Triton's launch hooks are not used, because a hook changes the path of a launch.
+    A launcher that was made before the block does not report, and one that was made inside it goes on reporting.
+    """
+    launcher_property = CompiledKernel.run
+
+    def reporting_launcher(compiled: Any) -> Callable[..., Any]:
+        run = launcher_property.fget(compiled)
+        name = compiled.name
+
+        def launch(*args: Any) -> Any:
+            report(name)
+            return run(*args)
+
+        return launch
+
+    with replaced(CompiledKernel, "run", property(reporting_launcher)):
+        yield
+
+
+# Skipping autotuning
+
+
+def first_viable(kernel: str, configs: Sequence[Any], run: Callable[[Any], Any]) -> Any:
+    """Return `run(config)` for the first viable config. If none is viable, raise the error of the last."""
+    for config in configs[:-1]:
+        with suppress(*NOT_VIABLE):
+            return run(config)
+    return run(configs[-1])
+
+
+@contextmanager
+def autotuning_skipped(choose: Callable[..., Any] = first_viable) -> Iterator[None]:
+    """Run each `@triton.autotune` kernel with a config that `choose` picks. Nothing is timed or cached.
+
+    `choose` is given the kernel's name, its configs, and a function that launches the kernel with one config.
+    """
+
+    def run(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        configs = pruned_configs(tuner, args, kwargs) if len(tuner.configs) > 1 else list(tuner.configs)
+        return choose(tuner.base_fn.__name__, configs, lambda config: run_config(tuner, config, args, kwargs))
+
+    with autotuner_run(STAND_IN, run):
+        yield
