@@ -17,7 +17,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _importable))
 
 import tkernels as tk  # noqa: E402
 from tkernels.bridge.registry import registry, reload_tables  # noqa: E402
-from tkernels.testing import execute, triton_internals  # noqa: E402
+from tkernels.testing import execute  # noqa: E402
+from tkernels.testing.private import launch_internals  # noqa: E402
 
 HAS_GPU = torch.cuda.is_available()
 SHARED = Path(__file__).parents[2] / "shared"
@@ -56,7 +57,7 @@ def _listeners():
         for names in listeners:
             names.append(name)
 
-    with triton_internals.launches_reported(report):
+    with launch_internals.launches_reported(report):
         yield listeners
 
 

@@ -21,7 +21,8 @@ from tkernels.perf.collect.order import in_turns
 from tkernels.perf.collect.outcomes import Outcome
 from tkernels.perf.measuring import bench, runner
 from tkernels.perf.workloads.cases import Case
-from tkernels.testing import execute, triton_internals
+from tkernels.testing import execute
+from tkernels.testing.private import launch_internals
 
 # The watcher of the first stage. The others are the sanitizer's tools.
 UNWATCHED = "kernels"
@@ -73,7 +74,7 @@ def check(name: str, make_case: Callable[[], Case], launched: set[str]) -> Outco
 def run(job: Job, watcher: str, notes: Path, claims: Path, deadline: float) -> None:
     """Take the checks that are left, in order, beside any other processes that share the folder `claims`."""
     checks, launched = checks_of(job, watcher), set[str]()
-    with triton_internals.launches_reported(launched.add):
+    with launch_internals.launches_reported(launched.add):
         for name in outcomes.left_to_do(job.checks, checks):
             if time.time() > deadline:
                 sys.exit(UNFINISHED)

@@ -19,7 +19,7 @@ import tkernels as tk
 from tkernels.bridge.registry import registry
 from tkernels.core.devices import cpu_tensors_on, device_of
 from tkernels.core.measuring.timers import Samples
-from tkernels.testing import triton_internals
+from tkernels.testing.private import launch_internals
 from tkernels.testing.simulator.device import Simulation
 
 MODEL = "Pretend GPU"
@@ -132,7 +132,7 @@ def pretend_gpu():
     gpu = PretendGpu(seed=0, resident=1, tensors=[], programs=None, max_steps=10_000, allow_overflow=False)
     # The simulator would catch an unwritten output by itself, and a GPU does not.
     gpu.output = lambda tensor: tensor
-    with cpu_tensors_on(gpu), triton_internals.launches_sent_to(gpu.run):
+    with cpu_tensors_on(gpu), launch_internals.launches_sent_to(gpu.run):
         yield gpu
 
 

@@ -18,7 +18,7 @@ from tkernels.testing.standin.targets import answering, is_library
 
 if HAS_TRITON:
     from tkernels.core.private.triton_internals import replaced
-    from tkernels.testing import triton_internals
+    from tkernels.testing.private import driver_internals
 
 _LOG = "launches.txt"
 
@@ -64,7 +64,7 @@ def _cuda_on_cpu() -> Iterator[None]:
 @contextmanager
 def executing(folder: Path, target: str) -> Iterator[None]:
     """What each process of the command stays in until it ends."""
-    with execute(target) as execution, triton_internals.interpreting_refused(), _cuda_on_cpu():
+    with execute(target) as execution, driver_internals.interpreting_refused(), _cuda_on_cpu():
         run = execution.launch
 
         def launch(launch: RecordedLaunch) -> None:
