@@ -1,4 +1,8 @@
-"""Output shapes, dtypes and layouts without data. `NAME` here is the rule of `tkernels.NAME`."""
+"""The shape rules, which give the shape, dtype and layout of an op's result without reading any data.
+
+`tkernels.shapes.NAME` is the rule of `tkernels.NAME`, and has the same parameters. It takes tensors or `TensorMeta`s,
+whose sizes may be symbolic or unknown (-1), and it raises if the call is wrong.
+"""
 
 from tkernels.shapes import infermeta
 from tkernels.shapes.concats import cat, gather_cat, stack

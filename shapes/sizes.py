@@ -1,4 +1,8 @@
-"""Checks and arithmetic on sizes that may be unknown (-1) or symbolic."""
+"""The building blocks of the shape rules: checks of arguments, and arithmetic on sizes.
+
+A size may be a plain int, a symbolic one, or `UNKNOWN`. The rules are on the path of many calls, so a message is built
+only when it is raised. That is why some functions here take their message as a function.
+"""
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -14,17 +18,17 @@ INDEX_DTYPES = (torch.int32, torch.int64)
 _SHAPED = (torch.Tensor, TensorMeta)
 
 
-def is_unknown(size: int) -> bool:
-    return type(size) is int and size == UNKNOWN
+# Checks of arguments. `name` is what the error message calls the argument.
 
 
 def require(condition: Any, error: type[Exception], message: Callable[[], str]) -> None:
-    """Raise unless `condition` holds. A symbolic condition becomes a guard or a runtime assert."""
+    """Raise `error` unless `condition` holds. A symbolic condition becomes a guard or a run-time assert."""
     if condition is not True and not holds(condition):
         raise error(message())
 
 
 def require_tensor(name: str, value: object) -> None:
+    """Accepts a tensor or a `TensorMeta`."""
     if not isinstance(value, _SHAPED):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
 
@@ -33,7 +37,7 @@ def require_tensors(name: str, values: object) -> None:
     if not isinstance(values, (list, tuple)):
         raise TypeError(f"{name} must be a list or tuple of tensors, not {type(values).__name__}")
     for position, value in enumerate(values):
-        if not isinstance(value, _SHAPED):
+        if not isinstance(value, _SHAPED):  # Tested here first, so that no name is built for a good item.
             require_tensor(f"{name}[{position}]", value)
 
 
@@ -43,13 +47,14 @@ def require_rank(name: str, value: Shaped, rank: int) -> None:
 
 
 def require_index(name: str, value: Shaped, error: type[Exception] = TypeError) -> None:
+    """Accepts a tensor of int32 or int64. `error` is raised for a tensor of another dtype."""
     if not isinstance(value, _SHAPED) or value.dtype not in INDEX_DTYPES:
         require_tensor(name, value)
         raise error(f"{name} must be int32 or int64, not {value.dtype}")
 
 
 def require_vectors(name: str, values: Sequence[Shaped], *, of_indices: bool) -> None:
-    """`require_rank` and `require_index` for a list, with no name built for an item that is right."""
+    """Every item must be 1-D. With `of_indices`, it must also be int32 or int64."""
     for position, value in enumerate(values):
         if value.ndim != 1:
             require_rank(f"{name}[{position}]", value, 1)
@@ -58,7 +63,7 @@ def require_vectors(name: str, values: Sequence[Shaped], *, of_indices: bool) ->
 
 
 def as_int(name: str, value: Any) -> int:
-    """Takes NumPy's integers too, but neither a bool nor a float."""
+    """`value` as a plain int. NumPy's integers are accepted, but bools and floats are not."""
     if type(value) is int:
         return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -67,18 +72,26 @@ def as_int(name: str, value: Any) -> int:
 
 
 def wrap_dim(dim: int, rank: int, name: str = "dim") -> int:
-    """`dim` counted from the front. As in torch, a 0-D tensor takes 0 and -1."""
+    """Check a dimension, and turn a negative one into its positive form. As in torch, a 0-D tensor accepts 0 and -1."""
     if type(dim) is int and 0 <= dim < rank:
         return dim
     dim = as_int(name, dim)
-    bound = rank or 1
+    bound = max(rank, 1)
     if not -bound <= dim < bound:
         raise IndexError(f"{name} must be in [{-bound}, {bound - 1}] for a {rank}-D tensor, but is {dim}")
     return int(dim) % bound
 
 
+# Arithmetic on sizes
+
+
+def is_unknown(size: int) -> bool:
+    """Whether a size is `UNKNOWN`. A symbolic size never is."""
+    return type(size) is int and size == UNKNOWN
+
+
 def merge(first: int, second: int, error: type[Exception], message: Callable[[], str]) -> int:
-    """The size that two sizes must share; a known one fills in for an unknown one."""
+    """Require two sizes to be equal, and return that size. If one of them is unknown, return the other."""
     if is_unknown(first):
         return second
     if first is not second and not is_unknown(second):
@@ -87,6 +100,7 @@ def merge(first: int, second: int, error: type[Exception], message: Callable[[],
 
 
 def total(sizes: Iterable[int]) -> int:
+    """The sum of the sizes. It is unknown if any of them is."""
     result = 0
     for size in sizes:
         if is_unknown(size):
@@ -96,7 +110,7 @@ def total(sizes: Iterable[int]) -> int:
 
 
 def product(sizes: Iterable[int]) -> int:
-    """Unknown if any size is, even beside a 0, as in Paddle."""
+    """The product of the sizes. As in Paddle, it is unknown if any of them is, even if another is 0."""
     result = 1
     for size in sizes:
         if is_unknown(size):
@@ -105,12 +119,22 @@ def product(sizes: Iterable[int]) -> int:
     return result
 
 
+# Calls with `out=`
+
+
 def written_to(out: Shaped, result: TensorMeta, *, casts: bool = False) -> TensorMeta:
-    """The result of a call with `out=`, which is resized to fit. With `casts`, it may have another dtype."""
+    """Describe `out` after a call has written `result` to it.
+
+    Args:
+        casts: The op converts its result to the dtype of `out`. Otherwise the two dtypes must be the same.
+    """
     require_tensor("out", out)
     if casts and not torch.can_cast(result.dtype, out.dtype):
         raise TypeError(f"a result of {result.dtype} cannot be cast to out, which is {out.dtype}")
     if not casts and out.dtype != result.dtype:
         raise RuntimeError(f"out must be {result.dtype}, not {out.dtype}")
+
+    # If `out` has another shape, torch resizes it, and it loses its own strides.
     keeps_strides = tuple(out.shape) == result.shape
-    return TensorMeta(result.shape, out.dtype, layout_of(out) if keeps_strides else result.layout)
+    layout = layout_of(out) if keeps_strides else result.layout
+    return TensorMeta(result.shape, out.dtype, layout)

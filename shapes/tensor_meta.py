@@ -1,4 +1,4 @@
-"""What is known about a tensor without its data."""
+"""`TensorMeta`, which describes a tensor without holding its data. The shape rules take and return these."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from tkernels.shapes.symbolic import decide
 
 
 class Layout(StrEnum):
-    """The order of a tensor's dimensions in memory. A shape is always given in logical order."""
+    """The order of a tensor's dimensions in memory. NHWC and NDHWC are torch's channels-last formats.
+
+    The layout does not affect the order in which a shape lists its sizes.
+    """
 
     NCHW = "NCHW"
     NHWC = "NHWC"
@@ -29,7 +32,14 @@ class Layout(StrEnum):
 
 @dataclass(frozen=True, init=False, slots=True)
 class TensorMeta:
-    """A shape (-1 for an unknown size; SymInts are welcome), a dtype, a layout and Paddle's level-of-detail offsets."""
+    """A description of a tensor, without its data.
+
+    Args:
+        shape: The sizes. Each is an int, a `SymInt`, or -1 if it is unknown.
+        dtype: A `torch.dtype`.
+        layout: A `Layout`, or its name.
+        lod: Paddle's level-of-detail offsets, as one sequence of offsets for each level.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -43,6 +53,7 @@ class TensorMeta:
         layout: Layout | str = Layout.NCHW,
         lod: Iterable[Iterable[int]] = (),
     ) -> None:
+        # Every shape rule makes one of these, so the usual shape of plain ints skips the full check.
         sizes: tuple[Any, ...] = tuple(shape)
         for size in sizes:
             if type(size) is not int or size < -1:
@@ -50,7 +61,8 @@ class TensorMeta:
                 break
         if not isinstance(dtype, torch.dtype):
             raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
-        assign = object.__setattr__
+
+        assign = object.__setattr__  # The class is frozen, so plain assignment would raise.
         assign(self, "shape", sizes)
         assign(self, "dtype", dtype)
         assign(self, "layout", layout if type(layout) is Layout else Layout(layout))
@@ -58,7 +70,7 @@ class TensorMeta:
 
     @classmethod
     def from_tensor(cls, tensor: torch.Tensor) -> TensorMeta:
-        """The meta of a tensor. Channels-last strides give NHWC or NDHWC."""
+        """Describe a tensor. If it has channels-last strides, the layout is NHWC or NDHWC."""
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}")
         return cls(tensor.shape, tensor.dtype, layout_of(tensor))
@@ -73,7 +85,7 @@ class TensorMeta:
 
     @property
     def nbytes(self) -> int:
-        """The bytes that the elements take, or -1 if a size is unknown."""
+        """The size of all the elements in bytes, or -1 if a size is unknown."""
         return -1 if self._has_unknown_size() else self.numel() * self.dtype.itemsize
 
     def _has_unknown_size(self) -> bool:
@@ -90,10 +102,12 @@ class TensorMeta:
         return torch.contiguous_format
 
 
+# Anything that has a shape and a dtype. The shape rules accept both kinds.
 Shaped: TypeAlias = torch.Tensor | TensorMeta
 
 
 def _checked_sizes(sizes: tuple[Any, ...]) -> tuple[int, ...]:
+    """Keep symbolic sizes, turn other integers such as NumPy's into plain ints, and refuse anything else."""
     checked: list[Any] = []
     for size in sizes:
         if isinstance(size, torch.SymInt):
@@ -113,19 +127,25 @@ def _checked_lod(lod: Iterable[Iterable[int]]) -> tuple[tuple[int, ...], ...]:
 
 
 def layout_of(value: Shaped) -> Layout:
-    """A meta's layout, or the one that torch reads from a tensor's strides (its `suggest_memory_format`)."""
+    """The layout of a `TensorMeta`, or the one that a tensor's strides imply.
+
+    For a tensor, this follows torch's `suggest_memory_format`.
+    """
     if isinstance(value, TensorMeta):
         return value.layout
     rank = value.ndim
-    if rank not in (4, 5) or decide(value.stride(1) == 0, False):
+    if rank not in (4, 5) or decide(value.stride(1) == 0, default=False):
         return Layout.NCHW
+
+    # In a channels-last tensor the strides grow from the channels, through the spatial dimensions from last to first,
+    # to the batch. Each must step over the whole of the dimension before it.
     sizes, strides = value.shape, value.stride()
-    floor = 0
+    least_stride = 0
     for dim in (1, *range(rank - 1, 1, -1), 0):
-        if decide(sizes[dim] == 0, False) or decide(strides[dim] < floor, True):
+        if decide(sizes[dim] == 0, default=False) or decide(strides[dim] < least_stride, default=True):
             return Layout.NCHW
-        # [N, 1, 1, 1] fits both layouts; torch calls it contiguous.
-        if dim == 0 and decide(floor == strides[1], False):
+        # A shape of [N, 1, 1, 1] fits both layouts, and torch calls it contiguous.
+        if dim == 0 and decide(least_stride == strides[1], default=False):
             return Layout.NCHW
-        floor = strides[dim] * sizes[dim]
+        least_stride = strides[dim] * sizes[dim]
     return Layout.NHWC if rank == 4 else Layout.NDHWC

@@ -1,6 +1,9 @@
-"""PopART's form of bucketize, on torch tensors."""
+"""PopART's version of `bucketize`, which takes torch tensors. docs/reference/dialects.md says how it differs."""
+
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from tkernels.ops.searches.bucketize import bucketize_op
 from tkernels.shapes import dialects
@@ -11,10 +14,13 @@ __all__ = ["bucketize"]
 _DTYPES = (torch.uint32, torch.int32, torch.float16, torch.float32)
 
 
-def bucketize(input: torch.Tensor, boundaries: torch.Tensor, right: int = 0) -> torch.Tensor:
-    """The bucket of each value, as int32. `right` is 0 or 1.
+def bucketize(input: Tensor, boundaries: Tensor, right: int = 0) -> Tensor:
+    """The bucket of each value, as int32.
 
-    `boundaries` is 1-D and has the dtype of `input`: uint32, int32, float16 or float32.
+    Args:
+        input: A tensor of uint32, int32, float16 or float32.
+        boundaries: A sorted vector with the dtype of `input`.
+        right: 0 or 1. With 1, a value that equals a boundary goes to the bucket after that boundary.
     """
     dialects.require_dtype("input", input, _DTYPES)
     require_tensor("boundaries", boundaries)
@@ -23,13 +29,16 @@ def bucketize(input: torch.Tensor, boundaries: torch.Tensor, right: int = 0) -> 
     require_rank("boundaries", boundaries, 1)
     if not isinstance(right, bool) and as_int("right", right) not in (0, 1):
         raise ValueError(f"right must be 0 or 1, not {right}")
-    result: torch.Tensor = bucketize_op(input, boundaries, True, bool(right))
+
+    out_int32 = True
+    result: Tensor = bucketize_op(input, boundaries, out_int32, bool(right))
     return result
 
 
-bucketize_op.serves(
-    bucketize,
-    checked_as=lambda function, x, edges, out_int32, right: function(x.float(), edges.float(), right).to(
-        torch.int32 if out_int32 else torch.int64
-    ),
-)
+def _call_as_bucketize(function: Any, input: Tensor, boundaries: Tensor, out_int32: bool, right: bool) -> Any:
+    """For `check`: compute the op with PopART's function, which takes fewer dtypes and always returns int32."""
+    buckets = function(input.float(), boundaries.float(), right)
+    return buckets.to(torch.int32 if out_int32 else torch.int64)
+
+
+bucketize_op.serves(bucketize, checked_as=_call_as_bucketize)

@@ -1,4 +1,4 @@
-"""ONNX's forms of the ops, on torch tensors, and Paddle's gather as an ONNX model."""
+"""ONNX's versions of the ops, which take torch tensors, and `lower_gather`, which builds an ONNX model of a gather."""
 
 from tkernels import pickling
 from tkernels.onnx.lowering import lower_gather

@@ -1,4 +1,7 @@
-"""Paddle's gather as an ONNX model, by Paddle2ONNX's mapping."""
+"""`lower_gather`, which builds an ONNX model of Paddle's `gather` in the way that Paddle2ONNX maps that op.
+
+The `onnx` package is optional, so the functions here import it only when they are called.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,12 @@ from tkernels.shapes.tensor_meta import Shaped
 if TYPE_CHECKING:
     import onnx
 
+# The lowest opset that a model may use, depending on what it needs.
 _GATHER_OPSET = 7
 _GATHER_ND_OPSET = 11
 _BFLOAT16_OPSET = 13
 
-# The types that Gather and GatherND take, by their names in `onnx.TensorProto`.
+# The dtypes that Gather and GatherND take, each with its name in `onnx.TensorProto`.
 _ELEMENT_TYPES = {
     torch.bool: "BOOL",
     torch.uint8: "UINT8",
@@ -39,6 +43,8 @@ _ELEMENT_TYPES = {
 
 
 class _Lowered(NamedTuple):
+    """The nodes of a graph that computes `out` from `x` and `index`, and the shape and dtype of `out`."""
+
     nodes: list[onnx.NodeProto]
     output: TensorMeta
 
@@ -46,10 +52,17 @@ class _Lowered(NamedTuple):
 def lower_gather(
     x_meta: Shaped, index_meta: Shaped, axis: int | torch.Tensor | None, opset: int | None = None
 ) -> onnx.ModelProto:
-    """A model with inputs `x` and `index` and output `out`, at `opset` or else the lowest that serves.
+    """An ONNX model of Paddle's `gather`, with the inputs `x` and `index` and the output `out`.
 
-    A 0-D or 1-D index gives `Gather` at opset 7. A higher rank needs opset 11: along axis 0 it gives `GatherND`, and
-    along another it must have shape `[N, 1]`, and is flattened for `Gather`. bfloat16 needs opset 13.
+    A 0-D or 1-D index becomes a `Gather`, which needs opset 7. An index of higher rank needs opset 11. Along axis 0 it
+    becomes a `GatherND`. Along any other axis it must have shape `[N, 1]`, and is flattened for a `Gather`. bfloat16
+    needs opset 13.
+
+    Args:
+        x_meta: The shape and dtype of `x`, as a `TensorMeta` or a tensor.
+        index_meta: The same for `index`.
+        axis: An int or a tensor of one element. None means 0.
+        opset: The model's opset. By default it is the lowest one that the model can use.
     """
     try:
         import onnx
@@ -58,35 +71,51 @@ def lower_gather(
 
     if isinstance(axis, TensorMeta):
         raise ValueError("axis must be a constant, but is known only at run time")
-    axis = dialects.axis_of("x_meta", x_meta, 0 if axis is None else dialects.axis_value(axis))
+    axis = 0 if axis is None else dialects.axis_value(axis)
+    axis = dialects.axis_of("x_meta", x_meta, axis)
     dialects.require_dtype("x_meta", x_meta, list(_ELEMENT_TYPES))
     require_index("index_meta", index_meta)
-    imports = [onnx.helper.make_opsetid("", _choose_opset(x_meta, index_meta, opset))]
-    is_nd = index_meta.ndim > 1 and axis == 0
-    nodes, output = _as_gather_nd(x_meta, index_meta) if is_nd else _as_gather(x_meta, index_meta, axis)
-    inputs = [_value_info("x", x_meta), _value_info("index", index_meta)]
+    opset = _choose_opset(x_meta, index_meta, opset)
+
+    if index_meta.ndim > 1 and axis == 0:
+        lowered = _as_gather_nd(x_meta, index_meta)
+    else:
+        lowered = _as_gather(x_meta, index_meta, axis)
+
+    graph = onnx.helper.make_graph(
+        lowered.nodes,
+        name="gather",
+        inputs=[_value_info("x", x_meta), _value_info("index", index_meta)],
+        outputs=[_value_info("out", lowered.output)],
+    )
+    opset_imports = [onnx.helper.make_opsetid(domain="", version=opset)]
     return onnx.helper.make_model(
-        onnx.helper.make_graph(nodes, "gather", inputs, [_value_info("out", output)]),
-        opset_imports=imports,
-        # onnx would stamp its newest format, which older runtimes refuse.
-        ir_version=onnx.helper.find_min_ir_version_for(imports),
+        graph,
+        opset_imports=opset_imports,
+        # By default onnx would write its newest IR version, which older runtimes refuse.
+        ir_version=onnx.helper.find_min_ir_version_for(opset_imports),
         producer_name="tkernels",
         producer_version=__version__,
     )
 
 
-def _choose_opset(x: Shaped, index: Shaped, opset: int | None) -> int:
+def _choose_opset(x: Shaped, index: Shaped, requested: int | None) -> int:
+    """The requested opset, after checking that it can be used, or else the lowest one that can."""
     from onnx import defs
 
     if x.dtype == torch.bfloat16:
-        lowest, cause = _BFLOAT16_OPSET, "bfloat16"
+        lowest = _BFLOAT16_OPSET
+        cause = "bfloat16"
     else:
-        lowest, cause = _GATHER_ND_OPSET if index.ndim > 1 else _GATHER_OPSET, f"a {index.ndim}-D index"
-    opset = lowest if opset is None else as_int("opset", opset)
+        lowest = _GATHER_ND_OPSET if index.ndim > 1 else _GATHER_OPSET
+        cause = f"a {index.ndim}-D index"
+    highest = defs.onnx_opset_version()
+
+    opset = lowest if requested is None else as_int("opset", requested)
     if opset < lowest:
         raise ValueError(f"opset must be at least {lowest} for {cause}, but is {opset}")
-    if opset > defs.onnx_opset_version():
-        raise ValueError(f"opset must be at most {defs.onnx_opset_version()} with the installed onnx, but is {opset}")
+    if opset > highest:
+        raise ValueError(f"opset must be at most {highest} with the installed onnx, but is {opset}")
     return opset
 
 
@@ -94,19 +123,19 @@ def _as_gather(x: Shaped, index: Shaped, axis: int) -> _Lowered:
     from onnx import TensorProto, helper
 
     if index.ndim <= 1:
-        return _Lowered(
-            [helper.make_node("Gather", ["x", "index"], ["out"], axis=axis)], infermeta.gather(x, index, axis)
-        )
-    if not dialects.is_column(index):
+        nodes = [helper.make_node("Gather", ["x", "index"], ["out"], axis=axis)]
+    elif dialects.is_column(index):
+        # The index is flattened by Reshape and not by Squeeze, whose signature changes at opset 13.
+        flat_shape = helper.make_tensor("flat", TensorProto.INT64, dims=[1], vals=[-1])
+        nodes = [
+            helper.make_node("Constant", [], ["flat"], value=flat_shape),
+            helper.make_node("Reshape", ["index", "flat"], ["flat_index"]),
+            helper.make_node("Gather", ["x", "flat_index"], ["out"], axis=axis),
+        ]
+    else:
         raise ValueError(
             f"axis must be 0 for an index of shape {list(index.shape)}, but is {axis}; only [N, 1] takes another"
         )
-    # Reshape, because Squeeze changes its signature at opset 13.
-    nodes = [
-        helper.make_node("Constant", [], ["flat"], value=helper.make_tensor("flat", TensorProto.INT64, [1], [-1])),
-        helper.make_node("Reshape", ["index", "flat"], ["flat_index"]),
-        helper.make_node("Gather", ["x", "flat_index"], ["out"], axis=axis),
-    ]
     return _Lowered(nodes, infermeta.gather(x, index, axis))
 
 
@@ -116,17 +145,21 @@ def _as_gather_nd(x: Shaped, index: Shaped) -> _Lowered:
     output = gathers.gather_nd(x, index)
     if index.shape[-1] == 0:
         raise ValueError("GatherND takes no empty index tuples, but the last size of the index is 0")
+
     if index.dtype == torch.int64:
-        return _Lowered([helper.make_node("GatherND", ["x", "index"], ["out"])], output)
-    nodes = [
-        helper.make_node("Cast", ["index"], ["index_int64"], to=TensorProto.INT64),
-        helper.make_node("GatherND", ["x", "index_int64"], ["out"]),
-    ]
+        nodes = [helper.make_node("GatherND", ["x", "index"], ["out"])]
+    else:
+        nodes = [
+            helper.make_node("Cast", ["index"], ["index_int64"], to=TensorProto.INT64),
+            helper.make_node("GatherND", ["x", "index_int64"], ["out"]),
+        ]
     return _Lowered(nodes, output)
 
 
 def _value_info(name: str, meta: Shaped) -> onnx.ValueInfoProto:
+    """The description of one of the graph's inputs or outputs. Unknown and symbolic sizes are left open."""
     from onnx import TensorProto, helper
 
+    element_type = TensorProto.DataType.Value(_ELEMENT_TYPES[meta.dtype])
     shape = [size if type(size) is int and size >= 0 else None for size in meta.shape]
-    return helper.make_tensor_value_info(name, TensorProto.DataType.Value(_ELEMENT_TYPES[meta.dtype]), shape)
+    return helper.make_tensor_value_info(name, element_type, shape)

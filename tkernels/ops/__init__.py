@@ -1,4 +1,7 @@
-"""The built-in ops: a folder for each family of kernels, and a module for each op. `ops.NAME` is its declaration."""
+"""The built-in ops. Each folder holds a family of ops that share kernels, and each op has a module of its own.
+
+`ops.NAME` is the declared `Op` of that name, for example `ops.index_select`.
+"""
 
 from tkernels.bridge.op import Op
 from tkernels.bridge.registry import registry

@@ -1,4 +1,4 @@
-"""Sweeps: one function at growing sizes, which show in the benchmark where the kernels overtake torch."""
+"""A *sweep* times one function at growing sizes. In the benchmark, it shows where the kernels overtake torch."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,15 +7,30 @@ from typing import Any
 from tkernels.core.declaration import SweepPoint
 from tkernels.ops.random_inputs import Draw
 
+# From 64 KiB to 256 MiB, each four times the one before.
+_RESULT_BYTES = [2**power for power in range(16, 29, 2)]
+
 
 def by_size(
     function: Callable[..., Any], unit: str, unit_bytes: int, arguments: Callable[[int, Draw], Sequence[Any]]
 ) -> list[SweepPoint]:
-    """Results of 64 KiB to 256 MiB. `arguments(n, draw)` makes a call of n units, each with `unit_bytes` of result."""
-    counts = {size: size // unit_bytes for size in (2**power for power in range(16, 29, 2))}
-    return [
-        SweepPoint(
-            f"{function.__name__}, {size // 1024:,} KiB result", f"{n:,} {unit}", size, function, partial(arguments, n)
+    """A sweep over the size of the result, for the `sweep` field of a declaration.
+
+    Args:
+        function: The public function to time.
+        unit: What the sweep counts, in words, such as "rows of 16 float32".
+        unit_bytes: How many bytes one unit adds to the result.
+        arguments: `(count, draw)` to the function's arguments for a call of `count` units.
+    """
+    points = []
+    for result_bytes in _RESULT_BYTES:
+        count = result_bytes // unit_bytes
+        point = SweepPoint(
+            name=f"{function.__name__}, {result_bytes // 1024:,} KiB result",
+            shapes=f"{count:,} {unit}",
+            result_bytes=result_bytes,
+            function=function,
+            arguments=partial(arguments, count),
         )
-        for size, n in counts.items()
-    ]
+        points.append(point)
+    return points

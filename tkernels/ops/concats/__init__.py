@@ -1,1 +1,1 @@
-"""Tensors or gathered rows side by side, on one kernel."""
+"""The concats, which put whole tensors or gathered rows side by side. They share one kernel."""

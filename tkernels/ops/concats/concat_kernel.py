@@ -1,7 +1,11 @@
-"""The kernel of every concat. The output is a matrix, and each of its columns finds the piece that it comes from.
+"""The one kernel behind every concat, with its launch and its configs.
 
-Pieces are described in the kernel's arguments, not in an uploaded table: nothing to order on a stream, and nothing to
-keep alive under CUDA graph capture.
+The kernel sees the output as a matrix. Each input, or *piece*, fills a range of its columns, and each lane looks up the
+piece that its column belongs to. Where the strides and the alignment allow it, neighbouring elements move together as
+one *vector* of up to 16 bytes. The kernel's columns, strides and offsets all count such vectors.
+
+The pieces are described in the kernel's arguments, and not in a table that is copied to the GPU. So there is no copy to
+order on a stream, and no buffer to keep alive for a captured CUDA graph.
 """
 
 from __future__ import annotations
@@ -38,29 +42,24 @@ from tkernels.language.definitions import TRITON_DTYPES, Value, Values, device_f
 from tkernels.language.launching import address, launch, temporary
 
 PIECES_PER_LAUNCH = 64
-_ARGUMENT_BYTES = 3800  # Of the 4 KiB that every GPU takes; the rest is for the scalars.
+# Every GPU takes 4 KiB of kernel arguments. This much may describe the pieces, and the rest is left for the scalars.
+_ARGUMENT_BYTES = 3800
 
 
-class Piece(NamedTuple):
-    """One input, with its strides innermost first. The last column stride is that of the joined dimension."""
+class ConcatPiece(NamedTuple):
+    """One input of a concat, seen as a matrix. Strides are listed innermost first."""
 
     tensor: torch.Tensor
+    # Its size along the joined dimension.
     length: int
     row_strides: Sequence[int]
+    # The strides of the inner dimensions, and last of all the stride of the joined dimension.
     column_strides: Sequence[int]
-    picks: torch.Tensor | None = None
+    # For `gather_cat`: which of the tensor's rows goes into each row of the output.
+    row_index: torch.Tensor | None = None
 
 
-@device_function
-def _piecewise_offset(
-    position: Value, column: Value, starts: Values, divisors: Values, strides: Values, OFFSET: tl.constexpr
-) -> Value:
-    """`strided_offset` with the strides of each column's piece."""
-    offset = tl.full(column.shape, 0, OFFSET)
-    for dim in tl.static_range(len(divisors)):
-        position, coordinate = divide(position, divisors[dim])
-        offset = offset + coordinate.to(OFFSET) * reveal(pick(strides[dim], starts, column), OFFSET)
-    return offset + position.to(OFFSET) * reveal(pick(strides[len(divisors)], starts, column), OFFSET)
+# The kernel
 
 
 @kernel
@@ -69,203 +68,291 @@ def _concat_kernel(
     rows: Value,
     columns: Value,
     out_stride: Value,
-    column_tiles: Value,
-    starts: Values,
-    addresses: Values,
-    kinds: Values,
-    row_divisors: Values,
-    row_strides: Values,
-    column_divisors: Values,
-    column_strides: Values,
-    index_addresses: Values,
-    index_strides: Values,
-    index_limits: Values,
-    SOURCES: tl.constexpr,
-    OUT: tl.constexpr,
+    column_tiles: Value,  # The number of tiles across the columns.
+    starts: Values,  # For each piece, its first column.
+    addresses: Values,  # For each piece, the address that column 0 would have in it.
+    dtype_numbers: Values,  # For each piece, the position of its dtype in SOURCES.
+    row_divisors: Values,  # The sizes of the row dimensions, without the outermost.
+    row_strides: Values,  # For each row dimension, the pieces' strides.
+    column_divisors: Values,  # The sizes of the inner dimensions.
+    column_strides: Values,  # For each inner dimension and then the joined one, the pieces' strides.
+    index_addresses: Values,  # For each piece, the address of its row index. Empty if no rows are gathered.
+    index_strides: Values,  # For each piece, the stride of its row index.
+    index_limits: Values,  # For each piece, its number of rows.
+    SOURCES: tl.constexpr,  # The distinct dtypes of the pieces.
+    OUT: tl.constexpr,  # A vector of the output is ITEMS items of type OUT.
     ITEMS: tl.constexpr,
-    INDEX: tl.constexpr,
-    POSITION: tl.constexpr,
-    OFFSET: tl.constexpr,
+    INDEX: tl.constexpr,  # The dtype of the row indices, or None if no rows are gathered.
+    POSITION: tl.constexpr,  # The integer type of row and column numbers.
+    OFFSET: tl.constexpr,  # The integer type of offsets.
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    # Reads and writes each byte once. A tile is [ROWS, COLUMNS] vectors of ITEMS items, so stores are coalesced
-    # however narrow the pieces, and a thread's search for its piece is shared by all its rows.
+    # Each byte is read once and written once. A program fills a tile of [ROWS, COLUMNS] vectors of the output. So its
+    # stores are coalesced however narrow the pieces are, and a thread looks up its piece once for all of its rows.
     tile = tl.program_id(0)
-    # The tile is flat because Triton 3.6 would lay a 2-D one out with its lanes down the rows.
+    # The tile is flat, because Triton 3.6 would lay a 2-D one out with its lanes running down the rows.
     lane = tl.arange(0, ROWS * COLUMNS)[:, None]
     row = (tile // column_tiles).to(POSITION) * ROWS + lane // COLUMNS
     column = (tile % column_tiles).to(POSITION) * COLUMNS + lane % COLUMNS
-    live = (row < rows) & (column < columns)
+    in_output = (row < rows) & (column < columns)
 
-    valid = live
+    # Find the row to read. `pick(values, starts, column)` is the value that belongs to each column's piece.
+    is_valid = in_output
     source_row = row
     if INDEX is not None:
         index_ptrs = pointer(pick(index_addresses, starts, column), INDEX)
         index_ptrs += row.to(OFFSET) * reveal(pick(index_strides, starts, column), OFFSET)
-        index = tl.load(index_ptrs, mask=live, other=0)
-        valid = live & (index >= 0) & (index < reveal(pick(index_limits, starts, column), OFFSET))
-        source_row = tl.where(valid, index, 0)
-    offset = _piecewise_offset(source_row, column, starts, row_divisors, row_strides, OFFSET)
-    offset += _piecewise_offset(column, column, starts, column_divisors, column_strides, OFFSET)
+        index = tl.load(index_ptrs, mask=in_output, other=0)
+        is_valid = in_output & (index >= 0) & (index < reveal(pick(index_limits, starts, column), OFFSET))
+        source_row = tl.where(is_valid, index, 0)
+
+    offset = _offset_in_piece(
+        position=source_row, column=column, starts=starts, divisors=row_divisors, strides=row_strides, OFFSET=OFFSET
+    )
+    offset += _offset_in_piece(
+        position=column, column=column, starts=starts, divisors=column_divisors, strides=column_strides, OFFSET=OFFSET
+    )
 
     source = pick(addresses, starts, column)
     if len(SOURCES) == 1:
-        vectors = promoted(tl.load(vector_ptrs(source, offset, SOURCES[0], ITEMS), mask=valid), OUT)
+        vectors = promoted(tl.load(vector_ptrs(source, offset, SOURCES[0], ITEMS), mask=is_valid), OUT)
     else:
-        kind = reveal(pick(kinds, starts, column), tl.int32)
+        # A load has one dtype. So there is a load for each dtype, masked to the columns whose pieces have it.
+        dtype_number = reveal(pick(dtype_numbers, starts, column), tl.int32)
         vectors = promoted(tl.full((ROWS * COLUMNS, ITEMS), 0, tl.int8), OUT)
         for candidate in tl.static_range(len(SOURCES)):
-            # The other columns' addresses may lack this dtype's alignment, so they must not be claimed to have it.
-            own = tl.where(kind == candidate, source, 1)
-            loaded = tl.load(vector_ptrs(own, offset, SOURCES[candidate], ITEMS), mask=valid & (kind == candidate))
-            vectors = tl.where(kind == candidate, promoted(loaded, OUT), vectors)
+            # `vector_ptrs` tells the compiler that every address is aligned for this dtype. The addresses of the
+            # other columns may not be, so they are replaced by a dummy that is.
+            aligned_source = tl.where(dtype_number == candidate, source, 1)
+            is_loaded = is_valid & (dtype_number == candidate)
+            loaded = tl.load(vector_ptrs(aligned_source, offset, SOURCES[candidate], ITEMS), mask=is_loaded)
+            vectors = tl.where(dtype_number == candidate, promoted(loaded, OUT), vectors)
 
     out_offset = row.to(OFFSET) * tl.cast(out_stride, OFFSET) + column.to(OFFSET)
-    tl.store(vector_ptrs(out_address, out_offset, OUT, ITEMS), vectors, mask=live)
+    tl.store(vector_ptrs(out_address, out_offset, OUT, ITEMS), vectors, mask=in_output)
     if INDEX is not None:
-        tl.device_assert(valid == live, "index out of range")
+        tl.device_assert(is_valid == in_output, "index out of range")
 
 
-SPACE = Space(
-    lambda config: 2 <= config["BLOCK"] // (32 * config["num_warps"]) <= 16 and config["COLUMNS"] <= config["BLOCK"],
-    BLOCK=(256, 512, 1024, 2048, 4096),
-    COLUMNS=(32, 64, 128, 512),
-    num_warps=(2, 4, 8),
-)
+@device_function
+def _offset_in_piece(
+    position: Value, column: Value, starts: Values, divisors: Values, strides: Values, OFFSET: tl.constexpr
+) -> Value:
+    """Like `strided_offset`, but each lane uses the strides of the piece that its column belongs to."""
+    offset = tl.full(column.shape, 0, OFFSET)
+    for dim in tl.static_range(len(divisors)):
+        position, coordinate = divide(position, divisors[dim])
+        offset = offset + coordinate.to(OFFSET) * reveal(pick(strides[dim], starts, column), OFFSET)
+    # What is left of the position is the coordinate along the outermost dimension.
+    return offset + position.to(OFFSET) * reveal(pick(strides[len(divisors)], starts, column), OFFSET)
 
 
-def default_config(key: Key) -> Config:
-    return {"BLOCK": 1024, "COLUMNS": 64, "num_warps": 4}
-
-
-def dtype_names(tensors: Sequence[torch.Tensor]) -> str:
-    return "+".join(sorted(map(dtype_name, {tensor.dtype for tensor in tensors})))
+# The launch
 
 
 def castable(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> Sequence[torch.Tensor]:
-    """The kernel casts between real dtypes. The rare cast to a complex one is made beforehand."""
-    return tensors if dtype in TRITON_DTYPES else [temporary(tensor.to(dtype)) for tensor in tensors]
+    """The tensors in a form that the kernel can convert to `dtype`.
 
-
-def _elements_per_access(out: torch.Tensor, pieces: Sequence[Piece], inner_sizes: Sequence[int]) -> int:
-    elements = WIDEST_ACCESS // out.itemsize
-    for tensor, length, row_strides, column_strides, _ in pieces:
-        if column_strides[0] != 1:
-            return 1
-        innermost = inner_sizes[0] if inner_sizes else length
-        start = tensor.data_ptr() // tensor.itemsize
-        elements = math.gcd(elements, start, innermost, *row_strides, *column_strides[1:])
-    return elements
-
-
-def _in_vectors(piece: Piece, elements: int) -> Piece:
-    return Piece(
-        piece.tensor,
-        piece.length // elements if len(piece.column_strides) == 1 else piece.length,
-        [stride // elements for stride in piece.row_strides],
-        [1, *[stride // elements for stride in piece.column_strides[1:]]],
-        piece.picks,
-    )
+    The kernel casts only to the dtypes in `TRITON_DTYPES`. For any other, such as a complex one, torch casts first.
+    """
+    if dtype in TRITON_DTYPES:
+        return tensors
+    return [temporary(tensor.to(dtype)) for tensor in tensors]
 
 
 def launch_concat(
-    config: Config, out: torch.Tensor, pieces: Sequence[Piece], row_sizes: Sequence[int], inner_sizes: Sequence[int]
+    config: Config,
+    out: torch.Tensor,
+    pieces: Sequence[ConcatPiece],
+    row_sizes: Sequence[int],
+    inner_sizes: Sequence[int],
 ) -> None:
-    """Fill a dense `out` whose dimensions in memory are `row_sizes`, the joined one and `inner_sizes`.
+    """Fill `out`, which has no gaps in memory, with the pieces. It takes several launches if there are many.
 
-    Sizes are given innermost first. No piece is empty.
+    Args:
+        pieces: None of them is empty.
+        row_sizes: The sizes of the dimensions that lie outside the joined one in memory, innermost first.
+        inner_sizes: The sizes of the dimensions that lie inside it, innermost first.
     """
-    elements = _elements_per_access(out, pieces, inner_sizes)
-    if elements > 1:
-        pieces = [_in_vectors(piece, elements) for piece in pieces]
-        inner_sizes = [size // elements for size in inner_sizes[:1]] + [*inner_sizes[1:]]
-    inner = math.prod(inner_sizes)
-    out_stride = inner * sum([piece.length for piece in pieces])
+    vector_length = _vector_length(out, pieces, inner_sizes)
+    if vector_length > 1:  # Count in vectors instead of elements.
+        pieces = [_in_vectors(piece, vector_length) for piece in pieces]
+        if inner_sizes:
+            inner_sizes = [inner_sizes[0] // vector_length, *inner_sizes[1:]]
+    out_stride = math.prod(inner_sizes) * sum([piece.length for piece in pieces])
 
-    # The address, then the start, the kind and the strides; offsets of 2^30 and more take 8 bytes each.
-    int_bytes = 4 if max([piece.tensor.untyped_storage().nbytes() for piece in pieces] + [out.nbytes]) < 2**29 else 8
-    piece_bytes = 8 + int_bytes * (3 + len(row_sizes) + len(inner_sizes)) + 16 * (pieces[0].picks is not None)
-    per_launch = min(PIECES_PER_LAUNCH, next_power_of_2(_ARGUMENT_BYTES // piece_bytes + 1) // 2)
+    per_launch = _pieces_per_launch(out, pieces, dimensions=len(row_sizes) + 1 + len(inner_sizes))
     first_column = 0
-    for first in range(0, len(pieces), per_launch):
-        group = pieces[first : first + per_launch]
-        first_column += _launch_group(config, out, group, row_sizes, inner_sizes, elements, first_column, out_stride)
+    for first_piece in range(0, len(pieces), per_launch):
+        first_column += _launch_group(
+            config,
+            out,
+            group=pieces[first_piece : first_piece + per_launch],
+            row_sizes=row_sizes,
+            inner_sizes=inner_sizes,
+            vector_length=vector_length,
+            first_column=first_column,
+            out_stride=out_stride,
+        )
+
+
+def _vector_length(out: torch.Tensor, pieces: Sequence[ConcatPiece], inner_sizes: Sequence[int]) -> int:
+    """How many neighbouring elements can move together. Every vector of every piece must be contiguous and aligned."""
+    vector_length = WIDEST_ACCESS // out.itemsize
+    for tensor, length, row_strides, column_strides, _ in pieces:
+        if column_strides[0] != 1:
+            return 1
+        innermost_size = inner_sizes[0] if inner_sizes else length
+        first_element = tensor.data_ptr() // tensor.itemsize
+        vector_length = math.gcd(vector_length, first_element, innermost_size, *row_strides, *column_strides[1:])
+    return vector_length
+
+
+def _in_vectors(piece: ConcatPiece, vector_length: int) -> ConcatPiece:
+    """The same piece, with its length and its strides counted in vectors."""
+    tensor, length, row_strides, column_strides, row_index = piece
+    if len(column_strides) == 1:  # There is no inner dimension, so the vectors lie along the joined one.
+        length //= vector_length
+    row_strides = [stride // vector_length for stride in row_strides]
+    column_strides = [1, *[stride // vector_length for stride in column_strides[1:]]]
+    return ConcatPiece(tensor, length, row_strides, column_strides, row_index)
+
+
+def _pieces_per_launch(out: torch.Tensor, pieces: Sequence[ConcatPiece], dimensions: int) -> int:
+    """How many pieces fit in the arguments of one launch. It is a power of two, because `padded` rounds up to one."""
+    # Once it is hidden, an offset near 2^30 no longer fits in 4 bytes. None comes near that in a small tensor.
+    largest_bytes = max(out.nbytes, *[piece.tensor.untyped_storage().nbytes() for piece in pieces])
+    int_bytes = 4 if largest_bytes < 2**29 else 8
+
+    # Each piece has an address, a start, a dtype number, and a stride for each dimension.
+    piece_bytes = 8 + int_bytes * (2 + dimensions)
+    if pieces[0].row_index is not None:
+        piece_bytes += 16  # The address, the stride and the limit of its index.
+
+    fitting = _ARGUMENT_BYTES // piece_bytes
+    rounded_down = next_power_of_2(fitting + 1) // 2
+    return min(PIECES_PER_LAUNCH, rounded_down)
 
 
 def _launch_group(
     config: Config,
     out: torch.Tensor,
-    group: Sequence[Piece],
+    *,
+    group: Sequence[ConcatPiece],
     row_sizes: Sequence[int],
     inner_sizes: Sequence[int],
-    elements: int,
+    vector_length: int,
     first_column: int,
     out_stride: int,
 ) -> int:
-    """Launch for the columns of these pieces, and return how many they are."""
-    rows, inner = math.prod(row_sizes), math.prod(inner_sizes)
-    *firsts, length = accumulate([piece.length for piece in group], initial=0)
-    columns = length * inner
+    """Copy a group of pieces to the columns from `first_column` on, in one launch. Return the number of columns."""
+    rows = math.prod(row_sizes)
+    inner_size = math.prod(inner_sizes)
+    # Where each piece begins along the joined dimension.
+    *piece_starts, joined_size = accumulate([piece.length for piece in group], initial=0)
+    columns = joined_size * inner_size
+
+    # A tile is as wide as the config says. It is wider if there are too few rows to fill it, and narrower if there
+    # are too few columns.
     block = config["BLOCK"]
-    tile_columns = min(next_power_of_2(columns), max(config["COLUMNS"], block // next_power_of_2(rows)))
-    tile_columns = block if rows == 1 else tile_columns
+    if rows == 1:
+        tile_columns = block
+    else:
+        wanted_columns = max(config["COLUMNS"], block // next_power_of_2(rows))
+        tile_columns = min(wanted_columns, next_power_of_2(columns))
     tile_rows = block // tile_columns
     column_tiles = ceil_div(columns, tile_columns)
 
-    pieces, firsts = padded(group), padded(firsts)
+    # Each number of pieces compiles another kernel, so the last piece is repeated up to one of a few numbers.
+    pieces = padded(group)
+    piece_starts = padded(piece_starts)
     row_strides = list(zip(*[piece.row_strides for piece in pieces], strict=True))
     column_strides = list(zip(*[piece.column_strides for piece in pieces], strict=True))
-    row_reach = reach_of(row_sizes, [max(strides) for strides in row_strides], tile_rows)
-    column_reach = reach_of([*inner_sizes, length], [max(strides) for strides in column_strides], tile_columns)
+
+    # Each address is moved back to where column 0 would be in that piece, which saves the kernel a subtraction.
+    addresses = [
+        address(piece.tensor, -start * piece.column_strides[-1] * vector_length)
+        for piece, start in zip(pieces, piece_starts, strict=True)
+    ]
 
     dtypes = sorted({piece.tensor.dtype for piece in group}, key=str)
-    if dtypes == [out.dtype]:
-        out_type, items = words_in(elements * out.itemsize)
+    if dtypes == [out.dtype]:  # Nothing is converted, so the bits are moved as integers.
+        out_type, items = words_in(vector_length * out.itemsize)
         source_types = (out_type,)
     else:
-        out_type, items = TRITON_DTYPES[out.dtype], elements
+        out_type = TRITON_DTYPES[out.dtype]
+        items = vector_length
         source_types = tuple([TRITON_DTYPES[dtype] for dtype in dtypes])
 
-    indices = [piece.picks for piece in pieces if piece.picks is not None]
-    index_strides, index_limits = [index.stride(0) for index in indices], []
-    if indices:
-        index_limits = [piece.tensor.shape[0] for piece in pieces]
-        table_reach = max(index_limits) * max(1, *row_strides[0])
-        row_reach = max(table_reach, (rows + tile_rows) * max(index_strides))
+    # A reach is the largest offset that the kernel can compute. It decides whether 32 bits are enough.
+    out_reach = (rows + tile_rows) * out_stride + tile_columns
+    column_reach = reach_of([*inner_sizes, joined_size], list(map(max, column_strides)), tile_columns)
+
+    row_indices = [piece.row_index for piece in pieces if piece.row_index is not None]
+    if row_indices:
+        strides = [index.stride(0) for index in row_indices]
+        table_rows = [piece.tensor.shape[0] for piece in pieces]
+        table_reach = max(table_rows) * max(1, *row_strides[0])
+        index_reach = (rows + tile_rows) * max(strides)
+        row_reach = max(table_reach, index_reach)
+        index_type = TRITON_DTYPES[row_indices[0].dtype]
+        index_strides = hide_per_piece(strides)
+        index_limits = hide_per_piece(table_rows)
+    else:
+        row_reach = reach_of(row_sizes, list(map(max, row_strides)), tile_rows)
+        index_type = None
+        index_strides = index_limits = ()
 
     launch(
         _concat_kernel,
         ceil_div(rows, tile_rows) * column_tiles,
-        address(out, first_column * elements),
-        rows,
-        columns,
-        out_stride,
-        column_tiles,
-        hide([first * inner for first in firsts]),
-        # Each address is moved back to where the piece's column 0 would be, which spares the kernel a subtraction.
-        tuple(
-            [
-                address(piece.tensor, -first * piece.column_strides[-1] * elements)
-                for piece, first in zip(pieces, firsts, strict=True)
-            ]
-        ),
-        hide_per_piece([dtypes.index(piece.tensor.dtype) for piece in pieces]),
-        tuple(map(divisor, row_sizes[:-1])),
-        tuple(map(hide_per_piece, row_strides)),
-        tuple(map(divisor, inner_sizes)),
-        tuple(map(hide_per_piece, column_strides)),
-        tuple(map(address, indices)),
-        hide_per_piece(index_strides) if indices else (),
-        hide_per_piece(index_limits) if indices else (),
-        source_types,
-        out_type,
-        items,
-        TRITON_DTYPES[indices[0].dtype] if indices else None,
-        integer_for(max(rows, columns) + block),
-        integer_for(max(row_reach + column_reach, (rows + tile_rows) * out_stride + tile_columns)),
-        tile_rows,
-        tile_columns,
+        out_address=address(out, first_column * vector_length),
+        rows=rows,
+        columns=columns,
+        out_stride=out_stride,
+        column_tiles=column_tiles,
+        starts=hide([start * inner_size for start in piece_starts]),
+        addresses=tuple(addresses),
+        dtype_numbers=hide_per_piece([dtypes.index(piece.tensor.dtype) for piece in pieces]),
+        row_divisors=tuple(map(divisor, row_sizes[:-1])),
+        row_strides=tuple(map(hide_per_piece, row_strides)),
+        column_divisors=tuple(map(divisor, inner_sizes)),
+        column_strides=tuple(map(hide_per_piece, column_strides)),
+        index_addresses=tuple(map(address, row_indices)),
+        index_strides=index_strides,
+        index_limits=index_limits,
+        SOURCES=source_types,
+        OUT=out_type,
+        ITEMS=items,
+        INDEX=index_type,
+        POSITION=integer_for(max(rows, columns) + block),
+        OFFSET=integer_for(max(row_reach + column_reach, out_reach)),
+        ROWS=tile_rows,
+        COLUMNS=tile_columns,
         num_warps=config["num_warps"],
     )
     return columns
+
+
+# The configs and the keys
+
+
+def _is_legal(config: Config) -> bool:
+    vectors_per_thread = config["BLOCK"] // (32 * config["num_warps"])
+    return bool(2 <= vectors_per_thread <= 16 and config["COLUMNS"] <= config["BLOCK"])
+
+
+# BLOCK is the number of vectors in a tile, and COLUMNS is the tile's preferred width.
+SPACE = Space(_is_legal, BLOCK=(256, 512, 1024, 2048, 4096), COLUMNS=(32, 64, 128, 512), num_warps=(2, 4, 8))
+
+
+def default_config(key: Key) -> Config:
+    """The config for a call that has not been tuned."""
+    return {"BLOCK": 1024, "COLUMNS": 64, "num_warps": 4}
+
+
+def dtype_names(tensors: Sequence[torch.Tensor]) -> str:
+    """The `dtype` field of a concat's key: the distinct dtypes in alphabetical order, such as "bfloat16+float32"."""
+    dtypes = {tensor.dtype for tensor in tensors}
+    return "+".join(sorted(map(dtype_name, dtypes)))

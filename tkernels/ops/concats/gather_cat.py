@@ -1,7 +1,11 @@
-"""Rows of many tables side by side, with no intermediates: `cat([t[i] for t, i in zip(tables, indices)], dim=1)`."""
+"""`tkernels.gather_cat`, and the op behind it, which puts rows from many tables side by side.
+
+It computes `cat([table[index] for table, index in zip(tables, indices)], dim=1)`, but copies each row straight to its
+place in the result. With `offsets`, the public function calls the op in `pooling/pooled_gather_cat.py` instead.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,162 +13,34 @@ import torch
 from torch import Tensor
 
 from tkernels import bridge, shapes
-from tkernels.bridge import in_dtype, library, needs_gradient, saveable
-from tkernels.bridge.gradients import Gradient, joined_to_graph
-from tkernels.core.keys import Key, bucket
+from tkernels.bridge import library
+from tkernels.bridge.gradients import joined_to_graph
+from tkernels.core import keys
 from tkernels.core.private import torch_internals
-from tkernels.core.private.torch_internals import is_traced
 from tkernels.core.space import Config
 from tkernels.cpu.loading import loops
 from tkernels.cpu.threads import share
 from tkernels.cpu.vectors import is_plain_matrix, new_output, vector, words_of
 from tkernels.language.launching import temporary
-from tkernels.ops import sweeps
+from tkernels.ops import key_parts, random_inputs, sweeps
 from tkernels.ops.concats import concat_kernel
-from tkernels.ops.concats.concat_kernel import Piece
+from tkernels.ops.concats.cat import random_pieces
+from tkernels.ops.concats.concat_kernel import ConcatPiece
 from tkernels.ops.gathers.gather_kernel import require_something_to_pick
 from tkernels.ops.gathers.index_select import index_select_op
-from tkernels.ops.key_parts import access_name, dense_rows, source_rows
 from tkernels.ops.pooling import gradients
 from tkernels.ops.pooling import pooled_gather_cat as pooled
 from tkernels.ops.pooling.gather_reduce import gather_reduce
-from tkernels.ops.random_inputs import Draw, dtypes_in, size_in, width_in
 from tkernels.shapes.concats import listed_indices, listed_tensors
 from tkernels.shapes.reductions import require_reduce
 from tkernels.shapes.sizes import INDEX_DTYPES
 
 Tensors = Sequence[Tensor]
 
-_BYTES_IN_A_PART = 2**16
-_REAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, *INDEX_DTYPES)
-
-
-def _meta(tables: Tensors, indices: Tensors) -> shapes.TensorMeta:
-    result = shapes.gather_cat(tables, indices)
-    return require_something_to_pick([table.shape[0] for table in tables], result)
-
-
-def _reference(tables: Tensors, indices: Tensors) -> Tensor:
-    if is_traced():  # Inductor would wrap a negative index. It does refuse one past the end.
-        indices = [torch.where(index < 0, table.shape[0], index) for table, index in zip(tables, indices, strict=True)]
-    pairs = zip(tables, indices, strict=True)
-    return torch.cat([index_select_op.reference(table, 0, index, False) for table, index in pairs], dim=1)
-
-
-def _on_cpu(tables: Tensors, indices: Tensors) -> Tensor | None:
-    """Each row goes straight to its place, in a compiled loop."""
-    dtype, picks = tables[0].dtype, indices[0].shape[0]
-    if dtype not in _REAL_DTYPES or not all(is_plain_matrix(table, dtype) for table in tables):
-        return None
-    widths = [table.shape[1] * dtype.itemsize for table in tables]
-    pitch, word = sum(widths), math.gcd(8, *widths)
-    if word < 4 or 0 in widths:
-        return None
-    out = new_output(tables[0], (picks, pitch // dtype.itemsize), dtype)
-    copy_rows, target, column = loops("concats", "rows").copy_rows, words_of(out, word), 0
-    grain = _BYTES_IN_A_PART // max(widths) + 1
-    for table, index, width in zip(tables, indices, widths, strict=True):
-        rows = words_of(table, word), width // word, vector(index)
-        if not share(copy_rows, picks, grain, target, column, pitch // word, *rows):
-            return None
-        column += width // word
-    return out
-
-
-def _key(tables: Tensors, indices: Tensors) -> Key:
-    row_bytes = [table.shape[1] * table.itemsize for table in tables]
-    return {
-        "dtype": concat_kernel.dtype_names(tables),
-        "layout": "dense" if all(table.is_contiguous() for table in tables) else "strided",
-        "access": access_name(*row_bytes, *[table.data_ptr() for table in tables]),
-        "pieces": bucket(len(tables)),
-        "rows": source_rows(max([table.shape[0] for table in tables]), sum(row_bytes)),
-        "picks": bucket(indices[0].shape[0]),
-        "width": bucket(sum([table.shape[1] for table in tables]) // len(tables)),
-    }
-
-
-def _inputs(key: Key, device: torch.device, seed: int) -> tuple[Tensors, Tensors]:
-    draw, dtypes, pieces = Draw(device, seed), dtypes_in(key), range(int(key["pieces"]))
-    narrowest = min(dtypes, key=lambda dtype: dtype.itemsize)
-    shape = (size_in(key, "rows"), width_in(int(key["width"]), key["access"], narrowest))
-    tables = [draw.values(shape, dtypes[at % len(dtypes)], strided=key["layout"] == "strided") for at in pieces]
-    return tables, [draw.indices((size_in(key, "picks"),), shape[0]) for _ in pieces]
-
-
-def _bytes_moved(tables: Tensors, indices: Tensors) -> int:
-    widest = max([table.itemsize for table in tables])
-    row_bytes = sum([table.shape[1] * (table.itemsize + widest) for table in tables])
-    return indices[0].shape[0] * row_bytes + sum([index.nbytes for index in indices])
-
-
-def _save_indices(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    tables, indices = inputs[:2]
-    ctx.tables = [(table.shape, table.dtype) for table in tables]
-    ctx.save_for_backward(*map(saveable, indices))
-
-
-def _dense_gradient(part: Tensor, index: Tensor, rows: int) -> Tensor:
-    def with_torch() -> Tensor:
-        wide = part.float() if part.dtype in (torch.float16, torch.bfloat16) else part
-        return wide.new_zeros((rows, part.shape[1])).index_add_(0, index, wide).to(part.dtype)
-
-    return gradients.routed(part, lambda: gradients.on_kernels(part, index, rows), with_torch)
-
-
-def _backward(ctx: Any, grad: Tensor, of_table: Any = _dense_gradient) -> list[Tensor | None]:
-    parts = grad.split([shape[1] for shape, _ in ctx.tables], dim=1)
-    each_table = zip(ctx.tables, ctx.needs_input_grad[0], ctx.saved_tensors, parts, strict=True)
-    return [
-        of_table(part if part.dtype is dtype else in_dtype(part, dtype), index, shape[0]) if is_wanted else None
-        for (shape, dtype), is_wanted, index, part in each_table
-    ]
-
-
-_SPARSE_GRADIENT = Gradient(partial(_backward, of_table=gradients.as_sparse), _save_indices)
-
-
-def _launch(config: Config, out: Tensor, tables: Tensors, indices: Tensors) -> None:
-    """`cat([t.index_select(0, i) for t, i in zip(tables, indices)], dim=1)` for 2-D tables, with no intermediates."""
-    if len({index.dtype for index in indices}) > 1:
-        indices = [temporary(index.long()) for index in indices]
-    pieces = [
-        Piece(table, table.shape[1], table.stride()[:1], table.stride()[1:], index)
-        for table, index in zip(concat_kernel.castable(tables, out.dtype), indices, strict=True)
-        if table.shape[1]
-    ]
-    concat_kernel.launch_concat(config, out, pieces, [out.shape[0]], [])
-
-
-def _through_sparse_embeddings(tables: Tensors, indices: Tensors, offsets: Tensors | None, reduce: str) -> Tensor:
-    """For tracers and `torch.func`, which know torch's sparse gradients and not ours."""
-    shapes.gather_cat(tables, indices, offsets=offsets, reduce=reduce)
-    parts = []
-    for at, (table, index) in enumerate(zip(tables, indices, strict=True)):
-        index = torch.where(index < 0, table.shape[0], index)  # Inductor would wrap a negative one.
-        rows = torch.nn.functional.embedding(
-            pooled.used_rows(index, offsets[at]) if offsets else index, table, sparse=True
-        )
-        places = torch.arange(index.shape[0], device=index.device)
-        parts.append(gather_reduce(rows, places, offsets[at], reduce) if offsets else rows)
-    return torch.cat(parts, dim=1)
-
-
-# Compiled, the sparse embeddings would hold a row for each index, and take several times as long as this.
-_sparse_pooled_entry = library.define(
-    pooled.LIBRARY,
-    "_sparse_pooled_gather_cat(Tensor[] tables, Tensor[] indices, Tensor[] offsets, str reduce) -> Tensor",
-    implementation=lambda *args: pooled.pooled_gather_cat_op.dispatch(args),
-    rule=pooled.pooled_gather_cat_op.meta,
-    differentiate=lambda args, compute: joined_to_graph(compute(), pooled.SPARSE_GRADIENT, (*args, True)),
-    in_torch=_through_sparse_embeddings,
-)
-
-
-def _as_pooled(
-    function: Any, tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str, sparse: bool = False
-) -> Any:
-    return function(tables, indices, offsets=offsets, reduce=reduce, sparse=sparse)
+# The dtypes that the CPU loop is used for.
+_CPU_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, *INDEX_DTYPES)
+# Copying this much is worth handing to another CPU thread.
+_BYTES_WORTH_A_THREAD = 2**16
 
 
 def gather_cat(
@@ -184,21 +60,248 @@ def gather_cat(
         reduce: `sum`, `mean` or `max`.
         sparse: Give the tables sparse gradients.
     """
-    tables, indices = listed_tensors(tables), listed_indices(indices)
-    offsets = None if offsets is None else listed_tensors(offsets)
+    tables = listed_tensors(tables)
+    indices = listed_indices(indices)
     if reduce != "sum":
         require_reduce(reduce)
-    args = (tables, indices) if offsets is None else (tables, indices, offsets, reduce)
-    call: Any = gather_cat_op if offsets is None else pooled.pooled_gather_cat
-    if not (sparse and needs_gradient((tables,))):
-        return call(*args)  # type: ignore[no-any-return]
+
+    compute: Callable[..., Tensor]
+    args: tuple[Any, ...]
+    if offsets is None:
+        compute, args = gather_cat_op, (tables, indices)
+    else:
+        offsets = listed_tensors(offsets)
+        compute, args = pooled.pooled_gather_cat, (tables, indices, offsets, reduce)
+
+    if not (sparse and bridge.needs_gradient((tables,))):
+        return compute(*args)
+
+    # The rest gives the tables sparse gradients, where the ops' own are dense.
     if offsets is not None and torch.compiler.is_dynamo_compiling():
-        return _sparse_pooled_entry(list(tables), list(indices), list(offsets), reduce)  # type: ignore[no-any-return]
+        pooled_result: Tensor = _sparse_pooled_torch_op(list(tables), list(indices), list(offsets), reduce)
+        return pooled_result
     if torch.compiler.is_compiling() or torch_internals.is_under_func_or_forward_ad():
         return _through_sparse_embeddings(tables, indices, offsets, reduce)
+
     with torch.no_grad():
-        result: Tensor = call(*args)
-    return joined_to_graph(result, _SPARSE_GRADIENT if offsets is None else pooled.SPARSE_GRADIENT, (*args, sparse))
+        result = compute(*args)
+    gradient = _SPARSE_GRADIENT if offsets is None else pooled.SPARSE_GRADIENT
+    return joined_to_graph(result, gradient, (*args, sparse))
+
+
+# What the op computes
+
+
+def _meta(tables: Tensors, indices: Tensors) -> shapes.TensorMeta:
+    """The result's shape and dtype. It makes every check of the arguments."""
+    result = shapes.gather_cat(tables, indices)
+    return require_something_to_pick([table.shape[0] for table in tables], result)
+
+
+def _reference(tables: Tensors, indices: Tensors) -> Tensor:
+    """The result in plain torch, which is both the fallback and the oracle of the checks."""
+    is_traced = torch_internals.is_traced()
+    dim, wraps = 0, False
+    pieces = []
+    for table, index in zip(tables, indices, strict=True):
+        if is_traced:
+            index = _negatives_past_the_end(index, table)
+        pieces.append(index_select_op.reference(table, dim, index, wraps))
+    return torch.cat(pieces, dim=1)
+
+
+def _negatives_past_the_end(index: Tensor, table: Tensor) -> Tensor:
+    """Keep a negative index an error in compiled code. Inductor would wrap it, but it refuses one past the end."""
+    return torch.where(index < 0, table.shape[0], index)
+
+
+def _on_cpu(tables: Tensors, indices: Tensors) -> Tensor | None:
+    """The result by a compiled loop, or None to leave the call to the reference."""
+    dtype = tables[0].dtype
+    if dtype not in _CPU_DTYPES or not all(is_plain_matrix(table, dtype) for table in tables):
+        return None
+
+    # The loop copies words of 4 or 8 bytes, so each table's rows must consist of whole words.
+    row_bytes = [table.shape[1] * dtype.itemsize for table in tables]
+    word_bytes = math.gcd(8, *row_bytes)
+    if word_bytes < 4 or 0 in row_bytes:
+        return None
+
+    picks = indices[0].shape[0]
+    out_row_bytes = sum(row_bytes)
+    out = new_output(tables[0], (picks, out_row_bytes // dtype.itemsize), dtype)
+    out_words = words_of(out, word_bytes)
+    out_width = out_row_bytes // word_bytes
+
+    copy_rows = loops("concats", "rows").copy_rows
+    grain = _BYTES_WORTH_A_THREAD // max(row_bytes) + 1
+    column = 0
+    for table, index, table_row_bytes in zip(tables, indices, row_bytes, strict=True):
+        table_words = words_of(table, word_bytes)
+        width = table_row_bytes // word_bytes
+        if not share(copy_rows, picks, grain, out_words, column, out_width, table_words, width, vector(index)):
+            return None  # An index is out of range, and the reference raises the error.
+        column += width
+    return out
+
+
+# The launch
+
+
+def _launch(config: Config, out: Tensor, tables: Tensors, indices: Tensors) -> None:
+    """`cat([t.index_select(0, i) for t, i in zip(tables, indices)], dim=1)` for 2-D tables, with no intermediates."""
+    if len({index.dtype for index in indices}) > 1:  # The kernel reads all the indices in one dtype.
+        indices = [temporary(index.long()) for index in indices]
+
+    pieces = []
+    for table, index in zip(concat_kernel.castable(tables, out.dtype), indices, strict=True):
+        width = table.shape[1]
+        if width:
+            row_stride, column_stride = table.stride()
+            pieces.append(ConcatPiece(table, width, (row_stride,), (column_stride,), index))
+    concat_kernel.launch_concat(config, out, pieces, row_sizes=[out.shape[0]], inner_sizes=[])
+
+
+# The gradient
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    tables, indices = inputs[:2]
+    ctx.shapes = [table.shape for table in tables]
+    ctx.dtypes = [table.dtype for table in tables]
+    ctx.save_for_backward(*map(bridge.saveable, indices))
+
+
+def _dense_table_gradient(picked_grad: Tensor, index: Tensor, rows: int) -> Tensor:
+    """Add each row of `picked_grad` to the row of the table that it was picked from."""
+
+    def on_kernels() -> Tensor:
+        return gradients.on_kernels(picked_grad, index, rows)
+
+    def on_torch() -> Tensor:
+        is_half = picked_grad.dtype in (torch.float16, torch.bfloat16)
+        addends = picked_grad.float() if is_half else picked_grad  # Sums in 16 bits would lose too much precision.
+        total = addends.new_zeros((rows, picked_grad.shape[1])).index_add_(0, index, addends)
+        return total.to(picked_grad.dtype)
+
+    return gradients.routed(picked_grad, on_kernels, on_torch)
+
+
+def _backward(
+    ctx: Any, grad: Tensor, table_gradient: Callable[[Tensor, Tensor, int], Tensor] = _dense_table_gradient
+) -> list[Tensor | None]:
+    """Split `grad` into each table's columns, and turn those into the table's gradient with `table_gradient`."""
+    picked_grads = grad.split([shape[1] for shape in ctx.shapes], dim=1)
+    is_wanted = ctx.needs_input_grad[0]
+    indices = ctx.saved_tensors
+
+    table_grads: list[Tensor | None] = []
+    for number, picked_grad in enumerate(picked_grads):
+        if not is_wanted[number]:
+            table_grads.append(None)
+            continue
+        if picked_grad.dtype is not ctx.dtypes[number]:
+            picked_grad = bridge.in_dtype(picked_grad, ctx.dtypes[number])
+        rows = ctx.shapes[number][0]
+        table_grads.append(table_gradient(picked_grad, indices[number], rows))
+    return table_grads
+
+
+_SPARSE_GRADIENT = bridge.Gradient(partial(_backward, table_gradient=gradients.as_sparse), _save)
+
+
+# Sparse gradients under a tracer
+
+
+def _through_sparse_embeddings(tables: Tensors, indices: Tensors, offsets: Tensors | None, reduce: str) -> Tensor:
+    """The result by torch's sparse `embedding`. Tracers and `torch.func` know its gradient, but not ours."""
+    shapes.gather_cat(tables, indices, offsets=offsets, reduce=reduce)  # Checks the arguments.
+
+    pieces = []
+    for number, (table, index) in enumerate(zip(tables, indices, strict=True)):
+        index = _negatives_past_the_end(index, table)
+        if offsets is None:
+            piece = torch.nn.functional.embedding(index, table, sparse=True)
+        else:
+            picked = torch.nn.functional.embedding(pooled.used_rows(index, offsets[number]), table, sparse=True)
+            every_row = torch.arange(index.shape[0], device=index.device)
+            piece = gather_reduce(picked, every_row, offsets[number], reduce)
+        pieces.append(piece)
+    return torch.cat(pieces, dim=1)
+
+
+def _compute_pooled(*args: Any) -> Any:
+    return pooled.pooled_gather_cat_op.dispatch(args)
+
+
+def _with_sparse_pooled_gradient(args: Sequence[Any], compute: Callable[[], Tensor]) -> Tensor:
+    sparse = True
+    return joined_to_graph(compute(), pooled.SPARSE_GRADIENT, (*args, sparse))
+
+
+# Dynamo gets a pooled call as this one op. Compiled, `_through_sparse_embeddings` would hold a row for every index,
+# and take several times as long.
+_sparse_pooled_torch_op = library.define(
+    pooled.LIBRARY,
+    "_sparse_pooled_gather_cat(Tensor[] tables, Tensor[] indices, Tensor[] offsets, str reduce) -> Tensor",
+    implementation=_compute_pooled,
+    rule=pooled.pooled_gather_cat_op.meta,
+    differentiate=_with_sparse_pooled_gradient,
+    in_torch=_through_sparse_embeddings,
+)
+
+
+# Routing and tuning
+
+
+def _key(tables: Tensors, indices: Tensors) -> keys.Key:
+    """`rows` is the length of the longest table, and `width` is the tables' mean width."""
+    widths = [table.shape[1] for table in tables]
+    row_bytes = [table.shape[1] * table.itemsize for table in tables]
+    addresses = [table.data_ptr() for table in tables]
+    most_rows = max([table.shape[0] for table in tables])
+    return {
+        "dtype": concat_kernel.dtype_names(tables),
+        "layout": "dense" if all(table.is_contiguous() for table in tables) else "strided",
+        "access": key_parts.access_name(*row_bytes, *addresses),
+        "pieces": keys.bucket(len(tables)),
+        "rows": key_parts.source_rows(most_rows, sum(row_bytes)),
+        "picks": keys.bucket(indices[0].shape[0]),
+        "width": keys.bucket(sum(widths) // len(tables)),
+    }
+
+
+def _inputs(key: keys.Key, device: torch.device, seed: int) -> tuple[Tensors, Tensors]:
+    """Random arguments that have this key, for tuning and checking."""
+    draw = random_inputs.Draw(device, seed)
+    tables = random_pieces(key, draw)
+    picks = random_inputs.size_in(key, "picks")
+    indices = [draw.indices((picks,), below=table.shape[0]) for table in tables]
+    return tables, indices
+
+
+def _bytes_moved(tables: Tensors, indices: Tensors) -> int:
+    """Each index is read. Its row is read in the table's dtype, and written in the widest of the dtypes."""
+    widest = max([table.itemsize for table in tables])
+    bytes_per_pick = sum([table.shape[1] * (table.itemsize + widest) for table in tables])
+    index_bytes = sum([index.nbytes for index in indices])
+    return indices[0].shape[0] * bytes_per_pick + index_bytes
+
+
+def _swept_arguments(rows: int, draw: random_inputs.Draw) -> tuple[Tensors, Tensors]:
+    tables = [draw.values((rows, 16), torch.float32) for _ in range(8)]
+    indices = [draw.indices((rows,), below=rows) for _ in tables]
+    return tables, indices
+
+
+# The declaration
+
+
+def _call_as_pooled(
+    function: Any, tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str, sparse: bool = False
+) -> Any:
+    """For `check`: compute the pooled op with `gather_cat`."""
+    return function(tables, indices, offsets=offsets, reduce=reduce, sparse=sparse)
 
 
 gather_cat_op = bridge.declare_built_in(
@@ -208,28 +311,24 @@ gather_cat_op = bridge.declare_built_in(
         meta=_meta,
         reference=_reference,
         cpu=_on_cpu,
+        backward=_backward,
+        setup_context=_save,
+        fusable=True,
         space=concat_kernel.SPACE,
         default=concat_kernel.default_config,
         key=_key,
         inputs=_inputs,
         bytes_moved=_bytes_moved,
-        backward=_backward,
-        setup_context=_save_indices,
-        fusable=True,
-        examples=[{**dense_rows("float32"), "pieces": 8, "rows": 2**16, "picks": 2**15, "width": 32}],
+        examples=[{**key_parts.dense_rows("float32"), "pieces": 8, "rows": 2**16, "picks": 2**15, "width": 32}],
         sweep=sweeps.by_size(
-            gather_cat,
-            "rows from 8 tables of 16 float32",
-            512,
-            lambda n, draw: (
-                [draw.values((n, 16), torch.float32) for _ in range(8)],
-                [draw.indices((n,), n) for _ in range(8)],
-            ),
+            gather_cat, unit="rows from 8 tables of 16 float32", unit_bytes=512, arguments=_swept_arguments
         ),
     ),
 )
 gather_cat_op.publish()
-pooled.pooled_gather_cat_op.serves(gather_cat, checked_as=partial(_as_pooled, sparse=True))
-pooled.pooled_gather_cat_op.serves(gather_cat, checked_as=_as_pooled)
-gather_cat_op.serves(gather_cat, checked_as=lambda function, *args: function(*args, sparse=True))
+
+# The function is declared twice for each of its two ops, so that `check` runs it with sparse and with dense gradients.
+pooled.pooled_gather_cat_op.serves(gather_cat, checked_as=partial(_call_as_pooled, sparse=True))
+pooled.pooled_gather_cat_op.serves(gather_cat, checked_as=_call_as_pooled)
+gather_cat_op.serves(gather_cat, checked_as=lambda function, tables, indices: function(tables, indices, sparse=True))
 gather_cat_op.serves(gather_cat)

@@ -1,3 +1,4 @@
-"""Rows, elements and index tuples, on one kernel."""
+"""The gathers, which pick whole slices, single elements or slices named by index tuples. They share one kernel."""
 
-from tkernels.ops.gathers import indexing as indexing  # It exports nothing, and only declares an override.
+# No public function lives in `indexing`. It is imported so that it declares its override of `x[index]`.
+from tkernels.ops.gathers import indexing as indexing

@@ -1,4 +1,11 @@
-"""The kernel of every gather: rows, single elements and index tuples differ only in their strides."""
+"""The one kernel behind every gather, with its launch and its configs.
+
+For each element of the output, the kernel loads an index and then the source element that the index names. Gathers of
+rows, of single elements and by index tuples differ only in the strides that they pass.
+
+The kernel copies bits, so it serves every dtype. Where neighbouring elements share an index and are suitably aligned,
+it moves them together as one *vector* of up to 16 bytes. Its sizes, strides and offsets all count such vectors.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +18,6 @@ import torch
 
 from tkernels.core.keys import Key
 from tkernels.core.private.optional_triton import tl
-from tkernels.core.routing import LAUNCH_BOUND, LAUNCH_BOUND_BYTES
 from tkernels.core.space import Config, Space
 from tkernels.language.addressing import (
     WIDEST_ACCESS,
@@ -32,29 +38,46 @@ from tkernels.language.launching import Geometry, address, launch_over
 from tkernels.shapes import TensorMeta
 from tkernels.shapes.symbolic import is_certain
 
+Sizes = tuple[int, ...]
 Strides = tuple[int, ...]
 
 
-class Wrap(IntEnum):
-    """What an index outside `[0, size)` means."""
+# Indices out of range
 
-    NEVER = 0
-    NEGATIVE = 1
-    MODULO = 2
+
+class Wrap(IntEnum):
+    """How the kernel treats an index outside `[0, size)`. The kernel compares with these numbers."""
+
+    NEVER = 0  # It is an error.
+    NEGATIVE = 1  # An index in `[-size, 0)` counts from the end, and any other is an error.
+    MODULO = 2  # Every index is taken modulo the size.
 
 
 def wrapped(index: torch.Tensor, size: int) -> torch.Tensor:
-    """For the references. An index below `-size` is left alone, or Inductor and ONNX would wrap it a second time."""
+    """`Wrap.NEGATIVE` in plain torch: an int64 copy of `index` in which negative values count from the end.
+
+    An index below `-size` is left as it is. Adding `size` might bring it into the range that Inductor and ONNX wrap
+    themselves, and the error would then go unnoticed.
+    """
     index = index.long()
-    return torch.where((index < 0) & (index >= -size), index + size, index)
+    counts_from_end = (index < 0) & (index >= -size)
+    return torch.where(counts_from_end, index + size, index)
 
 
 def require_something_to_pick(axis_sizes: Sequence[int], result: TensorMeta) -> TensorMeta:
-    """No index is valid along an empty axis. The host knows that, and a device assert would end the context."""
+    """Return `result`, or raise if it has elements although one of the axes to gather along is empty.
+
+    No index is valid along an empty axis. It is better to say so on the host, because a device assert would leave the
+    GPU unusable for the rest of the process.
+    """
     for size in axis_sizes:
-        if (size == 0) is True and all(is_certain(length > 0) for length in result.shape):
+        is_empty = (size == 0) is True  # False for a symbolic size, which must not be guarded on.
+        if is_empty and all(is_certain(length > 0) for length in result.shape):
             raise IndexError("index out of range: the dimension to gather along is empty")
     return result
+
+
+# The kernel
 
 
 @kernel
@@ -62,100 +85,47 @@ def _gather_kernel(
     out_address: Value,
     source_address: Value,
     index_ptr: Value,
-    count: Value,
-    divisors: Values,
-    source_strides: Values,
-    index_strides: Values,
-    axis_sizes: Values,
-    axis_strides: Values,
-    component_stride: Value,
-    WRAP: tl.constexpr,
-    WORD: tl.constexpr,
+    count: Value,  # The number of vectors in the output.
+    divisors: Values,  # The output's sizes, innermost first and without the outermost.
+    source_strides: Values,  # How far the source moves for each dimension of the output.
+    index_strides: Values,  # The same for the index.
+    axis_sizes: Values,  # The sizes of the source's axes that the index chooses along.
+    axis_strides: Values,  # The strides of those axes.
+    component_stride: Value,  # The distance between the components of an index tuple.
+    WRAP: tl.constexpr,  # A `Wrap`.
+    WORD: tl.constexpr,  # A vector is moved as WORDS integers of type WORD.
     WORDS: tl.constexpr,
-    POSITION: tl.constexpr,
-    OFFSET: tl.constexpr,
+    POSITION: tl.constexpr,  # The integer type of positions in the output.
+    OFFSET: tl.constexpr,  # The integer type of offsets in the source and the index.
     BLOCK: tl.constexpr,
 ) -> None:
-    # Reads and writes each output byte once, and reads each index once (lanes that share one meet in L1).
-    # A lane moves one vector of WORDS words. Positions run flat over the output, so no row width leaves lanes idle.
+    # Each byte of the output is read once and written once. Each index comes from memory once, because the lanes that
+    # share it find it in the L1 cache.
+    # Each lane moves one vector. The output is treated as flat, so that no lane is idle whatever the width of a row.
     position = tl.program_id(0).to(POSITION) * BLOCK + tl.arange(0, BLOCK)
-    live = position < count
-    offset = strided_offset(position, divisors, source_strides, OFFSET)
+    in_output = position < count
+    source_offset = strided_offset(position, divisors, source_strides, OFFSET)
     index_ptrs = index_ptr + strided_offset(position, divisors, index_strides, OFFSET)
 
-    valid = live
+    # Each component of the index moves the source along one axis.
+    is_valid = in_output
     for axis in tl.static_range(len(axis_sizes)):
-        index = tl.load(index_ptrs + axis * tl.cast(component_stride, OFFSET), mask=live, other=0)
+        index = tl.load(index_ptrs + axis * tl.cast(component_stride, OFFSET), mask=in_output, other=0)
         size = reveal(axis_sizes[axis], OFFSET)
-        if WRAP == 2:
+        if WRAP == 2:  # Wrap.MODULO. As in C, the remainder of a negative index is negative.
             index = index % tl.maximum(size, 1)
-        if WRAP != 0:
+        if WRAP != 0:  # Wrap.NEGATIVE or Wrap.MODULO.
             index = index + tl.where(index < 0, size, 0)
-        valid &= (index >= 0) & (index < size)
-        offset += tl.where(valid, index, 0).to(OFFSET) * reveal(axis_strides[axis], OFFSET)
+        is_valid &= (index >= 0) & (index < size)
+        source_offset += tl.where(is_valid, index, 0).to(OFFSET) * reveal(axis_strides[axis], OFFSET)
 
-    vectors = tl.load(vector_ptrs(source_address, offset[:, None], WORD, WORDS), mask=valid[:, None])
-    tl.store(vector_ptrs(out_address, position[:, None], WORD, WORDS), vectors, mask=live[:, None])
-    tl.device_assert((valid == live)[:, None], "index out of range")
-
-
-SPACE = Space(
-    lambda config: 1 <= config["BLOCK"] // (32 * config["num_warps"]) <= 16,
-    BLOCK=(128, 256, 512, 1024, 2048, 4096),
-    num_warps=(2, 4, 8, 16),
-)
+    # The mask keeps a bad index from reading outside the source. The assert then reports it.
+    vectors = tl.load(vector_ptrs(source_address, source_offset[:, None], WORD, WORDS), mask=is_valid[:, None])
+    tl.store(vector_ptrs(out_address, position[:, None], WORD, WORDS), vectors, mask=in_output[:, None])
+    tl.device_assert((is_valid == in_output)[:, None], "index out of range")
 
 
-def default_config(key: Key) -> Config:
-    return {"BLOCK": 512 if key.get("access") == "16B" else 1024, "num_warps": 4}
-
-
-def prefer_torch(key: Key, bytes_moved: int) -> str | None:
-    return LAUNCH_BOUND if bytes_moved < LAUNCH_BOUND_BYTES else None
-
-
-@lru_cache(maxsize=1024)
-def _geometry(
-    shape: Strides,
-    source_strides: Strides,
-    index_strides: Strides,
-    axis_sizes: Strides,
-    axis_steps: Strides,
-    component_stride: int,
-    wrap: int,
-    itemsize: int,
-    misalignment: int,
-    block: int,
-) -> tuple[int, Geometry]:
-    """The elements in a vector, and the kernel's arguments after `count`."""
-    sizes, source_steps, index_steps = zip(*collapse(shape, source_strides, index_strides), strict=True)
-    elements = 1
-    if source_steps[0] == 1 and index_steps[0] == 0:
-        start = misalignment // itemsize
-        elements = math.gcd(WIDEST_ACCESS // itemsize, start, sizes[0], *source_steps[1:], *axis_steps)
-    if elements > 1:
-        sizes = (sizes[0] // elements, *sizes[1:])
-        source_steps = (1, *[step // elements for step in source_steps[1:]])
-        axis_steps = tuple([step // elements for step in axis_steps])
-
-    source_reach = reach_of(sizes, source_steps, block)
-    for size, step in zip(axis_sizes, axis_steps, strict=True):
-        source_reach += size * (step or 1)
-    index_reach = reach_of(sizes, index_steps, block) + len(axis_sizes) * component_stride
-    arguments = (
-        tuple(map(divisor, sizes[:-1])),
-        hide(source_steps),
-        hide(index_steps),
-        hide(axis_sizes),
-        hide(axis_steps),
-        component_stride,
-        int(wrap),
-        *words_in(elements * itemsize),
-        integer_for(math.prod(sizes) + block),
-        integer_for(max(source_reach, index_reach)),
-        block,
-    )
-    return elements, Geometry(arguments)
+# The launch
 
 
 def launch_gather(
@@ -168,27 +138,110 @@ def launch_gather(
     axes: slice,
     wrap: int,
 ) -> None:
-    """Fill a contiguous `out`. The strides say how far `source` and `index` move for each dimension of `out`.
+    """Fill `out`, which is contiguous, with the elements of `source` that `index` names.
 
-    The index found at a position chooses along the `axes` of `source`; for several, the index's last dimension lists
-    one component for each.
+    Args:
+        source_strides: For each dimension of `out`, how many elements one step along it moves in `source`.
+        index_strides: The same for `index`.
+        axes: The dimensions of `source` that the index chooses along. If there are several, the last dimension of
+            `index` holds one component for each.
+        wrap: A `Wrap`. False and True stand for `NEVER` and `NEGATIVE`.
     """
-    shape, block, axis_steps = [*out.shape], config["BLOCK"], source.stride()[axes]
+    shape = [*out.shape]
     if shape and index_strides[0]:
-        # The number of picks changes with every batch, and the geometry needs only a bound on it.
+        # The number of picks changes with every batch. The geometry needs only an upper bound on it, so rounding it
+        # up lets many batches share one cached geometry.
         shape[0] = next_power_of_2(shape[0])
-    elements, geometry = _geometry(
+
+    axis_sizes = tuple(source.shape)[axes]
+    axis_strides = source.stride()[axes]
+    component_stride = index.stride(-1) if len(axis_strides) > 1 else 0
+    misalignment = source.data_ptr() % WIDEST_ACCESS
+    block = config["BLOCK"]
+    # The arguments go by position, because `lru_cache` is slower with keywords.
+    vector_length, geometry = _geometry(
         tuple(shape),
         source_strides,
         index_strides,
-        tuple(source.shape)[axes],
-        axis_steps,
-        index.stride(-1) if len(axis_steps) > 1 else 0,
+        axis_sizes,
+        axis_strides,
+        component_stride,
         wrap,
         source.itemsize,
-        source.data_ptr() % WIDEST_ACCESS,
+        misalignment,
         block,
     )
-    count = out.numel() // elements
+
+    count = out.numel() // vector_length
     leading = (address(out), address(source), index, count)
     launch_over(geometry, _gather_kernel, ceil_div(count, block), leading, config["num_warps"])
+
+
+@lru_cache(maxsize=1024)
+def _geometry(
+    shape: Sizes,
+    source_strides: Strides,
+    index_strides: Strides,
+    axis_sizes: Sizes,
+    axis_strides: Strides,
+    component_stride: int,
+    wrap: int,
+    itemsize: int,
+    misalignment: int,
+    block: int,
+) -> tuple[int, Geometry]:
+    """The number of elements in a vector, and the kernel's arguments after `count`."""
+    # Fewer dimensions mean fewer divisions in the kernel. From here on, the innermost dimension comes first.
+    dimensions = collapse(shape, source_strides, index_strides)
+    sizes, source_strides, index_strides = zip(*dimensions, strict=True)
+
+    # Elements can move together if they are neighbours in the source and share an index. Every vector must be aligned.
+    vector_length = 1
+    if source_strides[0] == 1 and index_strides[0] == 0:
+        first_element = misalignment // itemsize
+        vector_length = math.gcd(WIDEST_ACCESS // itemsize, first_element, sizes[0], *source_strides[1:], *axis_strides)
+    if vector_length > 1:  # Count in vectors instead of elements.
+        sizes = (sizes[0] // vector_length, *sizes[1:])
+        source_strides = (1, *[stride // vector_length for stride in source_strides[1:]])
+        axis_strides = tuple([stride // vector_length for stride in axis_strides])
+    word, words = words_in(vector_length * itemsize)
+
+    # A reach is the largest offset that the kernel can compute. It decides whether 32 bits are enough.
+    source_reach = reach_of(sizes, source_strides, block)
+    for size, stride in zip(axis_sizes, axis_strides, strict=True):
+        source_reach += size * (stride or 1)  # The size itself must fit too, even if the stride is 0.
+    index_reach = reach_of(sizes, index_strides, block) + len(axis_sizes) * component_stride
+
+    geometry = Geometry.of(
+        _gather_kernel,
+        divisors=tuple(map(divisor, sizes[:-1])),
+        source_strides=hide(source_strides),
+        index_strides=hide(index_strides),
+        axis_sizes=hide(axis_sizes),
+        axis_strides=hide(axis_strides),
+        component_stride=component_stride,
+        WRAP=int(wrap),
+        WORD=word,
+        WORDS=words,
+        POSITION=integer_for(math.prod(sizes) + block),
+        OFFSET=integer_for(max(source_reach, index_reach)),
+        BLOCK=block,
+    )
+    return vector_length, geometry
+
+
+# The configs
+
+
+def _is_legal(config: Config) -> bool:
+    vectors_per_thread: int = config["BLOCK"] // (32 * config["num_warps"])
+    return 1 <= vectors_per_thread <= 16
+
+
+SPACE = Space(_is_legal, BLOCK=(128, 256, 512, 1024, 2048, 4096), num_warps=(2, 4, 8, 16))
+
+
+def default_config(key: Key) -> Config:
+    """The config for a call that has not been tuned. A thread moves fewer vectors when they are of the widest kind."""
+    block = 512 if key.get("access") == "16B" else 1024
+    return {"BLOCK": block, "num_warps": 4}

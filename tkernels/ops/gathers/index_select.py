@@ -16,7 +16,7 @@ from tkernels import bridge, shapes
 from tkernels.core import dtypes, keys
 from tkernels.core.private import torch_internals
 from tkernels.core.space import Config
-from tkernels.ops import key_parts, random_inputs, sweeps
+from tkernels.ops import key_parts, random_inputs, size_rule, sweeps
 from tkernels.ops.gathers import gather_kernel
 from tkernels.ops.pooling import gradients
 
@@ -147,7 +147,7 @@ def _prefer_torch(key: keys.Key, bytes_moved: int) -> str | None:
     is_plain = key["layout"] == "dense" and key["access"] == "16B" and key["outer"] == 1
     if is_plain and int(key["width"]) * keys.dtype_named(key["dtype"]).itemsize >= 1024:
         return "no gain over torch is expected on wide aligned rows"
-    return gather_kernel.prefer_torch(key, bytes_moved)
+    return size_rule.prefer_torch(key, bytes_moved)
 
 
 def _example(dtype: str, layout: str, access: str, **sizes: int) -> keys.Key:

@@ -1,4 +1,7 @@
-"""`input[:, ..., :, index]` under `enable()`, on the kernels of `index_select`."""
+"""Indexing by one integer tensor, such as `x[index]` or `x[:, index]`, on the kernel of `index_select`.
+
+There is no public function for this. It takes effect under `tkernels.enable()`, which overrides `aten.index`.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -11,32 +14,46 @@ from tkernels.ops.gathers.index_select import index_select_op
 from tkernels.shapes.sizes import INDEX_DTYPES
 
 
-def _is_row_major(strides: Sequence[int], sizes: Sequence[int]) -> bool:
-    """Whether no dimension would move if torch ordered them by stride, then size. A stride of 0 has no place there.
-
-    A contiguous tensor can fail this: the stride of a dimension of size 1 counts too, and may move the others.
-    """
-    dims = [dim for dim in zip(strides, sizes, strict=True) if dim[0]]
-    return all(outer >= inner for outer, inner in pairwise(dims))
-
-
 def _aten_index(input: Tensor, indices: Sequence[Tensor | None]) -> Any:
-    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    if len(given) != 1 or given[0][1].dtype not in INDEX_DTYPES or len(indices) > input.ndim:
+    """Stands in for `aten.index`. `indices` has an item for each leading dimension, which is None for a `:`."""
+    indexed = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if len(indexed) != 1 or len(indices) > input.ndim:
         raise Declined("the index is not one integer tensor")
-    dim, index = given[0]
-    args = (input, dim, index, True)
+    dim, index = indexed[0]
+    if index.dtype not in INDEX_DTYPES:
+        raise Declined("the index is not one integer tensor")
     if index.device != input.device:
         raise Declined("the index is on another device")
+
+    wraps = True
+    args = (input, dim, index, wraps)
+
+    # The kernel's result is always contiguous, whereas torch lays its result out like the input and the index.
     if input.ndim > 2 or index.ndim > 1:
-        kept = [0 if at == dim else stride for at, stride in enumerate(input.stride())]
-        if not (_is_row_major(kept, input.shape) and _is_row_major(index.stride(), index.shape)):
+        other_strides = list(input.stride())
+        other_strides[dim] = 0
+        if not (_is_row_major(other_strides, input.shape) and _is_row_major(index.stride(), index.shape)):
             index_select_op.kernels.decline(args, "torch keeps the order of permuted dimensions in its result")
     return index_select_op.serve(*args)
 
 
-index_select_op.serves(
-    _aten_index,
-    aten=["index.Tensor"],
-    checked_as=lambda function, input, dim, index, _: function(input, [*[None] * dim, index]),
-)
+def _is_row_major(strides: Sequence[int], sizes: Sequence[int]) -> bool:
+    """Whether the dimensions are already in the order into which torch sorts them: by stride, and then by size.
+
+    Dimensions with a stride of 0 are ignored. Those of size 1 are not, because their strides can make torch reorder
+    the others. So even a contiguous tensor can fail this test.
+    """
+    sort_keys = [(stride, size) for stride, size in zip(strides, sizes, strict=True) if stride]
+    return all(outer >= inner for outer, inner in pairwise(sort_keys))
+
+
+# The declaration
+
+
+def _call_as_index_select(function: Any, input: Tensor, dim: int, index: Tensor, wraps: bool) -> Any:
+    """For `check`: compute an `index_select` with the override."""
+    colons = [None] * dim
+    return function(input, [*colons, index])
+
+
+index_select_op.serves(_aten_index, aten=["index.Tensor"], checked_as=_call_as_index_select)

@@ -1,4 +1,4 @@
-"""`torch.take_along_dim`: a `gather` of broadcast or flattened tensors."""
+"""`tkernels.take_along_dim`. It has no op of its own, because it is a `gather` of broadcast or flattened tensors."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -8,58 +8,86 @@ import torch
 from torch import Tensor
 
 from tkernels import bridge, shapes
-from tkernels.bridge import computed_into, integer
 from tkernels.core.context import call_nested
 from tkernels.core.private.torch_internals import lacks_data
-from tkernels.ops.gathers.gather import backward, gather_op, save_as_torch_does
-
-
-@cache
-def _torch_wraps() -> bool:
-    """Whether the installed torch wraps any index when it is given a `dim`."""
-    try:
-        call_nested(torch.take_along_dim, torch.zeros(1, device="cpu"), torch.tensor([-3], device="cpu"), 0)
-    except (IndexError, RuntimeError):
-        return False
-    return True
-
-
-def _as_gather(input: Tensor, indices: Tensor, dim: int | None) -> tuple[Tensor, int, Tensor, bool]:
-    dim = None if dim is None else integer(dim)
-    shape = shapes.take_along_dim(input, indices, dim).shape
-    if dim is None:
-        return input.view(-1), 0, indices.view(-1), False
-    spread = list(shape)
-    spread[dim] = input.shape[dim]
-    return input.expand(spread), dim, indices.expand(shape), lacks_data(input) or _torch_wraps()
-
-
-def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    """torch's node is that of the gather, which saves the wrapped indices."""
-    ctx.shape, ctx.is_flat = inputs[0].shape, inputs[2] is None
-    input, dim, indices, wraps = _as_gather(*inputs[:3])
-    save_as_torch_does(
-        ctx, (input, dim, indices % torch.sym_max(input.shape[dim], 1) if wraps else indices, False), output
-    )
-
-
-def _backward(ctx: Any, grad: Tensor) -> Any:
-    return backward(ctx, grad).view(ctx.shape) if ctx.is_flat else backward(ctx, grad).sum_to_size(ctx.shape)
+from tkernels.ops.gathers import gather
+from tkernels.ops.gathers.gather import gather_op
 
 
 @bridge.drop_in(torch.take_along_dim)
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None, *, out: Tensor | None = None) -> Tensor:
     """As `torch.take_along_dim`."""
     if out is not None:
-        return computed_into(out, (input,), lambda: take_along_dim(input, indices, dim))
-    return gather_op.serve(*_as_gather(input, indices, dim))  # type: ignore[no-any-return]
+        return bridge.computed_into(out, (input,), lambda: take_along_dim(input, indices, dim))
+    result: Tensor = gather_op.serve(*_gather_arguments(input, indices, dim))
+    return result
+
+
+# What it computes
+
+
+def _gather_arguments(input: Tensor, indices: Tensor, dim: int | None) -> tuple[Tensor, int, Tensor, bool]:
+    """Check a call, and return the arguments `(input, dim, index, modulo)` of the equivalent `gather` op."""
+    if dim is not None:
+        dim = bridge.integer(dim)
+    result_shape = shapes.take_along_dim(input, indices, dim).shape
+    if dim is None:
+        modulo = False
+        return input.view(-1), 0, indices.view(-1), modulo
+
+    # The two tensors are broadcast against each other in every dimension but `dim`.
+    input_shape = list(result_shape)
+    input_shape[dim] = input.shape[dim]
+    # `_torch_wraps` needs real tensors, so it is not asked while a tracer may be active.
+    modulo = lacks_data(input) or _torch_wraps()
+    return input.expand(input_shape), dim, indices.expand(result_shape), modulo
+
+
+@cache
+def _torch_wraps() -> bool:
+    """Whether the installed torch takes the indices modulo the size of `dim`, or raises for one out of range."""
+    one_value = torch.zeros(1, device="cpu")
+    out_of_range = torch.tensor([-3], device="cpu")
+    try:
+        call_nested(torch.take_along_dim, one_value, out_of_range, 0)
+    except (IndexError, RuntimeError):
+        return False
+    return True
+
+
+# The gradient
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    """Save what torch saves. Its autograd node is that of the inner `gather`, which sees the wrapped indices."""
+    input, indices, dim = inputs[:3]
+    ctx.shape = input.shape
+    ctx.is_flat = dim is None
+
+    source, dim, index, modulo = _gather_arguments(input, indices, dim)
+    if modulo:
+        size: Any = torch.sym_max(source.shape[dim], 1)
+        index = index % size
+    sparse_grad = False
+    gather.save_for_backward(ctx, (source, dim, index, sparse_grad), output)
+
+
+def _backward(ctx: Any, grad: Tensor) -> Any:
+    """The gradient of the `gather`, with the flattening or the broadcast of the input undone."""
+    source_grad = gather.backward(ctx, grad)
+    if ctx.is_flat:
+        return source_grad.view(ctx.shape)
+    return source_grad.sum_to_size(ctx.shape)
+
+
+# The declaration
 
 
 gather_op.serves(
     take_along_dim,
+    checked_as=lambda function, input, dim, index, modulo: function(input, index, dim),
     torch_op=bridge.TorchOp(
         "take_along_dim(Tensor input, Tensor indices, int? dim=None) -> Tensor", rule=shapes.take_along_dim
     ),
     gradient=bridge.Gradient(_backward, _save),
-    checked_as=lambda function, input, dim, index, modulo: function(input, index, dim),
 )

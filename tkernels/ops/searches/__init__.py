@@ -1,1 +1,1 @@
-"""Positions in sorted sequences."""
+"""The searches, which find the position of each value in a sorted sequence."""

@@ -1,213 +1,159 @@
-"""Column j of a matrix against its own `boundaries[j]`, read in place and in one launch."""
+"""`tkernels.bucketize_columns`, and the op behind it, which gives each column of a matrix its own boundaries.
 
-from __future__ import annotations
+Column j is bucketized against `boundaries[j]`. The kernel reads the matrix in place, and takes many columns in one
+launch. A NaN among the boundaries counts as larger than every number.
+"""
 
 from collections.abc import Sequence
 from itertools import groupby
 
 import torch
+from torch import Tensor
 
 from tkernels import bridge, shapes
-from tkernels.core.keys import Key, bucket, dtype_name, dtype_named
-from tkernels.core.private.optional_triton import tl
+from tkernels.core import keys
 from tkernels.core.space import Config
-from tkernels.language.addressing import (
-    ceil_div,
-    hide,
-    hide_per_piece,
-    integer_for,
-    next_power_of_2,
-    padded,
-    pick,
-    pointer,
-    reveal,
-)
-from tkernels.language.definitions import TRITON_DTYPES, Value, Values, device_function, kernel
-from tkernels.language.launching import address, launch
-from tkernels.language.search import count_below, method_arguments
-from tkernels.ops import sweeps
-from tkernels.ops.random_inputs import Draw, size_in
-from tkernels.ops.searches import on_cpu, search_kernel
+from tkernels.language.addressing import ceil_div
+from tkernels.ops import random_inputs, sweeps
+from tkernels.ops.searches import columns_kernel, on_cpu, operands, search_kernel
 from tkernels.ops.searches.bucketize import bucketize_op
+from tkernels.ops.searches.columns_kernel import COLUMNS_PER_LAUNCH
 
-_COLUMNS_PER_LAUNCH = 64
-
-Tensors = Sequence[torch.Tensor]
-
-
-def _meta(input: torch.Tensor, boundaries: Tensors, out_int32: bool, right: bool) -> shapes.TensorMeta:
-    return shapes.bucketize_columns(input, boundaries, out_int32=out_int32)
+Tensors = Sequence[Tensor]
 
 
-def _by_torchs_search(input: torch.Tensor, boundaries: Tensors, out_int32: bool, right: bool) -> torch.Tensor:
-    if not boundaries:
-        return torch.empty_like(input, dtype=torch.int32 if out_int32 else torch.int64)
-    pairs, flags = zip(input.unbind(1), boundaries, strict=True), (bool(out_int32), bool(right))
-    return torch.stack([bucketize_op.reference(column, edges, *flags) for column, edges in pairs], dim=1)
-
-
-def _reference(input: torch.Tensor, boundaries: Tensors, out_int32: bool, right: bool) -> torch.Tensor:
-    if not any(edges.is_floating_point() for edges in boundaries):
-        return _by_torchs_search(input, boundaries, out_int32, right)
-    # torch takes a NaN boundary to lie below every number, wherever its search happens to meet one.
-    ordered = [
-        edges.nan_to_num(torch.inf, torch.inf, -torch.inf) if edges.is_floating_point() else edges
-        for edges in boundaries
-    ]
-    found = _by_torchs_search(input, ordered, out_int32, right)
-    numbers = torch.stack([(edges == edges).sum(dtype=found.dtype) for edges in boundaries])
-    return torch.where(input != input, found, found.minimum(numbers)).contiguous()
-
-
-def _on_cpu(input: torch.Tensor, boundaries: Tensors, out_int32: bool, right: bool) -> torch.Tensor | None:
-    if (found := on_cpu.bucketize_columns(input, boundaries, out_int32, right)) is not None:
-        return found
-    # Here it costs no wait to learn whether the reference's work for NaNs is needed.
-    floats = [edges for edges in boundaries if edges.is_floating_point()]
-    has_nan = floats and torch.cat(floats).isnan().any()
-    return None if has_nan else _by_torchs_search(input, boundaries, out_int32, right)
-
-
-@device_function
-def _table_of(column: Value, tables: Values, TABLE: tl.constexpr, OFFSET: tl.constexpr) -> Values:
-    numbers, addresses, strides, lengths = tables
-    return (
-        pointer(pick(addresses, numbers, column), TABLE),
-        reveal(pick(strides, numbers, column), OFFSET),
-        reveal(pick(lengths, numbers, column), OFFSET),
-    )
-
-
-@kernel
-def _columns_kernel(
-    out_address: Value,
-    input_address: Value,
-    rows: Value,
-    columns: Value,
-    row_stride: Value,
-    column_stride: Value,
-    out_stride: Value,
-    longest: Value,
-    numbers: Values,
-    table_addresses: Values,
-    table_strides: Values,
-    lengths: Values,
-    OUT: tl.constexpr,
-    INPUT: tl.constexpr,
-    TABLE: tl.constexpr,
-    COMMON: tl.constexpr,
-    RIGHT: tl.constexpr,
-    COUNTS: tl.constexpr,
-    TREE_LEVELS: tl.constexpr,
-    OFFSET: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    # Reads each value and writes each position once. A tile holds whole rows, so both are coalesced.
-    lane = tl.arange(0, ROWS * COLUMNS)
-    row = tl.program_id(0).to(OFFSET) * ROWS + lane // COLUMNS
-    column = lane % COLUMNS
-    live = (row < rows) & (column < columns)
-    offset = row * tl.cast(row_stride, OFFSET) + column * tl.cast(column_stride, OFFSET)
-    values = tl.load(pointer(input_address, INPUT) + offset, mask=live)
-    tables = (numbers, table_addresses, table_strides, lengths)
-    table = _table_of(column, tables, TABLE, OFFSET)
-    tile_tables = _table_of(tl.arange(0, COLUMNS)[None, :], tables, TABLE, OFFSET)
-    found = count_below(values, table, tile_tables, tl.cast(longest, OFFSET), COMMON, RIGHT, COUNTS, TREE_LEVELS, 0)
-    tl.store(pointer(out_address, OUT) + (row * tl.cast(out_stride, OFFSET) + column), found, mask=live)
-
-
-def _unsupported(input: torch.Tensor, boundaries: Tensors, out_int32: bool, right: bool) -> str | None:
-    one_of_each_dtype = {edges.dtype: edges for edges in boundaries}.values()
-    return next(filter(None, (search_kernel.unsupported_dtypes(input, edges) for edges in one_of_each_dtype)), None)
-
-
-def _key(input: torch.Tensor, boundaries: Tensors, out_int32: bool, right: bool) -> Key:
-    return {
-        "dtype": dtype_name(input.dtype),
-        "out": "int32" if out_int32 else "int64",
-        "layout": "dense" if input.is_contiguous() else "strided",
-        "rows": bucket(input.shape[0]),
-        "columns": bucket(input.shape[1]),
-        "boundaries": bucket(max([edges.shape[0] for edges in boundaries], default=0)),
-    }
-
-
-def _inputs(key: Key, device: torch.device, seed: int) -> tuple[torch.Tensor, Tensors, bool, bool]:
-    draw, dtype, columns = Draw(device, seed), dtype_named(key["dtype"]), size_in(key, "columns")
-    input = draw.values((size_in(key, "rows"), columns), dtype, strided=key["layout"] == "strided")
-    lengths = [ceil_div(int(key["boundaries"]) * (column + 1), columns) for column in range(columns)]
-    return input, [draw.ascending((length,), dtype) for length in lengths], key["out"] == "int32", bool(seed % 2)
-
-
-def _bytes_moved(input: torch.Tensor, boundaries: Tensors, out_int32: bool, right: bool) -> int:
-    return input.numel() * (input.itemsize + (4 if out_int32 else 8)) + sum([edges.nbytes for edges in boundaries])
-
-
-def _launch_columns(
-    config: Config, out: torch.Tensor, input: torch.Tensor, first: int, boundaries: Tensors, right: bool
-) -> None:
-    rows, (row_stride, column_stride) = input.shape[0], input.stride()
-    tile_columns = next_power_of_2(len(boundaries))
-    tile_rows = config["BLOCK"] // tile_columns
-    tables = padded(boundaries)
-    lengths, strides = [edges.shape[0] for edges in tables], [edges.stride(0) for edges in tables]
-    reach = max(
-        (rows + tile_rows) * max(row_stride, out.shape[1]) + tile_columns * max(column_stride, 1),
-        (max(lengths) + 2 * tile_rows) * max(1, *strides),
-    )
-    launch(
-        _columns_kernel,
-        ceil_div(rows, tile_rows),
-        address(out, first),
-        address(input, first * column_stride),
-        rows,
-        len(boundaries),
-        row_stride,
-        column_stride,
-        out.shape[1],
-        max(lengths),
-        hide(range(len(tables))),
-        tuple(map(address, tables)),
-        hide_per_piece(strides),
-        hide(lengths),
-        TRITON_DTYPES[out.dtype],
-        TRITON_DTYPES[input.dtype],
-        TRITON_DTYPES[tables[0].dtype],
-        TRITON_DTYPES[search_kernel.common_dtype(input, tables[0])],
-        right,
-        *method_arguments(config["METHOD"], max(lengths), tile_rows),
-        integer_for(reach),
-        tile_rows,
-        tile_columns,
-        num_warps=config["num_warps"],
-    )
-
-
-def bucketize_columns(
-    input: torch.Tensor, boundaries: Tensors, *, out_int32: bool = False, right: bool = False
-) -> torch.Tensor:
+def bucketize_columns(input: Tensor, boundaries: Tensors, *, out_int32: bool = False, right: bool = False) -> Tensor:
     """`bucketize` of column j of a 2-D `input` against `boundaries[j]`. The boundaries may differ in length."""
-    result: torch.Tensor = bucketize_columns_op(input, boundaries, out_int32=out_int32, right=right)
+    result: Tensor = bucketize_columns_op(input, boundaries, out_int32=out_int32, right=right)
     return result
 
 
+# What the op computes
+
+
+def _meta(input: Tensor, boundaries: Tensors, out_int32: bool, right: bool) -> shapes.TensorMeta:
+    """The result's shape and dtype. It makes every check of the arguments."""
+    return shapes.bucketize_columns(input, boundaries, out_int32=out_int32)
+
+
+def _reference(input: Tensor, boundaries: Tensors, out_int32: bool, right: bool) -> Tensor:
+    """The result in plain torch, which is both the fallback and the oracle of the checks."""
+    if not any(table.is_floating_point() for table in boundaries):
+        return _bucketize_each_column(input, boundaries, out_int32, right)
+
+    # Wherever torch's search happens to meet a NaN boundary, it takes it to lie below every number. So the search is
+    # given infinities in their place.
+    without_nan = []
+    for table in boundaries:
+        if table.is_floating_point():
+            table = table.nan_to_num(nan=torch.inf, posinf=torch.inf, neginf=-torch.inf)
+        without_nan.append(table)
+    positions = _bucketize_each_column(input, without_nan, out_int32, right)
+
+    # An infinite value may have passed those infinities, but only a NaN may pass a NaN boundary.
+    numbers_in_table = torch.stack([(table == table).sum(dtype=positions.dtype) for table in boundaries])
+    is_nan = input != input
+    return torch.where(is_nan, positions, positions.minimum(numbers_in_table)).contiguous()
+
+
+def _bucketize_each_column(input: Tensor, boundaries: Tensors, out_int32: bool, right: bool) -> Tensor:
+    """One `torch.bucketize` for each column. This is the op's result if no boundary is NaN."""
+    if not boundaries:
+        return torch.empty_like(input, dtype=torch.int32 if out_int32 else torch.int64)
+    columns = [
+        bucketize_op.reference(column, table, bool(out_int32), bool(right))
+        for column, table in zip(input.unbind(1), boundaries, strict=True)
+    ]
+    return torch.stack(columns, dim=1)
+
+
+def _on_cpu(input: Tensor, boundaries: Tensors, out_int32: bool, right: bool) -> Tensor | None:
+    """The result by the compiled loop or by torch's search, or None to leave the call to the reference."""
+    # The size is tested here and not by `cpu_minimum=`, because a small call still gains from the shortcut below.
+    if input.numel() >= on_cpu.FEWEST_VALUES:
+        positions = on_cpu.bucketize_columns(input, boundaries, out_int32, right)
+        if positions is not None:
+            return positions
+
+    # On a CPU we can look for NaN boundaries without waiting for a device, and mostly skip the reference's extra work.
+    float_tables = [table for table in boundaries if table.is_floating_point()]
+    if float_tables and torch.cat(float_tables).isnan().any():
+        return None
+    return _bucketize_each_column(input, boundaries, out_int32, right)
+
+
+# The launch
+
+
 def _launch(
-    config: Config,
-    out: torch.Tensor,
-    input: torch.Tensor,
-    boundaries: Tensors,
-    *,
-    out_int32: bool = False,
-    right: bool = False,
+    config: Config, out: Tensor, input: Tensor, boundaries: Tensors, *, out_int32: bool = False, right: bool = False
 ) -> None:
-    # Each column is promoted with its own boundaries, so a launch takes a run of columns with one boundary dtype.
-    first = 0
-    for _, same_dtype in groupby(boundaries, key=lambda edges: edges.dtype):
+    # Each column is promoted with its own boundaries. So one launch can take only neighbouring columns whose
+    # boundaries have the same dtype.
+    first_column = 0
+    for _, same_dtype in groupby(boundaries, key=lambda table: table.dtype):
         run = list(same_dtype)
-        for start in range(0, len(run), _COLUMNS_PER_LAUNCH):
-            _launch_columns(config, out, input, first + start, run[start : start + _COLUMNS_PER_LAUNCH], right)
-        first += len(run)
+        for start in range(0, len(run), COLUMNS_PER_LAUNCH):
+            tables = run[start : start + COLUMNS_PER_LAUNCH]
+            columns_kernel.launch_columns(config, out, input, first_column, tables, right)
+            first_column += len(tables)
+
+
+# Routing and tuning
+
+
+def _unsupported(input: Tensor, boundaries: Tensors, out_int32: bool, right: bool) -> str | None:
+    table_of_dtype = {table.dtype: table for table in boundaries}
+    for table in table_of_dtype.values():
+        if reason := operands.unsupported_dtypes(input, table):
+            return reason
+    return None
+
+
+def _key(input: Tensor, boundaries: Tensors, out_int32: bool, right: bool) -> keys.Key:
+    """`boundaries` is the length of the longest table."""
+    longest = max([table.shape[0] for table in boundaries], default=0)
+    return {
+        "dtype": keys.dtype_name(input.dtype),
+        "out": "int32" if out_int32 else "int64",
+        "layout": "dense" if input.is_contiguous() else "strided",
+        "rows": keys.bucket(input.shape[0]),
+        "columns": keys.bucket(input.shape[1]),
+        "boundaries": keys.bucket(longest),
+    }
+
+
+def _inputs(key: keys.Key, device: torch.device, seed: int) -> tuple[Tensor, Tensors, bool, bool]:
+    """Random arguments that have this key, for tuning and checking."""
+    draw = random_inputs.Draw(device, seed)
+    dtype = keys.dtype_named(key["dtype"])
+    rows = random_inputs.size_in(key, "rows")
+    columns = random_inputs.size_in(key, "columns")
+    input = draw.values((rows, columns), dtype, strided=key["layout"] == "strided")
+
+    # The tables grow evenly from column to column, and the last has the key's length.
+    longest = int(key["boundaries"])
+    lengths = [ceil_div(longest * (column + 1), columns) for column in range(columns)]
+    boundaries = [draw.ascending((length,), dtype) for length in lengths]
+
+    out_int32 = key["out"] == "int32"
+    right = seed % 2 == 1  # It is not in the key, so the seeds take turns.
+    return input, boundaries, out_int32, right
+
+
+def _bytes_moved(input: Tensor, boundaries: Tensors, out_int32: bool, right: bool) -> int:
+    """The values and the boundaries are read once, and a position is written for each value."""
+    position_bytes = 4 if out_int32 else 8
+    return input.numel() * (input.itemsize + position_bytes) + sum([table.nbytes for table in boundaries])
+
+
+def _swept_arguments(rows: int, draw: random_inputs.Draw) -> tuple[Tensor, Tensors]:
+    input = draw.values((rows, 16), torch.float32)
+    boundaries = [draw.ascending((31,), torch.float32) for _ in range(16)]
+    return input, boundaries
+
+
+# The declaration
 
 
 bucketize_columns_op = bridge.declare_built_in(
@@ -219,22 +165,16 @@ bucketize_columns_op = bridge.declare_built_in(
         cpu=_on_cpu,
         space=search_kernel.SPACE,
         default=search_kernel.default_config,
+        fits=search_kernel.fits,
         key=_key,
         inputs=_inputs,
         bytes_moved=_bytes_moved,
-        fits=search_kernel.fits,
         unsupported=_unsupported,
         examples=[
             {"dtype": "float32", "out": "int64", "layout": "dense", "rows": 2**18, "columns": 16, "boundaries": 64}
         ],
         sweep=sweeps.by_size(
-            bucketize_columns,
-            "rows of 16 float32, 31 boundaries each",
-            128,
-            lambda n, draw: (
-                draw.values((n, 16), torch.float32),
-                [draw.ascending((31,), torch.float32) for _ in range(16)],
-            ),
+            bucketize_columns, unit="rows of 16 float32, 31 boundaries each", unit_bytes=128, arguments=_swept_arguments
         ),
     ),
 )

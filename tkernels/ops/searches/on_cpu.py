@@ -1,4 +1,8 @@
-"""The searches in a compiled loop, for CPU tensors that have passed their shape rules. None leaves a call to torch."""
+"""The searches on a CPU. These functions prepare the tensors for the compiled loop in `loops/search.py`, and run it.
+
+The arguments must have passed their shape rule. Each function returns None if it leaves a call to torch. None of them
+tests whether a call is large enough for the loop: that is up to the caller.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -11,62 +15,39 @@ from tkernels.core.keys import dtype_name
 from tkernels.cpu.loading import load, loops
 from tkernels.cpu.threads import Outcome, share
 from tkernels.cpu.vectors import new_output, new_vector
-from tkernels.ops.searches.search_kernel import UNKNOWN_TO_TORCH
+from tkernels.ops.searches.operands import UNKNOWN_TO_TORCH
 
-# A call with fewer values is small, and not worth loading numba for.
+# A call with fewer values is not worth loading numba for.
 FEWEST_VALUES = 2**14
-_VALUES_IN_A_PART = 2**12
-# The loop's positions are int32, so that a vector holds twice as many.
-_MOST_KEYS = 2**31 - 2
-# The dtypes that torch searches, and for each the compiled one that holds it exactly.
-_COMPILED = {
-    **dict.fromkeys([torch.float16, torch.bfloat16, torch.float32], torch.float32),
-    **dict.fromkeys([torch.uint8, torch.int8, torch.int16, torch.int32], torch.int32),
+# Searching this many values is worth handing to another thread.
+_VALUES_WORTH_A_THREAD = 2**12
+# The loop keeps positions as int32, so that twice as many fit in a SIMD register.
+_MOST_BOUNDARIES = 2**31 - 2
+
+# The loop is compiled for four dtypes only. For each dtype that torch can search, this is one that holds it exactly.
+_LOOP_DTYPES = {
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.float32: torch.float32,
     torch.float64: torch.float64,
+    torch.uint8: torch.int32,
+    torch.int8: torch.int32,
+    torch.int16: torch.int32,
+    torch.int32: torch.int32,
     torch.int64: torch.int64,
 }
 
 
-@cache
-def _loop_for(dtype: torch.dtype) -> Callable[..., Outcome]:
-    search_for: Callable[[str], Callable[..., Outcome]] = loops("searches", "search").search_for
-    return load(lambda: search_for(dtype_name(dtype)))
-
-
-def _common_dtype(input: Tensor, keys: Tensor) -> torch.dtype | None:
-    """What the reference compares them in, if the loop serves it."""
-    first, second = (torch.int64 if each.dtype in UNKNOWN_TO_TORCH else each.dtype for each in (input, keys))
-    return torch.promote_types(first, second) if first in _COMPILED and second in _COMPILED else None
-
-
-def _readable(tensor: Tensor, common: torch.dtype) -> Tensor:
-    if tensor.dtype is not common or common is not _COMPILED[common]:
-        tensor = tensor.detach().to(common).to(_COMPILED[common])
-    return tensor.contiguous().resolve_neg()
-
-
-def _search(
-    input: Tensor, keys: Tensor, bounds: Tensor, run: int, longest: int, out_int32: bool, right: bool
-) -> Tensor | None:
-    """`loops.search.search` says what `keys`, `bounds` and `run` are."""
-    common = _common_dtype(input, keys)
-    if common is None or not (input.data_ptr() and keys.data_ptr()):  # torch's lazy zeros have no memory.
-        return None
-    if common is not _COMPILED[common] and keys.numel() > input.numel():  # Widening them would cost more than it gains.
-        return None
-    out = new_output(input, input.shape, torch.int32 if out_int32 else torch.int64)
-    tables = new_vector(_readable(keys, common)), new_vector(bounds), run, longest.bit_length()
-    values, loop = new_vector(_readable(input, common)), _loop_for(_COMPILED[common])
-    share(loop, input.numel(), _VALUES_IN_A_PART, new_vector(out), values, tables, bool(right), 0)
-    return out
-
-
 def searchsorted(sequence: Tensor, input: Tensor, out_int32: bool = False, right: bool = False) -> Tensor | None:
-    if not 0 < sequence.numel() <= _MOST_KEYS:
+    if not 0 < sequence.numel() <= _MOST_BOUNDARIES:
         return None
     length = sequence.shape[-1]
-    bounds = torch.arange(0, sequence.numel() + 1, length, dtype=torch.int32, device="cpu")
-    return _search(input, sequence, bounds, input.shape[-1] if sequence.ndim > 1 else 1, length, out_int32, right)
+    table_starts = torch.arange(0, sequence.numel() + 1, length, dtype=torch.int32, device="cpu")
+    # Each row of the input has its own table. With a single table, any run length gives the same result.
+    run_length = input.shape[-1] if sequence.ndim > 1 else 1
+    return _search(
+        input, sequence, table_starts, run_length=run_length, longest=length, out_int32=out_int32, right=right
+    )
 
 
 def bucketize(input: Tensor, boundaries: Tensor, out_int32: bool, right: bool) -> Tensor | None:
@@ -74,14 +55,75 @@ def bucketize(input: Tensor, boundaries: Tensor, out_int32: bool, right: bool) -
 
 
 def bucketize_columns(input: Tensor, boundaries: Sequence[Tensor], out_int32: bool, right: bool) -> Tensor | None:
-    if input.numel() < FEWEST_VALUES:
+    # The tables are copied into one tensor, which does not pay if they are larger than the input.
+    lengths = [table.numel() for table in boundaries]
+    if not 0 < sum(lengths) <= min(input.numel(), _MOST_BOUNDARIES):
         return None
-    lengths = [edges.numel() for edges in boundaries]
-    common, *others = {_common_dtype(input, edges) for edges in boundaries}
-    if common is None or others or not 0 < sum(lengths) <= min(input.numel(), _MOST_KEYS):  # The keys are copied.
+
+    # The loop compares every column in the same dtype.
+    common, *other_dtypes = {_common_dtype(input, table) for table in boundaries}
+    if common is None or other_dtypes:
         return None
-    keys = torch.cat([edges if edges.dtype is common else edges.to(common) for edges in boundaries])
-    if keys.isnan().any():  # This op puts them above every number, and the loop does as torch does.
+
+    tables = torch.cat([table if table.dtype is common else table.to(common) for table in boundaries])
+    if tables.isnan().any():  # This op puts a NaN boundary above every number, but the loop treats it as torch does.
         return None
-    bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
-    return _search(input, keys, bounds, 1, max(lengths), out_int32, right)
+
+    table_starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
+    return _search(input, tables, table_starts, run_length=1, longest=max(lengths), out_int32=out_int32, right=right)
+
+
+def _search(
+    input: Tensor, tables: Tensor, table_starts: Tensor, *, run_length: int, longest: int, out_int32: bool, right: bool
+) -> Tensor | None:
+    """Run the loop.
+
+    Args:
+        tables: The boundaries of all the tables, one table after another.
+        table_starts: Where each table begins in `tables`, followed by where the last one ends.
+        run_length: The tables take turns, and each is searched for this many consecutive values.
+        longest: The length of the longest table.
+    """
+    common = _common_dtype(input, tables)
+    if common is None:
+        return None
+    if not (input.data_ptr() and tables.data_ptr()):  # torch has lazy tensors of zeros, which own no memory.
+        return None
+    loop_dtype = _LOOP_DTYPES[common]
+    if common is not loop_dtype and tables.numel() > input.numel():
+        return None  # Converting so many boundaries would cost more than the loop gains.
+
+    out = new_output(input, input.shape, torch.int32 if out_int32 else torch.int64)
+    levels = longest.bit_length()
+    table_set = (new_vector(_readable(tables, common)), new_vector(table_starts), run_length, levels)
+    values = new_vector(_readable(input, common))
+
+    loop = _loop_for(loop_dtype)
+    any_number = 0  # numba converts it to the loop's dtype, which is all that the loop reads from it.
+    share(loop, input.numel(), _VALUES_WORTH_A_THREAD, new_vector(out), values, table_set, bool(right), any_number)
+    return out
+
+
+def _common_dtype(input: Tensor, table: Tensor) -> torch.dtype | None:
+    """The dtype in which the reference compares the two, or None if the loop cannot search one of them."""
+    input_dtype = torch.int64 if input.dtype in UNKNOWN_TO_TORCH else input.dtype
+    table_dtype = torch.int64 if table.dtype in UNKNOWN_TO_TORCH else table.dtype
+    if input_dtype not in _LOOP_DTYPES or table_dtype not in _LOOP_DTYPES:
+        return None
+    return torch.promote_types(input_dtype, table_dtype)
+
+
+def _readable(tensor: Tensor, common: torch.dtype) -> Tensor:
+    """`tensor` as the loop reads it: contiguous, and in the loop's dtype."""
+    loop_dtype = _LOOP_DTYPES[common]
+    if tensor.dtype is not common or common is not loop_dtype:
+        # Going through the common dtype rounds the values as torch would.
+        tensor = tensor.detach().to(common).to(loop_dtype)
+    return tensor.contiguous().resolve_neg()
+
+
+@cache
+def _loop_for(dtype: torch.dtype) -> Callable[..., Outcome]:
+    """The loop for one dtype. It is compiled, or loaded from numba's cache, when it is first needed."""
+    search_for: Callable[[str], Callable[..., Outcome]] = loops("searches", "search").search_for
+    return load(lambda: search_for(dtype_name(dtype)))

@@ -1,1 +1,4 @@
-"""Loops that numba compiles. Reach them through `cpu.loading`, so that `import tkernels` does not load numba."""
+"""The concats' CPU loops, which numba compiles.
+
+Import them only through `tkernels.cpu.loading`, so that `import tkernels` does not load numba.
+"""

@@ -1,4 +1,4 @@
-"""Copying the rows that an index picks into some columns of a wider matrix."""
+"""The CPU loop of `gather_cat`. It copies the rows that an index picks into some columns of a wider matrix."""
 
 from numba import types
 
@@ -7,38 +7,49 @@ from tkernels.cpu.memory import VECTOR, Vector, as_dense, is_dense, prefetch
 from tkernels.cpu.parts import PLAN, in_parts
 from tkernels.cpu.threads import Outcome, Plan
 
-_AHEAD = 16
+# How many picks before it is copied a row is prefetched.
+_PREFETCH_DISTANCE = 16
 
 
 @vectorised
 def _copy(
-    start: int, stop: int, out: Vector, column: int, pitch: int, table: Vector, width: int, index: Vector
+    start: int, stop: int, out: Vector, column: int, out_width: int, table: Vector, width: int, index: Vector
 ) -> bool:
+    """Copy the picks from `start` to `stop`. Return False at the first index that is out of range."""
     rows = len(table) // width
-    for at in range(start, stop):
-        coming = index[min(at + _AHEAD, stop - 1)] * width
-        prefetch(table, coming)
-        prefetch(table, coming + width - 1)
-        prefetch(out, (at + _AHEAD) * pitch + column)
-        prefetch(out, (at + _AHEAD) * pitch + column + width - 1)
-        row = index[at]
+    for pick in range(start, stop):
+        # The rows are scattered, so the CPU cannot predict them. Ask for both ends of a later row and of its target.
+        later_source = index[min(pick + _PREFETCH_DISTANCE, stop - 1)] * width
+        prefetch(table, later_source)
+        prefetch(table, later_source + width - 1)
+        later_target = (pick + _PREFETCH_DISTANCE) * out_width + column
+        prefetch(out, later_target)
+        prefetch(out, later_target + width - 1)
+
+        row = index[pick]
         if row < 0 or row >= rows:
             return False
         for word in range(width):
-            out[at * pitch + column + word] = table[row * width + word]
+            out[pick * out_width + column + word] = table[row * width + word]
     return True
 
 
 @inlined
 def _copy_part(
-    start: int, stop: int, out: Vector, column: int, pitch: int, table: Vector, width: int, index: Vector
+    start: int, stop: int, out: Vector, column: int, out_width: int, table: Vector, width: int, index: Vector
 ) -> bool:
+    """One thread's share of the picks. Words of 8 bytes get their own copy of the loop, which can be vectorised."""
     if is_dense(out) and is_dense(table):
-        return _copy(start, stop, as_dense(out), column, pitch, as_dense(table), width, index)
-    return _copy(start, stop, out, column, pitch, table, width, index)
+        return _copy(start, stop, as_dense(out), column, out_width, as_dense(table), width, index)
+    return _copy(start, stop, out, column, out_width, table, width, index)
 
 
 @loop(PLAN, VECTOR, types.int64, types.int64, VECTOR, types.int64, VECTOR)
-def copy_rows(picks: Plan, out: Vector, column: int, pitch: int, table: Vector, width: int, index: Vector) -> Outcome:
-    """Both matrices are flat, and `column`, `pitch` and `width` count their words. A bad index fails it."""
-    return in_parts(picks, _copy_part, (out, column, pitch, table, width, index))
+def copy_rows(
+    picks: Plan, out: Vector, column: int, out_width: int, table: Vector, width: int, index: Vector
+) -> Outcome:
+    """`out[:, column : column + width] = table[index]`. The outcome is a failure if an index is out of range.
+
+    Both matrices are passed as flat vectors of words, and `column`, `out_width` and `width` count those words.
+    """
+    return in_parts(picks, _copy_part, (out, column, out_width, table, width, index))

@@ -1,1 +1,4 @@
-"""Loops that numba compiles. Reach them through `cpu.loading`, so that `import tkernels` does not load numba."""
+"""The searches' CPU loop, which numba compiles.
+
+Import it only through `tkernels.cpu.loading`, so that `import tkernels` does not load numba.
+"""
