@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tkernels as tk
-from tkernels.ops.sampling import sampling_op
+from tkernels.ops.sampling import routing
 
 ROW = torch.tensor([3, 7, 0, 9, 1, 4, 2, 9, 3, 9, 1, 9, 7])
 COLPTR = torch.tensor([0, 2, 4, 5, 6, 7, 9, 11, 11, 13, 13])
@@ -31,7 +31,7 @@ def test_the_kernels_give_the_same_samples(dtype, device, kernels, monkeypatch):
         return tk.paddle.sample_neighbors(row, colptr, nodes, sample_size, eids, True)
 
     expected = {sample_size: sampled("cpu", sample_size) for sample_size in (1, -1)}
-    monkeypatch.setattr(sampling_op.routes, "reference", None)  # It would repair a call that the kernels gave up on.
+    monkeypatch.setattr(routing.routes, "reference", None)  # It would repair a call that the kernels gave up on.
     for sample_size, result in expected.items():
         with kernels():
             tk.testing.assert_same(sampled(device, sample_size), result)

@@ -7,6 +7,7 @@ import torch
 from pyg_cases import describe, make_data, read
 
 import tkernels as tk
+from tkernels.ops.sampling.indexing import checks
 
 pytestmark = pytest.mark.ecosystem
 
@@ -293,3 +294,24 @@ def test_a_bidirectional_sample_may_run_out_of_nodes(pyg):
     graph = pyg.data.Data(edge_index=torch.tensor([[0, 0, 2], [1, 2, 3]]), num_nodes=4)
     seeds = pyg.sampler.NodeSamplerInput(None, torch.tensor([1, 3]))
     assert tk.pyg.BidirectionalNeighborSampler(graph, [2] * 4).sample_from_nodes(seeds).node.tolist() == [1, 3, 0, 2]
+
+
+@pytest.mark.parametrize(
+    ("failing_check", "message", "blamed"),
+    [
+        ("checked_weights", "no good", ", from weight_attr='cost'"),
+        ("checked_indices", "no good", ", from time_attr='when'"),
+        ("checked_indices", "unlike edge_weight, it is no good", ", from time_attr='when'"),
+        ("require_inside", "edge_index is no good, whatever its edge_time and edge_weight", ""),
+    ],
+)
+def test_the_option_that_is_blamed_does_not_depend_on_the_wording(pyg, monkeypatch, failing_check, message, blamed):
+    def fail(*_):
+        raise ValueError(message)
+
+    edge_index = torch.tensor([[0, 1], [1, 2]])
+    data = pyg.data.Data(edge_index=edge_index, num_nodes=3, when=torch.arange(2), cost=torch.ones(2))
+    monkeypatch.setattr(checks, failing_check, fail)
+    with pytest.raises(ValueError, match="no good") as raised:
+        tk.pyg.NeighborSampler(data, [1], time_attr="when", weight_attr="cost")
+    assert str(raised.value) == message + blamed

@@ -134,7 +134,7 @@ WRONG_CALLS = [
     (lambda: tk.sample_neighbors(TIMED, SEEDS, [1]), ValueError, "edge_time needs seed_time"),
     (lambda: tk.sample_neighbors(TIMED, SEEDS, [1], seed_time=T([1])), ValueError, "1 entries, but there are 3 seeds"),
     (lambda: tk.sample_neighbors(tk.Graph(EDGES, (5, 4)), SEEDS, [1]), ValueError, "the same nodes"),
-    (lambda: sample_hop(TIMED, SEEDS, 1, random_seed=0, stream=0), ValueError, "needs frontier_time"),
+    (lambda: sample_hop(TIMED, SEEDS, 1, random_seed=0, stream=0), ValueError, "only a graph without times"),
 ]
 # fmt: on
 

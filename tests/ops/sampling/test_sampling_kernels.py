@@ -15,9 +15,9 @@ import tkernels as tk
 from tkernels import ops
 from tkernels.bridge.registry import reload_tables
 from tkernels.core.context import context_with
+from tkernels.ops.sampling import routing
 from tkernels.ops.sampling import sample_neighbors as sampling
-from tkernels.ops.sampling import sampling_op
-from tkernels.ops.sampling.gpu import sampling_launches
+from tkernels.ops.sampling.gpu import sampling_buffers, sampling_launches, shared_launches
 from tkernels.testing import execute, simulate
 
 # Listed draws, hashed draws, memory that grows, and hops that end the sample.
@@ -27,13 +27,13 @@ FANOUTS = [[3, 2, 2], [64, 1], [70, 3], [2, 90], [-1, 2], [70, -1, -1], [2, 0, 2
 @pytest.fixture
 def no_torch_route(monkeypatch):
     """The torch route repairs a call that the kernels give up on, which would hide their fault."""
-    monkeypatch.setattr(sampling_op.routes, "reference", None)
+    monkeypatch.setattr(routing.routes, "reference", None)
 
 
 @pytest.fixture
 def patch_launches(monkeypatch):
     reload_tables()
-    yield lambda **values: [monkeypatch.setattr(sampling_launches, *pair) for pair in values.items()]
+    yield lambda module, **values: [monkeypatch.setattr(module, *pair) for pair in values.items()]
     reload_tables()
 
 
@@ -58,7 +58,7 @@ def test_any_small_call(mode, sizes, fanouts, random_seed, device, kernels):
     has_edges = bool(sizes[1] and len(job.seeds) and fanouts and fanouts[0])
     with kernels(sizes[3], must_launch=has_edges), pytest.MonkeyPatch.context() as patch:
         if has_edges:
-            patch.setattr(sampling_op.routes, "reference", None)
+            patch.setattr(routing.routes, "reference", None)
         assert job.run(fanouts, random_seed, device) == job.expected(fanouts, random_seed)
 
 
@@ -79,7 +79,7 @@ def test_every_config_gives_the_same_sample(seed, device, kernels, no_torch_rout
 
 
 def test_programs_and_the_scan_loop_over_blocks(patch_launches, device, kernels, no_torch_route):
-    patch_launches(MOST_PROGRAMS=2, SCAN_LANES=2)
+    patch_launches(shared_launches, MOST_PROGRAMS=2, SCAN_LANES=2)
     job = Job("plain", nodes=3000, edges=30_000, seeds=700)
     with kernels():
         assert job.run([70, 5], device=device) == job.expected([70, 5])
@@ -89,7 +89,7 @@ def test_programs_and_the_scan_loop_over_blocks(patch_launches, device, kernels,
 @pytest.mark.parametrize("longest_list", [0, 64])
 def test_floyds_chains_by_both_methods(spare, longest_list, patch_launches, device, kernels, no_torch_route):
     """With few edges to spare, most draws are taken already."""
-    patch_launches(LONGEST_LIST=longest_list)
+    patch_launches(sampling_launches, LONGEST_LIST=longest_list)
     graph = tk.Graph(torch.zeros(2, 33 + spare, dtype=torch.int64, device=device))
     with kernels() as launched:
         sample = tk.sample_neighbors(graph, torch.zeros(50, dtype=torch.int64, device=device), [33], random_seed=1)
@@ -98,7 +98,7 @@ def test_floyds_chains_by_both_methods(spare, longest_list, patch_launches, devi
 
 
 def test_a_capacity_past_the_limit_grows_instead(monkeypatch, device, kernels, no_torch_route):
-    monkeypatch.setattr(sampling_op, "MOST_PADDED_EDGES", 10)
+    monkeypatch.setattr(sampling_buffers, "MOST_PADDED_EDGES", 10)
     job = Job("plain", nodes=3000, edges=30_000, seeds=3)
     with kernels():
         assert job.run([4, 70, 4, 4], device=device) == job.expected([4, 70, 4, 4])
@@ -110,26 +110,21 @@ def test_repeated_seeds_may_take_more_edges_than_the_graph_has(device, kernels, 
         assert job.run([30, 30], device=device) == job.expected([30, 30])
 
 
-@pytest.mark.parametrize(
-    ("fanout", "options"), [(3, {}), (70, {}), (-1, {}), (3, {"replace": True}), (3, {"times": 1})]
-)
-def test_one_hop_of_a_bipartite_graph(fanout, options, device, kernels, monkeypatch):
-    job, generator = Job("edge time", nodes=30, edges=2000, seeds=150), torch.Generator().manual_seed(0)
+@pytest.mark.parametrize("fanout", [3, 70, -1])
+def test_one_hop_of_a_bipartite_graph(fanout, device, kernels, monkeypatch):
+    job, generator = Job("plain", nodes=30, edges=2000, seeds=150), torch.Generator().manual_seed(0)
     edge_index = torch.stack([torch.randint(5000, (2000,), generator=generator), job.edge_index[1]])
-    options = dict(options)
-    times = job.times if options.pop("times", None) else {}
 
     def hop(where):
-        graph, limits = tk.Graph(edge_index, (5000, 30), **times).to(where), job.options["seed_time"].to(where)
-        named = {"random_seed": 4, "stream": 11, "first_position": 1000, "frontier_time": limits if times else None}
-        return as_lists(sampling.sample_hop(graph, job.seeds.to(where), fanout, **named, **options))
+        graph = tk.Graph(edge_index, (5000, 30)).to(where)
+        return as_lists(sampling.sample_hop(graph, job.seeds.to(where), fanout, random_seed=4, stream=11))
 
     with tk.backend("torch"):
         expected = hop("cpu")
     assert hop("cpu") == expected
     counts, neighbors, edges = map(torch.tensor, expected)
     assert torch.equal(edge_index[:, edges], torch.stack([neighbors, job.seeds.repeat_interleave(counts)]))
-    monkeypatch.setattr(sampling_op.routes, "reference", None)
+    monkeypatch.setattr(routing.routes, "reference", None)
     with kernels():
         assert hop(device) == expected
 
@@ -149,7 +144,7 @@ def test_more_than_2_to_the_32_edges(options, device, kernels):
         expected = tk.sample_neighbors(graph, seeds, random_seed=0, **options)
     assert (expected.edges > 2**31).sum() > 2
     with kernels(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sampling_op.routes, "reference", None)
+        patch.setattr(routing.routes, "reference", None)
         assert as_lists(tk.sample_neighbors(graph, seeds, random_seed=0, **options)) == as_lists(expected)
 
 
@@ -220,11 +215,11 @@ def test_earlier_hops_are_not_hashed_again(last):
 
 
 def test_memory_is_bounded_by_the_graph_and_freed_when_unused(device, kernels, no_torch_route, monkeypatch):
-    monkeypatch.setattr(sampling_op, "_WORTH_FREEING", 0)
+    monkeypatch.setattr(sampling_buffers, "_WORTH_FREEING", 0)
     job = Job("plain", nodes=300, edges=2000, seeds=1)
     graph, seeds = job.graph.to(device), job.seeds.to(device)
-    request = sampling._request(graph, seeds, [10**6] * 6, 0, False, False, None, "uniform")
-    *_, buffers, growing = sampling_op.arguments_for(graph, request)
+    request = sampling._checked_request(graph, seeds, [10**6] * 6, random_seed=0)
+    *_, buffers, growing = sampling_buffers.op_arguments(graph, request)
     assert growing is None
     assert max(len(buffer) for buffer in buffers if buffer is not None) <= 2 * graph.num_edges
     with kernels():

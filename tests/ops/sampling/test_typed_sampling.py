@@ -12,7 +12,7 @@ import tkernels as tk
 from tkernels import ops
 from tkernels.core.arguments import tensors_in
 from tkernels.core.context import context_with
-from tkernels.ops.sampling import typed_op
+from tkernels.ops.sampling import typed_routing
 from tkernels.ops.sampling.reference import sampling_reference
 from tkernels.ops.sampling.sample_typed import sample_typed
 from tkernels.ops.sampling.typed_graph import Relation, TypedGraph
@@ -144,8 +144,8 @@ def test_the_kernels_give_the_loops_sample_for_many_types_and_any_config(mode, d
 
 
 def test_a_sample_that_does_not_fit_is_drawn_again(monkeypatch, device, kernels, no_reference):
-    monkeypatch.setattr(typed_op, "FIRST_ROOM", 2)
-    monkeypatch.setattr(typed_op, "FIRST_ROOM_A_SEED", 0)
+    monkeypatch.setattr(typed_routing, "FIRST_ROOM", 2)
+    monkeypatch.setattr(typed_routing, "FIRST_ROOM_PER_SEED", 0)
     job = TypedJob("plain", choices=(-1,))
     with kernels() as launched:
         assert job.run(job.graph(device)) == job.expected()

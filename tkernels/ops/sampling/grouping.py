@@ -1,4 +1,10 @@
-"""From a sample in order of hop to one in order of type, in which each node type is numbered apart."""
+"""Splits a `FlatSample` by type, and numbers the nodes of each type from 0.
+
+The sampler leaves nodes and edges in order of hop. They are reordered by type into one vector, which holds `nodes`,
+`src`, `dst`, `edges` and `tree` end to end. That vector is then cut into a tensor for each field and type.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,49 +14,79 @@ from tkernels.core.dispatch import Routes
 from tkernels.cpu.loading import loops
 from tkernels.cpu.vectors import NOTHING, new_output, new_vector
 from tkernels.ops.sampling.ragged import positions_in
-from tkernels.ops.sampling.rules import Found, Table, on_device
+from tkernels.ops.sampling.rules import FlatSample, Int64Array, on_device
 
 
-def _by_type(counts: Table, like: Tensor, *of_types: Table) -> tuple[Tensor, ...]:
-    """For each entry, in order of type: where it is in order of hop, and its type's value in each of `of_types`."""
-    sizes, begins = counts.T.ravel(), (counts.cumsum() - counts.ravel()).reshape(counts.shape).T.ravel()
-    of_runs = [sizes, begins - sizes.cumsum() + sizes, *[values.repeat(len(counts)) for values in of_types]]
-    table = on_device(np.stack(of_runs), like.device)
-    shift, *values = table[1:, torch.repeat_interleave(table[0], output_size=len(like))]
-    return shift + positions_in(shift), *values
+class GroupedSample(NamedTuple):
+    """Each field has one tensor for each node type or edge type. `tree` is empty if the sample has no trees."""
+
+    nodes: tuple[Tensor, ...]
+    src: tuple[Tensor, ...]
+    dst: tuple[Tensor, ...]
+    edges: tuple[Tensor, ...]
+    tree: tuple[Tensor, ...]
 
 
-def _with_torch(found: Found, first_nodes: Table) -> Tensor:
-    totals = found.node_counts.sum(0)
-    nodes, first_id, first_position = _by_type(
-        found.node_counts, found.nodes, first_nodes[:-1], totals.cumsum() - totals
+def grouped_by_type(sample: FlatSample, first_nodes: Int64Array) -> GroupedSample:
+    """Split a sample by type. `first_nodes` is that of its `Rules`."""
+    node_sizes = sample.node_counts.sum(0).tolist()
+    edge_sizes = sample.edge_counts.sum(0).tolist()
+    tree_sizes = [] if sample.tree is None else node_sizes
+    joined = _ROUTES.without_kernels((sample, first_nodes))
+
+    # Unlike views, these parts each have a version counter, so autograd does not take a write to one as a write to all.
+    parts = joined.unsafe_split_with_sizes(node_sizes + 3 * edge_sizes + tree_sizes)
+    fields = []
+    for sizes in (node_sizes, edge_sizes, edge_sizes, edge_sizes, tree_sizes):
+        fields.append(parts[: len(sizes)])
+        parts = parts[len(sizes) :]
+    return GroupedSample(*fields)
+
+
+def _reorder_with_torch(sample: FlatSample, first_nodes: Int64Array) -> Tensor:
+    totals = sample.node_counts.sum(0)
+    node_order, first_id, first_position = _order_by_type(
+        sample.node_counts, sample.nodes, first_nodes[:-1], totals.cumsum() - totals
     )
-    (edges,) = _by_type(found.edge_counts, found.edges)
-    within_type = torch.empty_like(nodes).scatter_(0, nodes, positions_in(nodes) - first_position)
-    parts = [found.nodes[nodes] - first_id, within_type[found.src[edges]], within_type[found.dst[edges]]]
-    return torch.cat([*parts, found.edges[edges], *([] if found.tree is None else [found.tree[nodes]])])
+    (edge_order,) = _order_by_type(sample.edge_counts, sample.edges)
+
+    # For each position in the flat sample, the node's position among those of its type.
+    position_in_type = torch.empty_like(node_order).scatter_(0, node_order, positions_in(node_order) - first_position)
+    fields = [
+        sample.nodes[node_order] - first_id,
+        position_in_type[sample.src[edge_order]],
+        position_in_type[sample.dst[edge_order]],
+        sample.edges[edge_order],
+    ]
+    if sample.tree is not None:
+        fields.append(sample.tree[node_order])
+    return torch.cat(fields)
 
 
-def _on_cpu(found: Found, first_nodes: Table) -> Tensor:
-    vectors = [NOTHING if tensor is None else new_vector(tensor) for tensor in found[:5]]
-    out = new_output(found.nodes, (sum([vector[1] for vector in vectors]),), torch.int64)
-    loops("sampling.cpu", "grouping").group(
-        first_nodes, found.node_counts, found.edge_counts, *vectors, new_vector(out)
-    )
+def _order_by_type(counts: Int64Array, entries: Tensor, *values_by_type: Int64Array) -> tuple[Tensor, ...]:
+    """The permutation that sorts `entries` by type, followed by each of `values_by_type` at each sorted entry.
+
+    `counts[hop, type]` is the length of a run of `entries`. Whole runs move, so nothing needs to be compared.
+    """
+    # Transposing lists the runs in order of type.
+    lengths = counts.T.ravel()
+    old_starts = (counts.cumsum() - counts.ravel()).reshape(counts.shape).T.ravel()
+    new_starts = lengths.cumsum() - lengths
+    values_by_run = [values.repeat(len(counts)) for values in values_by_type]
+
+    runs = on_device(np.stack([lengths, old_starts - new_starts, *values_by_run]), entries.device)
+    run_of_entry = torch.repeat_interleave(runs[0], output_size=len(entries))
+    shift, *values_by_entry = runs[1:, run_of_entry]
+    return shift + positions_in(shift), *values_by_entry
+
+
+def _reorder_on_cpu(sample: FlatSample, first_nodes: Int64Array) -> Tensor:
+    vectors = [NOTHING if tensor is None else new_vector(tensor) for tensor in sample.tensors()]
+    total = sum([length for _, length, _, _, _ in vectors])
+    out = new_output(sample.nodes, (total,), torch.int64)
+    group = loops("sampling.cpu", "grouping").group
+    group(first_nodes, sample.node_counts, sample.edge_counts, *vectors, new_vector(out))
     return out
 
 
-_ROUTES = Routes(name="grouping", reference=_with_torch, cpu=_on_cpu)
-
-
-def grouped_by_type(found: Found, first_nodes: Table) -> list[tuple[Tensor, ...]]:
-    """`nodes`, `src`, `dst`, `edges` and `tree`, each as a tensor for each type. Without trees the last is empty."""
-    nodes, edges = found.node_counts.sum(0).tolist(), found.edge_counts.sum(0).tolist()
-    fields: list[list[int]] = [nodes, edges, edges, edges, [] if found.tree is None else nodes]
-    whole = _ROUTES.without_kernels((found, first_nodes))
-    # Unlike views, these count their writes apart, so that changing one does not upset autograd about another.
-    parts, grouped = whole.unsafe_split_with_sizes([size for sizes in fields for size in sizes]), []
-    for sizes in fields:
-        grouped.append(parts[: len(sizes)])
-        parts = parts[len(sizes) :]
-    return grouped
+_ROUTES = Routes(name="grouping", reference=_reorder_with_torch, cpu=_reorder_on_cpu)

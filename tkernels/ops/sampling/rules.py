@@ -1,8 +1,12 @@
-"""What each hop takes of each edge type, in the one form that every backend reads. A plain graph has one of each type.
+"""What each hop takes of each edge type, in the one form that every route reads.
 
-Node types share one numbering, one type after another. Edge types share one `Graph`, in which each has a column for
-every node of its target type. A hop's *items* are the pairs of an edge type and a node of the frontier that it leads
-to. Edge types are in the order of their source types, so a hop finds its new nodes in the order of their types too.
+A *rule* is a row of integers that describes one edge type in one hop. A plain graph counts as having one node type and
+one edge type, so the CPU loops and the reference need only one sampler each.
+
+The node types share one numbering: the ids of the first type come first, then those of the second, and so on. The edge
+types share one `Graph`, in which each type has a column for every node of its target type. A hop's *items* are the
+pairs of an edge type and a node of the frontier that it leads to. The rules are sorted by source type, so a hop finds
+its new nodes in the order of their types too.
 """
 
 from typing import NamedTuple
@@ -15,39 +19,64 @@ from torch import Tensor
 from tkernels.ops.sampling.graph import Graph
 from tkernels.ops.sampling.samples import Request, Sample
 
-Table = NDArray[np.int64]
+Int64Array = NDArray[np.int64]
 
-# The fields of a rule. `SHIFT` is a node's column less its id, and `STREAM` is that of `draws`.
-SOURCE, TARGET, SHIFT, STREAM, FANOUT, IS_TIMED, IS_WEIGHTED, MAX_DEGREE = range(FIELDS := 8)
+# The fields of a rule.
+SOURCE = 0  # The number of the sources' node type.
+TARGET = 1  # The number of the targets' node type.
+SHIFT = 2  # Added to a target's id, it gives the target's column for this edge type.
+STREAM = 3  # The stream of random numbers, as `draws` defines it.
+FANOUT = 4
+IS_TIMED = 5
+IS_WEIGHTED = 6
+MAX_DEGREE = 7
+FIELDS = 8
 
 
 class Rules(NamedTuple):
-    first_nodes: Table  # The first id of each node type, and the end of the last.
-    table: Table  # `[hops, edge types, FIELDS]`
+    """The rules of every hop, and the numbering of the nodes that they refer to."""
+
+    first_nodes: Int64Array  # The first id of each node type, and then the number of nodes in all.
+    table: Int64Array  # `[hops, edge types, FIELDS]`
 
 
-class Found(NamedTuple):
-    """The fields of a `Sample` in the shared numbering. Nodes and edges are in order of hop, and then of type."""
+class FlatSample(NamedTuple):
+    """A sample of all types together, in the shared numbering. Nodes and edges are ordered by hop, and then by type.
+
+    The tensors mean what they do in `Sample`.
+    """
 
     nodes: Tensor
     src: Tensor
     dst: Tensor
     edges: Tensor
     tree: Tensor | None
-    node_counts: Table  # `[hops + 1, node types]`
-    edge_counts: Table  # `[hops, edge types]`
+    node_counts: Int64Array  # `[hops + 1, node types]`. The first row counts the seeds.
+    edge_counts: Int64Array  # `[hops, edge types]`
+
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+        return self[:5]
 
     def as_sample(self) -> Sample:
-        """Of a plain graph."""
-        return Sample(*self[:4], self.node_counts.ravel().tolist(), self.edge_counts.ravel().tolist(), self.tree)
-
-
-def on_device(table: Table, device: torch.device) -> Tensor:
-    """With no wait for the device. On a CPU it shares the table's memory."""
-    return torch.from_numpy(table).to(device, non_blocking=True)
+        """The same sample in its public form. The graph must be plain."""
+        nodes_per_hop = self.node_counts.ravel().tolist()
+        edges_per_hop = self.edge_counts.ravel().tolist()
+        return Sample(self.nodes, self.src, self.dst, self.edges, nodes_per_hop, edges_per_hop, self.tree)
 
 
 def plain_rules(graph: Graph, request: Request, first_stream: int = 0) -> Rules:
-    of_graph = graph.has_times, graph.edge_weight is not None, graph.max_degree
-    table = [(0, 0, 0, stream, fanout, *of_graph) for stream, fanout in enumerate(request.fanouts, first_stream)]
-    return Rules(np.array([0, graph.num_nodes], np.int64), np.array(table, np.int64).reshape(-1, 1, FIELDS))
+    """The rules of a request to a plain graph: one for each hop."""
+    source = target = shift = 0
+    is_timed = graph.has_times
+    is_weighted = graph.edge_weight is not None
+    table = [
+        (source, target, shift, stream, fanout, is_timed, is_weighted, graph.max_degree)
+        for stream, fanout in enumerate(request.fanouts, first_stream)
+    ]
+    first_nodes = np.array([0, graph.num_nodes], np.int64)
+    return Rules(first_nodes, np.array(table, np.int64).reshape(-1, 1, FIELDS))
+
+
+def on_device(array: Int64Array, device: torch.device) -> Tensor:
+    """Copy an array to `device` without waiting for it. On a CPU, the result shares the array's memory."""
+    return torch.from_numpy(array).to(device, non_blocking=True)

@@ -1,4 +1,8 @@
-"""Neighbour sampling over several node and edge types. With one of each, it is `sample_neighbors`."""
+"""Neighbour sampling over several node and edge types, for `tkernels.pyg`.
+
+`sample_typed` joins the seeds of all types into one `Request`, hands that to `typed_routing`, and splits the result by
+type again. With one node type and one edge type, it gives the same sample as `sample_neighbors`.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,11 +12,12 @@ import torch
 from torch import Tensor
 
 from tkernels.cpu.loading import loops
-from tkernels.ops.sampling import sampling_op, typed_op
-from tkernels.ops.sampling.graph import Graph, require_inside, unchecked_graph
+from tkernels.ops.sampling import routing, typed_op, typed_routing
+from tkernels.ops.sampling.graph import Graph, unchecked_graph
 from tkernels.ops.sampling.grouping import grouped_by_type
 from tkernels.ops.sampling.hiding import Hidden
-from tkernels.ops.sampling.rules import FANOUT, IS_TIMED, IS_WEIGHTED, Found, Rules, Table, on_device
+from tkernels.ops.sampling.indexing.checks import require_inside
+from tkernels.ops.sampling.rules import FANOUT, IS_TIMED, IS_WEIGHTED, FlatSample, Int64Array, Rules, on_device
 from tkernels.ops.sampling.sample_neighbors import draw_random_seed
 from tkernels.ops.sampling.samples import Request
 from tkernels.ops.sampling.typed_graph import TypedGraph
@@ -20,7 +25,7 @@ from tkernels.shapes.sampling import EVERY_EDGE, check_seeds
 
 
 class TypedSample(NamedTuple):
-    """The fields of `Sample`, by node type or by edge type. Each node type is numbered apart."""
+    """The fields of `Sample`, as dicts by node type or by edge type. The nodes of each type are numbered from 0."""
 
     nodes: dict[str, Tensor]
     src: dict[Hashable, Tensor]
@@ -29,50 +34,6 @@ class TypedSample(NamedTuple):
     nodes_per_hop: dict[str, list[int]]
     edges_per_hop: dict[Hashable, list[int]]
     tree: dict[str, Tensor] | None
-
-
-def load_loops(typed: TypedGraph) -> None:
-    """All that sampling this graph on a CPU can need, so that processes which are forked later share them."""
-    needed = {"sampling": True, "weighted": typed.graph.edge_weight is not None, "grouping": not typed.is_plain}
-    for name in filter(needed.get, needed):
-        loops("sampling.cpu", name)
-
-
-def find_sample(request: Request, graph: Graph, rules: Rules, seed_counts: Table) -> Found:
-    """What `tk.pyg` calls for each batch. The seeds are valid ids of the shared numbering, in order of type."""
-    if len(seed_counts) == rules.table.shape[1] == 1 and request.hidden is None:
-        fanouts = tuple(rules.table[:, 0, FANOUT].tolist())
-        sample = sampling_op.routes.dispatch((request._replace(fanouts=fanouts), graph, None))
-        node_counts, edge_counts = (np.array(counts, np.int64)[:, None] for counts in sample[4:6])
-        return Found(sample.nodes, sample.src, sample.dst, sample.edges, sample.tree, node_counts, edge_counts)
-    found: Found = typed_op.routes.dispatch((request, graph, rules, seed_counts))
-    return found
-
-
-def _induced(found: Found, graph: Graph, rules: Rules, hidden: Hidden | None) -> Found:
-    """Every edge among the nodes, even one of weight 0, as one hop from them all. It costs their degrees."""
-    kinds = torch.bucketize(found.nodes, on_device(rules.first_nodes, graph.device), right=True)
-    nodes, counts = found.nodes[kinds.argsort(stable=True)], found.node_counts.sum(0)
-    bare = unchecked_graph(graph.colptr, graph.row, graph.num_sources, graph.max_degree, edge_ids=graph.edge_ids)
-    hop = find_sample(Request(nodes, (), 0, False, False, None, False, hidden), bare, rules, counts)
-    kept = (hop.src < len(nodes)).nonzero()[:, 0]
-    ends = torch.searchsorted(kept, on_device(hop.edge_counts.cumsum(), graph.device)).tolist()
-    edge_counts = np.diff([[0, *ends]]).astype(np.int64)
-    return Found(nodes, hop.src[kept], hop.dst[kept], hop.edges[kept], None, counts[None], edge_counts)
-
-
-def check_typed_seeds(typed: TypedGraph, seeds: Mapping[str, Tensor], seed_time: Mapping[str, Tensor] | None) -> None:
-    for kind, ids in seeds.items():
-        if (at := typed.node_types.get(kind)) is None:
-            raise ValueError(f"the seeds' type {kind!r} is none of the node types {list(typed.node_types)}")
-        check_seeds(ids, None if seed_time is None else seed_time[kind])
-        name = "seeds" if typed.is_plain else f"the seeds of type {kind!r}"
-        require_inside(name, ids, int(typed.first_nodes[at + 1] - typed.first_nodes[at]), IndexError)
-
-
-def _joined(vectors: list[Tensor], device: torch.device) -> Tensor:
-    joined = vectors[0].contiguous() if len(vectors) == 1 else torch.cat(vectors)
-    return joined.to(device, torch.int64)
 
 
 def sample_typed(
@@ -88,63 +49,158 @@ def sample_typed(
     induced: bool = False,
     hidden: Hidden | None = None,
 ) -> TypedSample:
-    """`sample_neighbors` for typed nodes and edges. Seeds are checked where they are, so best given on the host.
+    """`sample_neighbors` for typed nodes and edges.
 
-    Within a hop, new nodes are numbered in the order in which the edge types were given. Trees are numbered on from one
-    seed type to the next. An edge type with no times is sampled uniformly, whatever `temporal_strategy` says.
+    Within a hop, new nodes are numbered in the order in which the edge types were given. The trees of all seed types
+    share one numbering, in the order of `seeds`. An edge type with no times is sampled uniformly, whatever
+    `temporal_strategy` says.
 
     Args:
-        rules: From `typed.rules`.
-        induced: Give every edge among the sampled nodes, as one hop. It needs a sample with no trees.
-        hidden: Edges to leave out of the graph. Its trees are the seeds in the order of `typed.node_types`.
+        rules: The fanouts, as `typed.rules` returns them.
+        seeds: Node ids by type. They are best given on the host, where checking them does not wait for a device.
+        induced: Return every edge among the sampled nodes, as one hop. The sample must not be disjoint.
+        hidden: Edges to leave out of the graph. It numbers the trees in the order of `typed.node_types`.
     """
     check_typed_seeds(typed, seeds, seed_time)
-    graph, first_nodes, seed_counts = typed.graph, typed.first_nodes.tolist(), np.zeros(len(typed.node_types), np.int64)
-    graph = graph if hidden is None else typed.with_edge_times
-    kinds, ids = sorted(seeds, key=typed.node_types.__getitem__), []
-    for kind in kinds:
-        at = typed.node_types[kind]
-        ids.append(seeds[kind].long() + first_nodes[at] if first_nodes[at] else seeds[kind])
-        seed_counts[at] = seeds[kind].shape[0]
-    disjoint, count = disjoint or seed_time is not None, sum(map(len, ids))
-    if disjoint and count.bit_length() + first_nodes[-1].bit_length() > 63:
-        raise ValueError(f"{count} disjoint seeds are too many for {first_nodes[-1]} nodes in all")
-    times = _joined([seed_time[kind] for kind in kinds], graph.device) if seed_time and graph.has_times else None
-    random_seed = draw_random_seed() if random_seed is None else random_seed
-    latest = temporal_strategy == "last" and times is not None
-    request = Request(_joined(ids, graph.device), (), random_seed, bool(replace), bool(disjoint), times, latest, hidden)
+    # Hidden edges send even a plain graph to the typed kernels, which take no times of nodes.
+    graph = typed.graph if hidden is None else typed.with_edge_times
+    disjoint = disjoint or seed_time is not None
 
-    found = find_sample(request, graph, rules, seed_counts)
+    # Move the seeds into the shared numbering, in the order of their types.
+    first_nodes = typed.first_nodes.tolist()
+    seed_types = sorted(seeds, key=typed.node_types.__getitem__)
+    seed_counts = np.zeros(len(typed.node_types), np.int64)
+    shared_ids = []
+    for kind in seed_types:
+        number = typed.node_types[kind]
+        ids = seeds[kind]
+        shared_ids.append(ids.long() + first_nodes[number] if first_nodes[number] else ids)
+        seed_counts[number] = ids.shape[0]
+
+    # The samplers pack a tree and a node into one int64.
+    num_seeds = sum(map(len, shared_ids))
+    if disjoint and num_seeds.bit_length() + first_nodes[-1].bit_length() > 63:
+        raise ValueError(f"{num_seeds} disjoint seeds are too many for {first_nodes[-1]} nodes in all")
+
+    times = None
+    if seed_time and graph.has_times:
+        times = _joined([seed_time[kind] for kind in seed_types], graph.device)
+    request = Request(
+        _joined(shared_ids, graph.device),
+        fanouts=(),
+        random_seed=draw_random_seed() if random_seed is None else random_seed,
+        replace=bool(replace),
+        disjoint=bool(disjoint),
+        seed_time=times,
+        latest=temporal_strategy == "last" and times is not None,
+        hidden=hidden,
+    )
+
+    sample = find_sample(request, graph, rules, seed_counts)
     if induced:
-        found = _induced(found, graph, _every_edge(typed), hidden)
-    if found.tree is not None and kinds != list(seeds):
-        trees = torch.arange(count, device="cpu").split([len(each) for each in seeds.values()])
-        numbers = dict(zip(seeds, trees, strict=True))
-        found = found._replace(tree=_joined([numbers[kind] for kind in kinds], graph.device)[found.tree])
-    return _by_name(found, typed)
+        sample = _induced_subgraph(sample, typed, graph, hidden)
+    if sample.tree is not None and seed_types != list(seeds):
+        sample = sample._replace(tree=_trees_in_given_order(sample.tree, seeds, seed_types))
+    return _split_by_type(sample, typed)
 
 
-def _every_edge(typed: TypedGraph) -> Rules:
-    rules = typed.rules(dict.fromkeys(typed.edge_types, (EVERY_EDGE,)), 1)
+def check_typed_seeds(typed: TypedGraph, seeds: Mapping[str, Tensor], seed_time: Mapping[str, Tensor] | None) -> None:
+    """Raise unless each seed is a node of a known type. The typed kernels rely on this check."""
+    for kind, ids in seeds.items():
+        number = typed.node_types.get(kind)
+        if number is None:
+            raise ValueError(f"the seeds' type {kind!r} is none of the node types {list(typed.node_types)}")
+        check_seeds(ids, None if seed_time is None else seed_time[kind])
+        name = "seeds" if typed.is_plain else f"the seeds of type {kind!r}"
+        num_nodes = int(typed.first_nodes[number + 1] - typed.first_nodes[number])
+        require_inside(name, ids, num_nodes, IndexError)
+
+
+def load_loops(typed: TypedGraph) -> None:
+    """Load every CPU loop that sampling this graph can need, so that processes which are forked later share them."""
+    loops("sampling.cpu", "sampling")
+    if typed.graph.edge_weight is not None:
+        loops("sampling.cpu", "weighted")
+    if not typed.is_plain:
+        loops("sampling.cpu", "grouping")
+
+
+def find_sample(request: Request, graph: Graph, rules: Rules, seed_counts: Int64Array) -> FlatSample:
+    """Draw a sample with the typed sampler, or with the plain one if that is enough.
+
+    The seeds must be valid ids of the shared numbering, in the order of their types.
+    """
+    node_types, edge_types = len(seed_counts), rules.table.shape[1]
+    if node_types != 1 or edge_types != 1 or request.hidden is not None:
+        flat: FlatSample = typed_routing.routes.dispatch((request, graph, rules, seed_counts))
+        return flat
+
+    fanouts = tuple(rules.table[:, 0, FANOUT].tolist())
+    sample = routing.routes.dispatch((request._replace(fanouts=fanouts), graph))
+    node_counts = np.array(sample.nodes_per_hop, np.int64)[:, None]
+    edge_counts = np.array(sample.edges_per_hop, np.int64)[:, None]
+    return FlatSample(sample.nodes, sample.src, sample.dst, sample.edges, sample.tree, node_counts, edge_counts)
+
+
+def _joined(vectors: list[Tensor], device: torch.device) -> Tensor:
+    """The vectors end to end, as one contiguous int64 vector on `device`."""
+    joined = vectors[0].contiguous() if len(vectors) == 1 else torch.cat(vectors)
+    return joined.to(device, torch.int64)
+
+
+def _induced_subgraph(sample: FlatSample, typed: TypedGraph, graph: Graph, hidden: Hidden | None) -> FlatSample:
+    """The sample's nodes, with every edge among them, even one of weight 0. The cost is the sum of their degrees."""
+    rules = typed.rules(dict.fromkeys(typed.edge_types, (EVERY_EDGE,)), hops=1)
     rules.table[..., [IS_TIMED, IS_WEIGHTED]] = 0
-    return rules
+    bare_graph = unchecked_graph(graph.colptr, graph.row, graph.num_sources, graph.max_degree, edge_ids=graph.edge_ids)
 
+    # Take one hop, with every edge, from all the nodes. As seeds, they must be in the order of their types.
+    node_types = torch.bucketize(sample.nodes, on_device(rules.first_nodes, graph.device), right=True)
+    nodes = sample.nodes[node_types.argsort(stable=True)]
+    node_counts = sample.node_counts.sum(0)
+    hop = find_sample(Request(nodes, fanouts=(), random_seed=0, hidden=hidden), bare_graph, rules, node_counts)
 
-def _by_name(found: Found, typed: TypedGraph) -> TypedSample:
-    def named(values: Sequence[Any], places: Mapping[Any, int]) -> dict[Any, Any]:
-        return {name: values[at] for name, at in places.items()}
-
-    fields = [(field,) for field in found[:5]] if typed.is_plain else grouped_by_type(found, typed.first_nodes)
-    nodes, src, dst, edges, tree = fields
-    return TypedSample(
-        nodes=named(nodes, typed.node_types),
-        src=named(src, typed.edge_types),
-        dst=named(dst, typed.edge_types),
-        edges=named(edges, typed.edge_types),
-        nodes_per_hop=named(found.node_counts.T.tolist(), typed.node_types),
-        edges_per_hop=named(found.edge_counts.T.tolist(), typed.edge_types),
-        tree=None if found.tree is None else named(tree, typed.node_types),
+    # Keep the edges whose source is one of those seeds, and count them by type.
+    kept = (hop.src < len(nodes)).nonzero()[:, 0]
+    ends_of_types = torch.searchsorted(kept, on_device(hop.edge_counts.cumsum(), graph.device)).tolist()
+    return FlatSample(
+        nodes=nodes,
+        src=hop.src[kept],
+        dst=hop.dst[kept],
+        edges=hop.edges[kept],
+        tree=None,
+        node_counts=node_counts[None],
+        edge_counts=np.diff([[0, *ends_of_types]]).astype(np.int64),
     )
 
 
-typed_op.sample_typed_op.serves(find_sample, checked_as=typed_op.written_by)
+def _trees_in_given_order(tree: Tensor, seeds: Mapping[str, Tensor], sorted_types: list[str]) -> Tensor:
+    """The sampler numbers the trees in the order of `sorted_types`. Number them in the order of `seeds` instead."""
+    counts = [len(ids) for ids in seeds.values()]
+    numbers = torch.arange(sum(counts), device="cpu").split(counts)
+    numbers_by_type = dict(zip(seeds, numbers, strict=True))
+    new_numbers = _joined([numbers_by_type[kind] for kind in sorted_types], tree.device)
+    return new_numbers[tree]
+
+
+def _split_by_type(sample: FlatSample, typed: TypedGraph) -> TypedSample:
+    if typed.is_plain:
+        nodes, src, dst, edges, tree = [(tensor,) for tensor in sample.tensors()]
+    else:
+        nodes, src, dst, edges, tree = grouped_by_type(sample, typed.first_nodes)  # type: ignore[assignment]
+    return TypedSample(
+        nodes=_by_name(nodes, typed.node_types),
+        src=_by_name(src, typed.edge_types),
+        dst=_by_name(dst, typed.edge_types),
+        edges=_by_name(edges, typed.edge_types),
+        nodes_per_hop=_by_name(sample.node_counts.T.tolist(), typed.node_types),
+        edges_per_hop=_by_name(sample.edge_counts.T.tolist(), typed.edge_types),
+        tree=None if sample.tree is None else _by_name(tree, typed.node_types),
+    )
+
+
+def _by_name(values: Sequence[Any], numbers: Mapping[Any, int]) -> dict[Any, Any]:
+    return {name: values[number] for name, number in numbers.items()}
+
+
+typed_op.sample_typed_op.serves(find_sample, checked_as=typed_op.emulate_op)

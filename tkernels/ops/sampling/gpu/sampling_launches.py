@@ -1,12 +1,11 @@
-"""The launches of one call of the sampler, and their memory.
+"""The launches of one call of the plain sampler, and their scratch memory.
 
-Memory is padded to each hop's capacity, the most edges that it could have, so the host never waits. Where there is no
-useful capacity, the host reads each hop's size after the scan, and the memory grows.
+Each hop runs `picking_kernels` and then `hop_numbering_kernels`. With padded buffers, it is launched for its capacity.
+With growing buffers, the host reads the hop's size after the scan, and makes room before it goes on.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,263 +13,339 @@ from torch import Tensor
 from tkernels.core.space import Config
 from tkernels.language.addressing import ceil_div, integer_for
 from tkernels.language.definitions import TRITON_DTYPES
-from tkernels.language.launching import address, current_device, launch, scratch
-from tkernels.ops.sampling.gpu.hop_numbering_kernels import _insert_hop_kernel, _rank_hop_kernel, _write_hop_kernel
-from tkernels.ops.sampling.gpu.picking_kernels import (
-    _count_edges_kernel,
-    _draw_kernel,
-    _pick_kernel,
-    _scan_totals_kernel,
+from tkernels.language.launching import address, launch, scratch
+from tkernels.ops.sampling.gpu.picking_kernels import _count_edges_kernel, _draw_kernel, _pick_kernel
+from tkernels.ops.sampling.gpu.sampling_buffers import Buffers, GraphParts, SamplePlan, buffer_lengths, most_new_nodes
+from tkernels.ops.sampling.gpu.shared_launches import (
+    MOST_IDS,
+    SLOTS_PER_VECTOR,
+    NumberingScratch,
+    in_whole_vectors,
+    launch_hop_numbering,
+    launch_scan,
+    probing_options,
+    programs_for,
 )
 from tkernels.shapes.sampling import EVERY_EDGE
 
-# Seeds and edges together. With two slots for each, and a stride past the end, every index fits in int32.
-MOST_IDS = 2**30 - 2**25
-# Programs loop over blocks, so that a capacity far above the sample costs few idle ones.
-MOST_PROGRAMS = 2**14
-# Up to this fanout an edge reads all the draws before its own, which costs less than a hash table and its launch.
+# Up to this fanout, Floyd's method keeps a node's draws in a list, and each edge reads all those before its own. That
+# costs less than a hash table and the launch that fills it.
 LONGEST_LIST = 64
+# The most entries that the lists of one hop may have together.
 MOST_LISTED_DRAWS = 2**27
-SCAN_LANES = 1024
 
 
-class Columns(NamedTuple):
-    """The parts of a `Graph`."""
+class _HopMethod(NamedTuple):
+    """How one hop draws its edges. With neither `list_length` nor `is_hashed`, it does not use Floyd's method."""
 
-    colptr: Tensor
-    row: Tensor
-    edge_ids: Tensor | None
-    edge_time: Tensor | None
-    node_time: Tensor | None
-    num_sources: int
-
-
-class Plan(NamedTuple):
-    """What a call asks for, other than in tensors."""
-
-    fanouts: Sequence[int]
-    # For each hop. If the memory grows, these are only guesses at the size of the work.
-    capacities: Sequence[int]
+    hop: int
+    frontier_size: int  # An upper bound.
+    fanout: int  # Never -1. To take every edge, it is the largest int32.
     replace: bool
-    disjoint: bool
     latest: bool
-    # `(stream, first_position)` asks for one hop that is not numbered.
-    single_hop: tuple[int, int] | None
+    list_length: int  # The length of each node's list of draws, or 0 if there are no lists.
+    is_hashed: bool  # Repeated draws are found with a hash table.
 
 
-class Buffers(NamedTuple):
-    """The fields of a `Sample`, padded. A single hop has its counts in `nodes` and its neighbours in `src`."""
+class _NodeScratch(NamedTuple):
+    """What the count kernel leaves for each node of the frontier."""
 
-    nodes: Any
-    tree: Any
-    src: Any
-    dst: Any
-    edges: Any
-
-
-@dataclass
-class Growing:
-    """Given to a call whose memory must grow, which leaves its buffers here. It has no hash, so no cache keeps it."""
-
-    buffers: Buffers | None = None
+    start: Tensor  # The first place of its window.
+    degree: Tensor  # The length of its window.
+    state: Tensor  # The state from which it draws.
+    ends: Tensor  # The running count of edges within its block.
+    sums: Tensor  # For each block, not each node: its count of edges, which the scan turns into an offset.
 
 
-@dataclass
-class Call:
+@dataclass(kw_only=True)
+class SampleLauncher:
+    """One call of the op. It fills `totals` and the start of each buffer."""
+
     config: Config
     totals: Tensor
-    graph: Columns
+    graph: GraphParts
     seeds: Tensor
     seed_time: Tensor | None
     random_seed: Tensor
-    plan: Plan
-    buffers: Buffers
+    plan: SamplePlan
+    buffers: Buffers  # If they grow, they all begin as None.
     grows: bool
-    # Scratch, by name, which a later hop uses again if it is long enough.
-    kept: dict[str, Tensor] = field(default_factory=dict)
+    # Scratch memory by name. A later hop reuses a tensor if it is long enough.
+    _kept: dict[str, Tensor] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self._num_seeds = self.seeds.shape[0]
+        self._num_nodes = self.graph.colptr.shape[0] - 1
+        self._numbers_nodes = self.plan.single_hop_stream is None
 
-def most_new_nodes(edges: int, seeds: int, num_nodes: int, disjoint: bool) -> int:
-    return min(edges, num_nodes * (seeds if disjoint else 1))
+    def launch_all_hops(self) -> None:
+        self._allocate()
+        frontier_size = self._num_seeds
+        edges_before = 0
+        for hop in range(len(self.plan.capacities)):
+            edges = self._launch_hop(hop, frontier_size, edges_before)
+            frontier_size = self._most_new_nodes(edges)
+            edges_before += edges
 
+    # The launches
 
-def buffer_lengths(edges: int, seeds: int, num_nodes: int, plan: Plan) -> tuple[int | None, ...]:
-    """For each field of `Buffers`; None for one that is not needed."""
-    if plan.single_hop is not None:
-        return seeds, None, edges, None, edges
-    nodes = seeds + most_new_nodes(edges, seeds, num_nodes, plan.disjoint)
-    return nodes, nodes if plan.disjoint else None, edges, edges, edges
+    def _launch_hop(self, hop: int, frontier_size: int, edges_before: int) -> int:
+        """Launch a hop from a frontier of up to `frontier_size` nodes, and return the most edges that it can have."""
+        if self.grows:
+            edges = MOST_IDS - self._num_seeds - edges_before
+            room_in_all = MOST_IDS
+        else:
+            edges = self.plan.capacities[hop]
+            room_in_all = self.buffers.edges.shape[0]
+        method = self._choose_method(hop, frontier_size, edges)
 
+        # Count the edges. The count kernel also clears the table of draws, if the table's size is known by now.
+        nodes = self._node_scratch(frontier_size)
+        draw_lists = scratch(max(frontier_size * method.list_length, 1), nodes.start.dtype, self.seeds)
+        draw_slots = in_whole_vectors(2 * edges) if method.is_hashed and not self.grows else 0
+        draw_table = self._scratch("draw table", draw_slots, torch.int32)
+        self._launch_count(method, nodes, draw_lists, draw_table, draw_slots)
+        edges_after_hop = 2 * hop + 4
+        block = self.config["PROBE_BLOCK"]
+        launch_scan(self.totals, nodes.sums, at=edges_after_hop, block=block, room=edges, room_in_all=room_in_all)
 
-def _num_nodes(call: Call) -> int:
-    return call.graph.colptr.shape[0] - 1
+        if self.grows:
+            edges_in_all = int(self.totals[edges_after_hop])  # This waits for the device.
+            edges = edges_in_all - edges_before
+            self._grow_buffers(edges_in_all)
+            if method.is_hashed:
+                draw_table = self._scratch("draw table", 2 * edges, torch.int32).fill_(-1)
+        else:
+            edges_in_all = room_in_all
 
+        # Pick the edges. The pick kernel also clears the table of nodes, if that is new.
+        link, node_sums = self._edge_scratch(edges if method.is_hashed or self._numbers_nodes else 0)
+        if method.is_hashed:
+            self._launch_draw(method, nodes, draw_table, link, edges)
+        if self._numbers_nodes:
+            node_table, is_table_new = self._node_table(edges_in_all)
+        else:
+            node_table, is_table_new = link, False  # The kernel needs some address, but clears nothing there.
+        slots_to_clear = node_table.shape[0] if is_table_new else 0
+        self._launch_pick(method, nodes, draw_lists, draw_table, link, node_table, slots_to_clear, edges)
 
-def _new_nodes(call: Call, edges: int) -> int:
-    return most_new_nodes(edges, call.seeds.shape[0], _num_nodes(call), call.plan.disjoint)
+        if self._numbers_nodes:
+            launch_hop_numbering(
+                self.config,
+                self.buffers,
+                NumberingScratch(keys=self._kept["keys"], table=node_table, link=link, sums=node_sums),
+                self.totals,
+                hop=hop,
+                edges=edges,
+                num_seeds=self._num_seeds,
+                num_nodes=self._num_nodes,
+                earlier_keys=self._num_seeds + edges_before if is_table_new else 0,
+            )
+        return edges
 
+    def _choose_method(self, hop: int, frontier_size: int, edges: int) -> _HopMethod:
+        takes_all = self.plan.fanouts[hop] == EVERY_EDGE
+        fanout = 2**31 - 1 if takes_all else self.plan.fanouts[hop]
+        replace = self.plan.replace and not takes_all
+        latest = self.plan.latest and not takes_all
+        uses_floyd = not (takes_all or replace or latest)
 
-def _scratch(call: Call, name: str, length: int, dtype: torch.dtype) -> Tensor:
-    if name not in call.kept or call.kept[name].shape[0] < length:
-        call.kept[name] = scratch(max(length, 1), dtype, call.seeds)
-    return call.kept[name]
+        # Every node gets a list, whatever its degree. So in a sparse graph the lists could dwarf the sample.
+        lists_fit = frontier_size * fanout <= min(MOST_LISTED_DRAWS, 4 * edges + 2**20)
+        list_length = fanout if uses_floyd and fanout <= LONGEST_LIST and lists_fit else 0
+        return _HopMethod(
+            hop, frontier_size, fanout, replace, latest, list_length, is_hashed=uses_floyd and not list_length
+        )
+
+    def _launch_count(
+        self, method: _HopMethod, nodes: _NodeScratch, draw_lists: Tensor, draw_table: Tensor, slots_to_clear: int
+    ) -> None:
+        graph, buffers = self.graph, self.buffers
+        block = self.config["PROBE_BLOCK"]
+        vectors_to_clear = slots_to_clear // SLOTS_PER_VECTOR
+        has_node_times = graph.node_time is not None
+        launch(
+            _count_edges_kernel,
+            max(programs_for(method.frontier_size, block), programs_for(vectors_to_clear, 16 * block)),
+            totals_ptr=self.totals,
+            start_ptr=nodes.start,
+            degree_ptr=nodes.degree,
+            state_ptr=nodes.state,
+            ends_ptr=nodes.ends,
+            sums_ptr=nodes.sums,
+            draws_ptr=draw_lists,
+            counts_ptr=None if self._numbers_nodes else buffers.nodes,
+            nodes_ptr=buffers.nodes if self._numbers_nodes else None,
+            tree_ptr=buffers.tree if self._numbers_nodes else None,
+            keys_ptr=self._kept["keys"] if self._numbers_nodes else None,
+            frontier_ptr=self.seeds if method.hop == 0 else buffers.nodes,
+            colptr_ptr=graph.colptr,
+            row_ptr=graph.row if has_node_times else None,
+            time_ptr=graph.node_time if has_node_times else graph.edge_time,
+            seed_time_ptr=self.seed_time,
+            random_seed_ptr=self.random_seed,
+            table_address=address(draw_table),
+            table_vectors=vectors_to_clear,
+            num_nodes=self._num_nodes,
+            num_sources=graph.num_sources,
+            num_edges=graph.row.shape[0],
+            num_seeds=self._num_seeds,
+            hop=method.hop,
+            stream=method.hop if self._numbers_nodes else self.plan.single_hop_stream,
+            fanout=method.fanout,
+            replace=int(method.replace),
+            latest=int(method.latest),
+            list_length=method.list_length,
+            draws_stride=method.frontier_size,
+            BY_NODE=has_node_times,
+            OFFSET=TRITON_DTYPES[nodes.start.dtype],
+            BLOCK=block,
+            num_warps=self.config["num_warps"],
+        )
+
+    def _launch_draw(
+        self, method: _HopMethod, nodes: _NodeScratch, draw_table: Tensor, link: Tensor, edges: int
+    ) -> None:
+        block = self.config["PROBE_BLOCK"]
+        probing = probing_options(self.config)
+        launch(
+            _draw_kernel,
+            programs_for(edges, block),
+            table_ptr=draw_table,
+            link_ptr=link,
+            totals_ptr=self.totals,
+            degree_ptr=nodes.degree,
+            state_ptr=nodes.state,
+            ends_ptr=nodes.ends,
+            sums_ptr=nodes.sums,
+            hop=method.hop,
+            fanout=method.fanout,
+            BLOCK=block,
+            HAS_PTX=probing.has_ptx,
+            num_warps=probing.num_warps,
+        )
+
+    def _launch_pick(
+        self,
+        method: _HopMethod,
+        nodes: _NodeScratch,
+        draw_lists: Tensor,
+        draw_table: Tensor,
+        link: Tensor,
+        node_table: Tensor,
+        slots_to_clear: int,
+        edges: int,
+    ) -> None:
+        graph, buffers = self.graph, self.buffers
+        block = self.config["PROBE_BLOCK"]
+        vectors_to_clear = slots_to_clear // SLOTS_PER_VECTOR
+        launch(
+            _pick_kernel,
+            max(programs_for(edges, block), programs_for(vectors_to_clear, 4 * block)),
+            # A single hop has no trees, so its keys are already the neighbours' ids.
+            keys_ptr=self._kept["keys"] if self._numbers_nodes else buffers.src,
+            dst_ptr=buffers.dst,
+            edges_ptr=buffers.edges,
+            totals_ptr=self.totals,
+            start_ptr=nodes.start,
+            degree_ptr=nodes.degree,
+            state_ptr=nodes.state,
+            ends_ptr=nodes.ends,
+            sums_ptr=nodes.sums,
+            draws_ptr=draw_lists,
+            draw_table_ptr=draw_table if method.is_hashed else None,
+            link_ptr=link,
+            tree_ptr=buffers.tree,
+            row_ptr=graph.row,
+            edge_ids_ptr=graph.edge_ids,
+            table_address=address(node_table),
+            table_vectors=vectors_to_clear,
+            num_sources=graph.num_sources,
+            first_key=self._num_seeds if self._numbers_nodes else 0,
+            hop=method.hop,
+            fanout=method.fanout,
+            replace=int(method.replace),
+            list_length=method.list_length,
+            draws_stride=method.frontier_size,
+            BLOCK=block,
+            num_warps=self.config["num_warps"],
+        )
+
+    # The memory
+
+    def _allocate(self) -> None:
+        """Allocate all that can be sized before the first hop."""
+        capacities = self.plan.capacities
+        if self.grows:
+            lengths = buffer_lengths(1, self._num_seeds, self._num_nodes, self.plan)
+            self.buffers = Buffers._make(
+                None if length is None else scratch(length, torch.int64, self.seeds) for length in lengths
+            )
+        else:  # The scratch of the largest hop serves them all.
+            later_frontiers = [self._most_new_nodes(edges) for edges in capacities[:-1]]
+            self._node_scratch(max([self._num_seeds, *later_frontiers]))
+            if self._numbers_nodes:
+                self._edge_scratch(max(capacities))
+
+        if self._numbers_nodes:
+            keys_fit_int32 = not self.plan.disjoint and self._num_nodes < 2**31
+            num_keys = self._num_seeds + self.buffers.edges.shape[0]
+            self._scratch("keys", num_keys, torch.int32 if keys_fit_int32 else torch.int64)
+
+    def _grow_buffers(self, edges: int) -> None:
+        """Make the buffers and the keys long enough for a sample of so many edges."""
+        lengths = buffer_lengths(max(edges, 1), self._num_seeds, self._num_nodes, self.plan)
+        self.buffers = Buffers._make(
+            None if length is None else _lengthened(buffer, length)
+            for buffer, length in zip(self.buffers, lengths, strict=True)
+        )
+        if self._numbers_nodes:
+            self._kept["keys"] = _lengthened(self._kept["keys"], self._num_seeds + edges)
+
+    def _node_scratch(self, frontier_size: int) -> _NodeScratch:
+        block = self.config["PROBE_BLOCK"]
+        blocks = ceil_div(frontier_size, block)
+        length = blocks * block
+        places_fit_int32 = integer_for(self.graph.row.shape[0]) is TRITON_DTYPES[torch.int32]
+        place_dtype = torch.int32 if places_fit_int32 else torch.int64
+        return _NodeScratch(
+            start=self._scratch("start", length, place_dtype),
+            degree=self._scratch("degree", length, place_dtype),
+            state=self._scratch("state", length, torch.int64),
+            ends=self._scratch("ends", length, torch.int32),
+            sums=self._scratch("edge sums", blocks, torch.int64),
+        )
+
+    def _edge_scratch(self, edges: int) -> tuple[Tensor, Tensor]:
+        """A link for each edge, and a count of new nodes for each block of edges."""
+        sums = self._scratch("node sums", ceil_div(edges, self.config["BLOCK"]), torch.int64)
+        return self._scratch("link", edges, torch.int32), sums
+
+    def _node_table(self, edges: int) -> tuple[Tensor, bool]:
+        """A hash table for the nodes of a sample of so many edges, and whether it is new, and so must be cleared."""
+        most_slots = 2 * MOST_IDS
+        slots = self.config["SLOTS_PER_ID"] * (self._num_seeds + self._most_new_nodes(edges))
+        table = self._kept.get("table")
+        if table is not None:
+            if table.shape[0] >= min(slots, most_slots):
+                return table, False
+            # A new table needs every earlier key inserted again. Doubling keeps that work linear in the sample.
+            slots = max(slots, 2 * table.shape[0])
+        return self._scratch("table", in_whole_vectors(min(slots, most_slots)), torch.int32), True
+
+    def _scratch(self, name: str, length: int, dtype: torch.dtype) -> Tensor:
+        if name not in self._kept or self._kept[name].shape[0] < length:
+            self._kept[name] = scratch(max(length, 1), dtype, self.seeds)
+        return self._kept[name]
+
+    def _most_new_nodes(self, edges: int) -> int:
+        return most_new_nodes(edges, self._num_seeds, self._num_nodes, self.plan.disjoint)
 
 
 def _lengthened(vector: Tensor, length: int) -> Tensor:
+    """`vector` if it is long enough. Otherwise a copy of it that is, and that is at least twice as long."""
     if vector.shape[0] >= length:
         return vector
     longer = scratch(max(length, 2 * vector.shape[0]), vector.dtype, vector)
     longer[: vector.shape[0]] = vector
     return longer
-
-
-def _make_room(call: Call, edges: int) -> None:
-    seeds = call.seeds.shape[0]
-    pairs = zip(call.buffers, buffer_lengths(max(edges, 1), seeds, _num_nodes(call), call.plan), strict=True)
-    call.buffers = Buffers(*[None if length is None else _lengthened(buffer, length) for buffer, length in pairs])
-    if "keys" in call.kept:
-        call.kept["keys"] = _lengthened(call.kept["keys"], seeds + edges)
-
-
-def _programs(items: int, block: int) -> int:
-    return min(max(ceil_div(items, block), 1), MOST_PROGRAMS)
-
-
-def _probing(config: Config) -> tuple[int, bool]:
-    """The warps of a kernel that claims slots, and whether it may use PTX. See `launch_numbering`."""
-    device = current_device()
-    if device.arch.startswith("gfx"):
-        return config["PROBE_BLOCK"] // (64 if device.arch.startswith("gfx9") else 32), False
-    return config["num_warps"], device.is_gpu
-
-
-def _scan(call: Call, sums: Tensor, at: int, block: int, room: int, room_in_all: int = MOST_IDS) -> None:
-    launch(_scan_totals_kernel, 1, call.totals, sums, at, block, room, room_in_all, SCAN_LANES, num_warps=8)
-
-
-def _node_scratch(call: Call, width: int) -> tuple[Tensor, ...]:
-    """For a frontier of up to `width` nodes: each one's start, degree and state, and the two levels of their counts."""
-    block = call.config["PROBE_BLOCK"]
-    blocks = ceil_div(width, block)
-    is_narrow = integer_for(call.graph.row.shape[0]) is TRITON_DTYPES[torch.int32]
-    offset = torch.int32 if is_narrow else torch.int64
-    per_node = (("start", offset), ("degree", offset), ("state", torch.int64), ("ends", torch.int32))
-    vectors = [_scratch(call, name, blocks * block, dtype) for name, dtype in per_node]
-    return *vectors, _scratch(call, "edge sums", blocks, torch.int64)
-
-
-def _edge_scratch(call: Call, edges: int) -> tuple[Tensor, Tensor]:
-    sums = _scratch(call, "node sums", ceil_div(edges, call.config["BLOCK"]), torch.int64)
-    return _scratch(call, "link", edges, torch.int32), sums
-
-
-def _node_table(call: Call, edges: int) -> tuple[Tensor, bool]:
-    """A table with room for a sample of so many edges, and whether it is new, and so still to be emptied."""
-    slots = call.config["SLOTS_PER_ID"] * (call.seeds.shape[0] + _new_nodes(call, edges))
-    table = call.kept.get("table")
-    if table is not None and table.shape[0] >= min(slots, 2 * MOST_IDS):
-        return table, False
-    # Doubling keeps the keys that are inserted again in proportion to the new ones.
-    slots = min(max(slots, 0 if table is None else 2 * table.shape[0]), 2 * MOST_IDS)
-    return _scratch(call, "table", 4 * ceil_div(slots, 4), torch.int32), True
-
-
-def _launch_hop(call: Call, hop: int, width: int, edges_before: int) -> int:
-    """Launch a hop from a frontier of up to `width` nodes, and return how many edges it can have."""
-    graph, plan, totals, seeds = call.graph, call.plan, call.totals, call.seeds.shape[0]
-    block, warps = call.config["PROBE_BLOCK"], call.config["num_warps"]
-    takes_all, is_numbered = plan.fanouts[hop] == EVERY_EDGE, plan.single_hop is None
-    fanout = 2**31 - 1 if takes_all else plan.fanouts[hop]
-    replace, latest = int(plan.replace and not takes_all), int(plan.latest and not takes_all)
-    is_floyd = not (takes_all or replace or latest)
-    edges = MOST_IDS - seeds - edges_before if call.grows else plan.capacities[hop]
-    # Every node has room in the lists, so in a sparse graph they could dwarf the sample.
-    lists_fit = width * fanout <= min(MOST_LISTED_DRAWS, 4 * edges + 2**20)
-    listed = fanout if is_floyd and fanout <= LONGEST_LIST and lists_fit else 0
-    is_hashed = is_floyd and not listed
-
-    per_node = _node_scratch(call, width)
-    draws = scratch(max(width * listed, 1), per_node[0].dtype, call.seeds)
-    draw_vectors = ceil_div(edges, 2) if is_hashed and not call.grows else 0
-    draw_table = _scratch(call, "draw table", 4 * draw_vectors, torch.int32)
-    nodes, tree = call.buffers.nodes, call.buffers.tree
-    launch(
-        _count_edges_kernel,
-        max(_programs(width, block), _programs(draw_vectors, 16 * block)),
-        *(totals, *per_node, draws),
-        *((None, nodes, tree, call.kept["keys"]) if is_numbered else (nodes, None, None, None)),
-        *(nodes if hop else call.seeds, graph.colptr, None if graph.node_time is None else graph.row),
-        *(graph.edge_time if graph.node_time is None else graph.node_time, call.seed_time, call.random_seed),
-        *(address(draw_table), draw_vectors, _num_nodes(call), graph.num_sources, graph.row.shape[0]),
-        *(seeds, hop, *(plan.single_hop or (hop, 0)), fanout, replace, latest, listed, width),
-        *(graph.node_time is not None, TRITON_DTYPES[draws.dtype], block),
-        num_warps=warps,
-    )
-    _scan(call, per_node[-1], 2 * hop + 4, block, edges, MOST_IDS if call.grows else call.buffers.edges.shape[0])
-    if call.grows:
-        edges = int(totals[2 * hop + 4]) - edges_before
-        _make_room(call, edges_before + edges)
-        if is_hashed:
-            draw_table = _scratch(call, "draw table", 2 * edges, torch.int32).fill_(-1)
-
-    link, _ = _edge_scratch(call, edges if is_hashed or is_numbered else 0)
-    if is_hashed:
-        probe_warps, has_ptx = _probing(call.config)
-        arguments = (draw_table, link, totals, *per_node[1:], hop, fanout, block, has_ptx)
-        launch(_draw_kernel, _programs(edges, block), *arguments, num_warps=probe_warps)
-    all_edges = edges_before + edges if call.grows else call.buffers.edges.shape[0]
-    table, is_table_new = _node_table(call, all_edges) if is_numbered else (link, False)
-    table_vectors = table.shape[0] // 4 if is_table_new else 0
-    launch(
-        _pick_kernel,
-        max(_programs(edges, block), _programs(table_vectors, 4 * block)),
-        *(call.kept["keys"] if is_numbered else call.buffers.src, call.buffers.dst, call.buffers.edges),
-        *(totals, *per_node, draws, draw_table if is_hashed else None, link),
-        *(call.buffers.tree, graph.row, graph.edge_ids, address(table), table_vectors),
-        *(graph.num_sources, seeds if is_numbered else 0, hop, fanout, replace, listed, width, block),
-        num_warps=warps,
-    )
-    if is_numbered:
-        _launch_numbering(call, hop, edges, seeds + edges_before if is_table_new else 0)
-    return edges
-
-
-def _launch_numbering(call: Call, hop: int, edges: int, earlier_keys: int) -> None:
-    """`earlier_keys` is how many keys a new table lacks; else 0."""
-    totals, seeds, keys, table = call.totals, call.seeds.shape[0], call.kept["keys"], call.kept["table"]
-    probe_block, block = call.config["PROBE_BLOCK"], call.config["BLOCK"]
-    (link, sums), (probe_warps, has_ptx) = _edge_scratch(call, edges), _probing(call.config)
-    launch(
-        _insert_hop_kernel,
-        _programs(earlier_keys + edges, probe_block),
-        *(table, link, keys, totals, table.shape[0], int(earlier_keys > 0), seeds, hop, probe_block, has_ptx),
-        num_warps=probe_warps,
-    )
-    launch(_rank_hop_kernel, _programs(edges, block), link, sums, table, totals, seeds, hop, block, num_warps=4)
-    _scan(call, sums, 2 * hop + 5, block, edges)
-    nodes, tree, src, dst, _ = call.buffers
-    launch(
-        _write_hop_kernel,
-        _programs(edges, block // 2),
-        *(src, nodes, tree, dst, keys, link, sums, totals, _num_nodes(call), seeds, hop, block, block // 2),
-        num_warps=4,
-    )
-
-
-def launch_sampling(call: Call) -> None:
-    """Fill `call.totals` and the start of each buffer. If the memory grows, the buffers begin as None."""
-    seeds, capacities = call.seeds.shape[0], call.plan.capacities
-    if call.grows:
-        lengths = buffer_lengths(1, seeds, _num_nodes(call), call.plan)
-        call.buffers = Buffers(*[length and scratch(length, torch.int64, call.seeds) for length in lengths])
-    else:  # The largest hop's scratch serves them all.
-        _node_scratch(call, max([seeds, *[_new_nodes(call, edges) for edges in capacities[:-1]]]))
-        if call.plan.single_hop is None:
-            _edge_scratch(call, max(capacities))
-    if call.plan.single_hop is None:
-        is_narrow = not call.plan.disjoint and _num_nodes(call) < 2**31
-        _scratch(call, "keys", seeds + call.buffers.edges.shape[0], torch.int32 if is_narrow else torch.int64)
-    width, edges_before = seeds, 0
-    for hop in range(len(capacities)):
-        edges = _launch_hop(call, hop, width, edges_before)
-        width, edges_before = _new_nodes(call, edges), edges_before + edges

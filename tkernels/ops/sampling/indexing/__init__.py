@@ -1,1 +1,1 @@
-"""Building a graph's index, and noticing when it is out of date."""
+"""Checking a graph's tensors, building its index, and noticing when that index is out of date."""

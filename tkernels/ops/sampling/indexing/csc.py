@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tkernels.core.dispatch import Routes
 from tkernels.core.private.torch_internals import is_traced
-from tkernels.ops.sampling.indexing import csc_on_cpu as cpu
+from tkernels.ops.sampling.indexing import csc_on_cpu
 
 
 def narrowest_index(count: int) -> torch.dtype:
@@ -16,23 +16,25 @@ def narrowest_index(count: int) -> torch.dtype:
 def sort_into_columns(
     source: Tensor, target: Tensor, num_sources: int, num_targets: int, time: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`(colptr, row, edge_ids)` of the edges in order of target, then of time, then of their own number.
+    """Sort the edges by target, then by time, and then by their own number.
 
     Args:
-        source: int32 or int64, with any stride, and known to lie in `[0, num_sources)`.
-        target: The same, in `[0, num_targets)`.
+        source: int32 or int64, with any stride. The caller has checked that it lies in `[0, num_sources)`.
+        target: Like `source`, in `[0, num_targets)`.
         time: int64, one for each edge, or None.
 
     Returns:
-        `colptr` in int64; `row`, which is `source[edge_ids]`, in `narrowest_index(num_sources)`; and `edge_ids` in
-        `narrowest_index(len(source))`.
+        `(colptr, row, edge_ids)`, where `row` is `source[edge_ids]`. `colptr` is int64, and the other two have the
+        narrowest dtype that can hold them.
     """
-    args = (source, target, num_targets, time, narrowest_index(num_sources), narrowest_index(len(source)))
-    columns: tuple[Tensor, Tensor, Tensor] = _by_sorting(*args) if is_traced() else _ROUTES.without_kernels(args)
+    row_dtype = narrowest_index(num_sources)
+    id_dtype = narrowest_index(len(source))
+    args = (source, target, num_targets, time, row_dtype, id_dtype)
+    columns: tuple[Tensor, Tensor, Tensor] = _sort_with_torch(*args) if is_traced() else _ROUTES.without_kernels(args)
     return columns
 
 
-def _by_sorting(
+def _sort_with_torch(
     source: Tensor, target: Tensor, num_targets: int, time: Tensor | None, row_dtype: torch.dtype, id_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
     if time is None:
@@ -40,9 +42,10 @@ def _by_sorting(
     else:
         order = time.argsort(stable=True)
         order = order[target[order].argsort(stable=True)]
+
     colptr = order.new_zeros(num_targets + 1)
     torch.cumsum(torch.bincount(target, minlength=num_targets), 0, out=colptr[1:])
     return colptr, source[order].to(row_dtype), order.to(id_dtype)
 
 
-_ROUTES = Routes(name="Graph", reference=_by_sorting, cpu=cpu.sort_into_columns)
+_ROUTES = Routes(name="Graph", reference=_sort_with_torch, cpu=csc_on_cpu.sort_into_columns)

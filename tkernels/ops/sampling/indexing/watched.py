@@ -1,4 +1,8 @@
-"""Tensors that cannot be written unnoticed. torch counts writes, but not those through `.data` or NumPy."""
+"""Tensors whose every write is counted, so that a graph can tell when it must check itself again.
+
+torch counts the writes to a tensor in its version counter, but misses those through `.data`, NumPy, DLPack and a few
+methods. `Watched` closes these gaps: it counts such a write, or hands out a copy.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,10 +17,11 @@ _UNCOUNTED_WRITES = (Tensor.apply_, Tensor.map_, Tensor.map2_)
 
 
 class Watched(Tensor):
-    """Another name for a tensor. Its views are watched too, and what is computed from it is a plain tensor."""
+    """An alias of a tensor. Its views are watched too, but whatever is computed from it is a plain tensor."""
 
     @property
     def data(self) -> Tensor:
+        # Unlike torch's `.data`, the result of `detach` shares the version counter.
         return self.detach()
 
     @data.setter
@@ -30,12 +35,17 @@ class Watched(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         def guarded(result: Any) -> Any:
-            if isinstance(result, np.ndarray):  # Some writers ignore the flag, which only tells the others.
-                result = result.copy()
-                result.flags.writeable = False
-            elif type(result) is Tensor and any(type(arg) is cls and shares_memory(arg, result) for arg in args):
+            """The result, in a form through which no write can reach the tensor uncounted."""
+            if isinstance(result, np.ndarray):
+                # The flag tells the user that a write would be lost. Some libraries ignore it, hence the copy.
+                copied = result.copy()
+                copied.flags.writeable = False
+                return copied
+            if type(result) is Tensor and any(type(arg) is cls and shares_memory(arg, result) for arg in args):
                 return detached_as(cls, result)
-            return type(result)(map(guarded, result)) if type(result) in (tuple, list) else result
+            if type(result) in (tuple, list):
+                return type(result)(map(guarded, result))
+            return result
 
         with without_subclass_functions():
             if func in _UNCOUNTED_WRITES:
@@ -62,7 +72,10 @@ class Watched(Tensor):
 
 
 def private_copy(value: Any) -> Any:
-    """Of a tensor or an array, as a tensor whose writes are counted. Anything else is left for its own check."""
+    """Copy a tensor or a NumPy array into a tensor that has a version counter.
+
+    Any other value is returned as it is, so that a later check can name what is wrong with it.
+    """
     with torch.inference_mode(False):
         if isinstance(value, np.ndarray):
             return torch.from_numpy(value.copy())

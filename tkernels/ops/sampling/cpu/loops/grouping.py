@@ -1,4 +1,4 @@
-"""`grouping.grouped_by_type` in one pass."""
+"""The reordering of `tkernels.ops.sampling.grouping`, in one pass over the nodes and one over the edges."""
 
 import numpy as np
 from numba.types import int64
@@ -9,13 +9,15 @@ from tkernels.ops.sampling.cpu.loops.items import MATRIX, Array
 
 
 @inlined
-def _begins(counts: Array) -> Array:
-    begins, total = np.empty(counts.shape, np.int64), 0
+def _run_starts(counts: Array) -> Array:
+    """Where the entries of each hop and type begin in a flat sample."""
+    starts = np.empty(counts.shape, np.int64)
+    total = 0
     for hop in range(counts.shape[0]):
         for kind in range(counts.shape[1]):
-            begins[hop, kind] = total
+            starts[hop, kind] = total
             total += counts[hop, kind]
-    return begins
+    return starts
 
 
 @loop(int64[::1], MATRIX, MATRIX, *[VECTOR] * 6)
@@ -30,22 +32,34 @@ def group(
     tree: Vector,
     out: Vector,
 ) -> None:
-    """`out` gets the five vectors end to end. All are contiguous int64, and `tree` may be empty."""
+    """Write the five vectors into `out`, end to end, each in order of type.
+
+    All the vectors are contiguous int64. `tree` is empty if the sample has no trees.
+    """
     nodes, src, dst, edges = as_dense(nodes), as_dense(src), as_dense(dst), as_dense(edges)
-    tree, out, within_type = as_dense(tree), as_dense(out), np.empty(len(nodes), np.int64)
-    begins, at = _begins(node_counts), 0
+    tree, out = as_dense(tree), as_dense(out)
+    position_in_type = np.empty(len(nodes), np.int64)
+    at = 0
+
+    starts = _run_starts(node_counts)
     for kind in range(node_counts.shape[1]):
-        first = at
+        first_of_type = at
         for hop in range(len(node_counts)):
-            for node in range(begins[hop, kind], begins[hop, kind] + node_counts[hop, kind]):
-                out[at], within_type[node] = nodes[node] - first_nodes[kind], at - first
+            for node in range(starts[hop, kind], starts[hop, kind] + node_counts[hop, kind]):
+                out[at] = nodes[node] - first_nodes[kind]
+                position_in_type[node] = at - first_of_type
                 if len(tree):
                     out[len(nodes) + 3 * len(edges) + at] = tree[node]
                 at += 1
-    begins = _begins(edge_counts)
+
+    starts = _run_starts(edge_counts)
     for kind in range(edge_counts.shape[1]):
         for hop in range(len(edge_counts)):
-            for edge in range(begins[hop, kind], begins[hop, kind] + edge_counts[hop, kind]):
-                out[at], out[at + len(edges)] = within_type[np.uint64(src[edge])], within_type[np.uint64(dst[edge])]
+            for edge in range(starts[hop, kind], starts[hop, kind] + edge_counts[hop, kind]):
+                # An unsigned index spares numba's check for one that counts from the end.
+                source = position_in_type[np.uint64(src[edge])]
+                target = position_in_type[np.uint64(dst[edge])]
+                out[at] = source
+                out[at + len(edges)] = target
                 out[at + 2 * len(edges)] = edges[edge]
                 at += 1
