@@ -1,1 +1,1 @@
-"""Which ops and keys a program uses."""
+"""Records which ops and keys a program uses, so that just those can be tuned."""

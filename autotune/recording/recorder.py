@@ -1,16 +1,24 @@
-"""Recording which ops and keys a program uses."""
+"""`tkernels.autotune.record`, which collects the calls of a program's processes and saves them as a shapes file."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
+from tkernels.autotune.recording.counting import counting, read_usages
 from tkernels.autotune.recording.shapes_file import Usage, costliest_first, read_shapes, write_shapes
-from tkernels.autotune.recording.tally import counting, read_tallies
 from tkernels.core.files.json_files import FileError
 from tkernels.core.processes.startup import in_new_processes
 
 _LOCK_SECONDS = 60
+
+
+class _FileStamp(NamedTuple):
+    """It changes whenever a file is written or replaced."""
+
+    inode: int
+    modified_ns: int
 
 
 @contextmanager
@@ -20,48 +28,65 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     Plain torch calls count too, on any device, in any thread, and in Python processes that the block starts.
     An earlier recording is replaced, but ranks that record to one file at the same time add up.
     """
-    with collecting(Path(path), []) as folder, counting(folder):
+    with collecting(Path(path)) as folder, counting(folder):
         yield
 
 
 @contextmanager
-def collecting(path: Path, usages: list[Usage]) -> Iterator[Path]:
-    """Yield a folder into which new Python processes count their calls. At the end, save them and fill `usages`."""
+def collecting(path: Path, *, saved: list[Usage] | None = None) -> Iterator[Path]:
+    """Make new Python processes count their calls into a folder, and yield it. Save the calls to `path` at the end.
+
+    They are saved even if the block raises, and are then also appended to `saved`.
+    """
     path = path.expanduser().resolve()  # The program may change its directory.
     _check_replaceable(path)
-    before, has_failed, counted = _stamp(path), True, []
+    stamp_at_start = _stamp_of(path)
+
+    has_succeeded = False
+    usages: list[Usage] = []
     try:
         with in_new_processes(counting) as folder:
             try:
                 yield folder
-                has_failed = False
+                has_succeeded = True
             finally:
-                counted = costliest_first(read_tallies(folder))
-    finally:  # Only now, since on a full disk the file needs the room that the tallies had.
-        if counted or not has_failed:  # A program that fails to start should not cost the last recording.
-            _save(path, counted, before)
-            usages += counted
+                usages = costliest_first(read_usages(folder))
+    finally:
+        # The folder has been deleted by now, which on a full disk makes room for the file. A program that failed
+        # before its first call does not replace the last recording.
+        if usages or has_succeeded:
+            _save(path, usages, stamp_at_start)
+            if saved is not None:
+                saved += usages
 
 
 def _check_replaceable(path: Path) -> None:
-    """Fail now, not after hours of training."""
-    if path.exists() and (not path.is_file() or path.stat().st_size):
+    """Raise now, and not after hours of training, if `path` holds something else or cannot be written."""
+    is_empty_file = path.is_file() and path.stat().st_size == 0
+    if path.exists() and not is_empty_file:
         try:
             read_shapes(path)
         except FileError as error:
             raise FileError(f"{error}; it will not be overwritten, so record to another file") from error
+
     path.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(path.parent, os.W_OK):
         raise FileError(f"{path}: its folder is not writable")
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
-    return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None
-
-
-def _save(path: Path, usages: list[Usage], before: tuple[int, int] | None) -> None:
+def _save(path: Path, usages: list[Usage], stamp_at_start: _FileStamp | None) -> None:
+    """Replace the file. But if it was written while we recorded, that was another rank, whose calls are kept."""
     from filelock import SoftFileLock
 
     with SoftFileLock(path.with_name(f".{path.name}.lock"), timeout=_LOCK_SECONDS):
-        of_other_ranks = [] if _stamp(path) in (before, None) else read_shapes(path)
-        write_shapes(path, [*of_other_ranks, *usages])
+        stamp = _stamp_of(path)
+        if stamp is not None and stamp != stamp_at_start:
+            usages = read_shapes(path) + usages
+        write_shapes(path, usages)
+
+
+def _stamp_of(path: Path) -> _FileStamp | None:
+    if not path.exists():
+        return None
+    status = path.stat()
+    return _FileStamp(status.st_ino, status.st_mtime_ns)

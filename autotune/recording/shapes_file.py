@@ -1,4 +1,4 @@
-"""The file of recorded shapes: how often a program called each op with each key."""
+"""Reads and writes a file of recorded shapes, which says how often a program called each op with each key."""
 
 import json
 from collections.abc import Iterable
@@ -13,12 +13,12 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
-    """`bytes_moved` is the sum over all the calls, and stands for their cost."""
+    """The calls of one op with one key."""
 
     op: str
     key: Key
     calls: int
-    bytes_moved: int
+    bytes_moved: int  # The sum over all the calls. It stands for their cost.
 
     def __post_init__(self) -> None:
         for name in ("calls", "bytes_moved"):
@@ -27,15 +27,21 @@ class Usage:
 
 
 def costliest_first(usages: Iterable[Usage]) -> list[Usage]:
-    """With those of one op and key added up."""
-    merged: dict[tuple[str, str], Usage] = {}
+    """Add up the usages that have the same op and key, and sort the sums by the bytes that they move."""
+    totals: dict[tuple[str, str], Usage] = {}
     for usage in usages:
-        identity = usage.op, json.dumps(usage.key, sort_keys=True)
-        seen = merged.get(identity, replace(usage, calls=0, bytes_moved=0))
-        merged[identity] = replace(
-            seen, calls=seen.calls + usage.calls, bytes_moved=seen.bytes_moved + usage.bytes_moved
-        )
-    return sorted((merged[identity] for identity in sorted(merged)), key=lambda usage: -usage.bytes_moved)
+        op_and_key = (usage.op, json.dumps(usage.key, sort_keys=True))
+        total = totals.get(op_and_key)
+        if total is None:
+            totals[op_and_key] = usage
+        else:
+            calls = total.calls + usage.calls
+            bytes_moved = total.bytes_moved + usage.bytes_moved
+            totals[op_and_key] = replace(total, calls=calls, bytes_moved=bytes_moved)
+
+    # Ties are in the order of ops and keys, so that the same calls always give the same file.
+    by_name = [totals[op_and_key] for op_and_key in sorted(totals)]
+    return sorted(by_name, key=lambda usage: -usage.bytes_moved)
 
 
 def read_shapes(path: Path) -> list[Usage]:
@@ -43,4 +49,5 @@ def read_shapes(path: Path) -> list[Usage]:
 
 
 def write_shapes(path: Path, usages: Iterable[Usage]) -> None:
-    write_document(path, "shapes", FORMAT_VERSION, {"shapes": [asdict(usage) for usage in costliest_first(usages)]})
+    shapes = [asdict(usage) for usage in costliest_first(usages)]
+    write_document(path, "shapes", FORMAT_VERSION, {"shapes": shapes})

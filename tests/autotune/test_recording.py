@@ -133,10 +133,9 @@ def test_a_hangup_goes_to_the_command_and_its_calls_are_saved(path):
 def test_calls_made_while_the_disk_was_full_are_kept(path, capsys):
     x, limits = torch.rand(100, 16), resource.getrlimit(resource.RLIMIT_FSIZE)
     with tk.autotune.record(path):
-        torch.cat([x, x], 1)
         resource.setrlimit(resource.RLIMIT_FSIZE, (200, limits[1]))
         try:
-            for pieces in (3, 2, 3):
+            for pieces in (2, 3, 2, 3):
                 torch.cat([x] * pieces, 1)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)

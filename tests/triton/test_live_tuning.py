@@ -39,7 +39,7 @@ def tuned(**options):
 @pytest.mark.parametrize("options", [{}, {"reset_to_zero": ["out"]}, {"restore_value": ["out"]}])
 def test_views_and_aliases_end_as_after_one_launch(options, is_large, monkeypatch):
     if is_large:
-        monkeypatch.setattr(snapshot, "_PIECE_BYTES", 64)
+        monkeypatch.setattr(snapshot, "_CHUNK_BYTES", 64)
     kernel, base = Clock().autotune(library.add_into, **options), randn(200)
     expected = base.clone()
     expected[3:43] *= 2
@@ -76,7 +76,7 @@ def test_what_another_thread_writes_beside_the_views_stays(block):
 
 def test_only_what_is_written_is_copied_and_overlapping_views_once(monkeypatch):
     def bytes_copied(tensors):
-        pieces = snapshot.Snapshot(dict(enumerate(tensors))).arguments
+        pieces = snapshot.Snapshot(dict(enumerate(tensors))).chunks
         return sum(
             {each.saved.untyped_storage().data_ptr(): each.saved.untyped_storage().nbytes() for each in pieces}.values()
         )

@@ -1,4 +1,4 @@
-"""Running a user's command, for `record`, `run` and `tune`."""
+"""Runs a user's command on behalf of `record`, `run` and `tune`."""
 
 import os
 import signal
@@ -6,56 +6,74 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated, NamedTuple
 
 import typer
 
 from tkernels.core.processes.startup import in_new_processes
 from tkernels.core.tables import table_files
-from tkernels.triton import serving, summary
-from tkernels.triton.settings import Settings
+from tkernels.triton.serving import serving
+from tkernels.triton.settings import ServingSettings
+from tkernels.triton.summary import ServingSummary, read_summary
 
 METAVAR = "-- COMMAND..."
 Trust = Annotated[
     bool, typer.Option("--trust", help="Skip the check of a borrowed config, for a library that you have tested.")
 ]
 
-
-def check_comes_last(name: str, command: list[str]) -> None:
-    """Without `--`, an option that was meant for the command could be taken for ours."""
-    ending = ["--", *command] if name == "tune" else command  # `tune shapes.json` is a slip, not a command.
-    if sys.argv[1:2] == [name] and sys.argv[-len(ending) :] != ending:
-        raise ValueError(f"put the options first, then --, then the command: tkernels {name} -- python train.py")
+# The command decides what a signal means, and we outlive it in order to report. The terminal sends Ctrl-C and Ctrl-\
+# to the command as well as to us, so we ignore those and forward the rest. They are names because Windows lacks some.
+_IGNORED_SIGNALS = ("SIGINT", "SIGQUIT")
+_FORWARDED_SIGNALS = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 
-def exit_code_of(command: list[str]) -> int:
-    """As a shell would report it."""
+class ServedCommand(NamedTuple):
+    exit_code: int
+    summary: ServingSummary
+
+
+def check_comes_last(subcommand: str, command: list[str]) -> None:
+    """Raise unless the user's command ends the command line. If not, we may have taken one of its options for ours."""
+    # `tune` also insists on the `--`, because `tkernels tune shapes.json` is more likely a slip than a command.
+    ending = ["--", *command] if subcommand == "tune" else command
+    is_our_command_line = sys.argv[1:2] == [subcommand]
+    if is_our_command_line and sys.argv[-len(ending) :] != ending:
+        raise ValueError(f"put the options first, then --, then the command: tkernels {subcommand} -- python train.py")
+
+
+def run_command(command: list[str]) -> int:
+    """Run a command, and return its exit code as a shell would: 128 + N if it was killed by signal N."""
     try:
         process = subprocess.Popen(command, close_fds=False)
     except OSError as error:
         raise OSError(f"cannot run {command[0]}: {error.strerror}") from error
 
-    # The terminal sends Ctrl-C and Ctrl-\ to the command too. Either way the command decides, and we outlive it.
     def forward(number: int, frame: object) -> None:
         process.send_signal(number)
 
-    handlers: dict[str, Any] = {"SIGINT": signal.SIG_IGN, "SIGQUIT": signal.SIG_IGN}
-    handlers |= dict.fromkeys(("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"), forward)
-    with ExitStack() as stack:
+    with ExitStack() as handlers:
         for number in signal.Signals:
-            if number.name in handlers:
-                stack.callback(signal.signal, number, signal.signal(number, handlers[number.name]))
+            if number.name in _IGNORED_SIGNALS:
+                previous = signal.signal(number, signal.SIG_IGN)
+            elif number.name in _FORWARDED_SIGNALS:
+                previous = signal.signal(number, forward)
+            else:
+                continue
+            handlers.callback(signal.signal, number, previous)
         code = process.wait()
     return code if code >= 0 else 128 - code
 
 
-def served(command: list[str], settings: Settings) -> tuple[int, summary.Summary]:
-    """Run a command with `tkernels.triton` on in all its Python processes, and print their summary."""
-    if os.environ.get("TKERNELS_TUNING_DIR"):  # The program may change its directory.
+def run_served(command: list[str], settings: ServingSettings) -> ServedCommand:
+    """Run a command with `tkernels.triton` enabled in all its Python processes, and print their summary."""
+    if os.environ.get("TKERNELS_TUNING_DIR"):  # Make it absolute, since the program may change its directory.
         os.environ["TKERNELS_TUNING_DIR"] = str(table_files.user_folder().absolute())
-    # Not before the program imports Triton itself, which settles then whether it interprets.
-    with in_new_processes(serving.serving, after=("torch", "triton"), **asdict(settings)) as folder:
-        code = exit_code_of(command)
-        gathered = summary.gathered(folder)
-    print("tkernels:", gathered, sep="\n" if gathered.kernels else " ", file=sys.stderr)
-    return code, gathered
+
+    # Wait until the program has imported Triton itself, since that import settles whether Triton interprets.
+    with in_new_processes(serving, after=("torch", "triton"), **asdict(settings)) as folder:
+        exit_code = run_command(command)
+        summary = read_summary(folder)
+
+    separator = "\n" if summary.kernels else " "
+    print(f"tkernels:{separator}{summary}", file=sys.stderr)
+    return ServedCommand(exit_code, summary)

@@ -1,10 +1,10 @@
-"""`tkernels tune`."""
+"""`tkernels tune`, which tunes either declared ops or the `triton.autotune` kernels that a command calls."""
 
 import math
 import sys
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -23,69 +23,7 @@ from tkernels.core.keys import Key
 from tkernels.core.tables import table_files
 from tkernels.core.tables.lookup import TableWarning
 from tkernels.perf.results import Results
-from tkernels.triton.settings import Settings
-
-
-def _jobs(names: Sequence[str] | None, modules: Sequence[str] | None, files: Sequence[Path]) -> list[tuple[Op, Key]]:
-    ops = select_ops(names, modules)
-    if not files:
-        if not any(op.examples for op in ops):
-            raise ValueError(f"{', '.join(op.name for op in ops)} declares no examples=; give --shapes")
-        return [(op, op.example_key(example)) for op in ops for example in op.examples]
-    usages = costliest_first(usage for file in files for usage in read_shapes(file))
-    if names:
-        usages = [usage for usage in usages if registry.get(usage.op) in ops]
-    origin = ", ".join(map(str, files))
-    if unknown := sorted({usage.op for usage in usages} - registry.keys()):
-        raise ValueError(f"{origin}: no op is named {', '.join(unknown)}; give the file that declares it with --module")
-    if not usages:
-        raise ValueError(f"{origin}: no call{' of ' + ', '.join(names) if names else ''} was recorded")
-    return [(registry[usage.op], usage.key) for usage in usages]
-
-
-def _outcome(study: StudySummary) -> str:
-    if study.best_config is None:
-        return f"FAILED: {study.failure}"
-    return keys.describe(study.best_config) + (", but torch is faster" if study.winner == "torch" else "")
-
-
-def _row(study: StudySummary) -> list[object]:
-    failed = sum(trial.cost is None for trial in study.trials)
-    config = "FAILED" if study.best_config is None else keys.describe(study.best_config)
-    row: list[object] = [study.op, keys.describe(study.key), len(study.trials), failed, config]
-    if study.kind == "estimated":
-        return row
-    times = ["-" if cost is None else f"{cost:.1f}" for cost in (study.default_cost, study.best_cost, study.torch_cost)]
-    return [*row, *times, "-" if study.best_config is None else study.winner]
-
-
-def _print_summary(studies: Sequence[StudySummary]) -> None:
-    headings, device = ["op", "key", "tried", "failed", "config"], studies[0].device
-    title = f"Estimated for {device} from the compiler's output; nothing was timed"
-    if studies[0].kind == "measured":
-        headings += ["default us", "tuned us", "torch us", "winner"]
-        title = f"Measured on {device}: device time from a cold L2 cache"
-    console.print()
-    print_table(headings, map(_row, studies), title)
-    if any(study.best_config is not None for study in studies):
-        console.print(f"Saved {table_files.table_path(table_files.user_folder(), device)}", soft_wrap=True)
-
-
-def _tune_command(command: list[str], settings: Settings, out: Path | None) -> int:
-    commands.check_comes_last("tune", command)
-    with studying.open_storage(settings.storage):  # Fail now, not in the middle of training.
-        if settings.storage and "://" not in settings.storage:  # The program may change its directory.
-            settings = replace(settings, storage=str(Path(settings.storage).expanduser().absolute()))
-    code, summary = commands.served(command, settings)
-    for device in sorted({study.device for study in summary.studies if study.best_config is not None}):
-        print(f"tkernels: the table is {table_files.table_path(table_files.user_folder(), device)}", file=sys.stderr)
-    if out is not None and summary.studies:
-        results = Results.for_this_machine()
-        results.studies += summary.studies
-        results.save(out)
-    elif out is not None:
-        print(f"tkernels: nothing was tuned, so {out} is not written", file=sys.stderr)
-    return code or int(any(study.failure for study in summary.studies))
+from tkernels.triton.settings import ServingSettings
 
 
 def tune(
@@ -121,13 +59,19 @@ def tune(
             raise ValueError("--op, --module, --shapes, --target and --timeout are for ops, and go with no command")
         if minutes is not None and not minutes > 0:
             raise ValueError(f"minutes must be a number above 0, not {minutes}")
-        deadline = time.monotonic() + 60 * (minutes or math.inf)
-        raise typer.Exit(_tune_command(command, Settings("tune", budget, storage, seed, trust, deadline), out))
+        deadline = math.inf if minutes is None else time.monotonic() + 60 * minutes
+        settings = ServingSettings(
+            on_miss="tune", budget=budget, storage=storage, seed=seed, trust=trust, deadline=deadline
+        )
+        raise typer.Exit(_tune_command(command, settings, out))
+
     if trust:
         raise ValueError("--trust goes with a command")
-    jobs = _jobs(op, module, shapes or ())
+    ops = select_ops(op, module)
+    jobs = _recorded_jobs(shapes, op, ops) if shapes else _example_jobs(ops)
     if out is not None and out.resolve() in [file.resolve() for file in shapes or ()]:
         raise ValueError(f"--out {out} would overwrite the recorded shapes")
+
     studies = tuner.tune(
         jobs,
         budget=budget,
@@ -138,17 +82,119 @@ def tune(
         seed=seed,
         timeout=timeout,
     )
+    raise typer.Exit(_run_and_report(studies, len(jobs), out))
+
+
+# Tuning a command's kernels
+
+
+def _tune_command(command: list[str], settings: ServingSettings, out: Path | None) -> int:
+    """Return the command's exit code, or 1 if the command succeeded and some key could not be tuned."""
+    commands.check_comes_last("tune", command)
+
+    # If the storage cannot be opened, fail now and not in the middle of training.
+    with studying.open_storage(settings.storage):
+        pass
+    if settings.storage and "://" not in settings.storage:  # The program may change its directory.
+        settings = replace(settings, storage=str(Path(settings.storage).expanduser().absolute()))
+
+    exit_code, summary = commands.run_served(command, settings)
+    studies = summary.studies
+
+    for device in sorted({study.device for study in studies if study.best_config is not None}):
+        print(f"tkernels: the table is {_table_path(device)}", file=sys.stderr)
+    if out is not None and studies:
+        results = Results.for_this_machine()
+        results.studies += studies
+        results.save(out)
+    elif out is not None:
+        print(f"tkernels: nothing was tuned, so {out} is not written", file=sys.stderr)
+    return exit_code or _exit_code_for(studies)
+
+
+# Tuning ops
+
+
+def _example_jobs(ops: Sequence[Op]) -> list[tuple[Op, Key]]:
+    if not any(op.examples for op in ops):
+        raise ValueError(f"{', '.join(op.name for op in ops)} declares no examples=; give --shapes")
+    return [(op, op.example_key(example)) for op in ops for example in op.examples]
+
+
+def _recorded_jobs(files: Sequence[Path], names: Sequence[str] | None, ops: Sequence[Op]) -> list[tuple[Op, Key]]:
+    """The recorded ops and keys, costliest first. If `--op` gave `names`, only the `ops` that they select count."""
+    usages = costliest_first(usage for file in files for usage in read_shapes(file))
+    if names:
+        usages = [usage for usage in usages if registry.get(usage.op) in ops]
+
+    origin = ", ".join(map(str, files))
+    unknown = sorted({usage.op for usage in usages} - registry.keys())
+    if unknown:
+        raise ValueError(f"{origin}: no op is named {', '.join(unknown)}; give the file that declares it with --module")
+    if not usages:
+        of_ops = f" of {', '.join(names)}" if names else ""
+        raise ValueError(f"{origin}: no call{of_ops} was recorded")
+    return [(registry[usage.op], usage.key) for usage in usages]
+
+
+def _run_and_report(studies: Iterable[StudySummary], job_count: int, out: Path | None) -> int:
+    """Iterate over the studies, which is what tunes them. Print and save each as it ends, and return the exit code."""
     results = Results.for_this_machine()
-    with warnings.catch_warnings(), console.status(f"tuning {len(jobs)} keys"):
-        warnings.simplefilter("ignore", TableWarning)  # They ask for this very command.
+    with warnings.catch_warnings(), console.status(f"tuning {job_count} keys"):
+        warnings.simplefilter("ignore", TableWarning)  # These tell the user to run this very command.
         for done, study in enumerate(studies, start=1):
             results.studies.append(study)
             if out is not None:
                 results.save(out)
-            label = f"[{done}/{len(jobs)}] {study.op} {keys.describe(study.key)}"
-            console.print(f"{label}: {_outcome(study)}", soft_wrap=True)
+            label = f"[{done}/{job_count}] {study.op} {keys.describe(study.key)}"
+            console.print(f"{label}: {_describe_outcome(study)}", soft_wrap=True)
+
     if results.studies:
         _print_summary(results.studies)
-    if left := len(jobs) - len(results.studies):
-        console.print(f"Time ran out with {left} of {len(jobs)} keys left; run it again to go on.", soft_wrap=True)
-    raise typer.Exit(1 if any(study.failure for study in results.studies) else 0)
+    left = job_count - len(results.studies)
+    if left:
+        console.print(f"Time ran out with {left} of {job_count} keys left; run it again to go on.", soft_wrap=True)
+    return _exit_code_for(results.studies)
+
+
+def _describe_outcome(study: StudySummary) -> str:
+    if study.best_config is None:
+        return f"FAILED: {study.failure}"
+    config = keys.describe(study.best_config)
+    return f"{config}, but torch is faster" if study.winner == "torch" else config
+
+
+def _print_summary(studies: Sequence[StudySummary]) -> None:
+    device = studies[0].device
+    headings = ["op", "key", "tried", "failed", "config"]
+    if studies[0].kind == "measured":
+        headings += ["default us", "tuned us", "torch us", "winner"]
+        title = f"Measured on {device}: device time from a cold L2 cache"
+    else:
+        title = f"Estimated for {device} from the compiler's output; nothing was timed"
+
+    console.print()
+    print_table(headings, map(_summary_row, studies), title)
+    if any(study.best_config is not None for study in studies):
+        console.print(f"Saved {_table_path(device)}", soft_wrap=True)
+
+
+def _summary_row(study: StudySummary) -> list[object]:
+    failed = [trial for trial in study.trials if trial.cost is None]
+    config = "FAILED" if study.best_config is None else keys.describe(study.best_config)
+    row: list[object] = [study.op, keys.describe(study.key), len(study.trials), len(failed), config]
+    if study.kind == "estimated":
+        return row
+
+    for cost in (study.default_cost, study.best_cost, study.torch_cost):
+        row.append("-" if cost is None else f"{cost:.1f}")
+    row.append("-" if study.best_config is None else study.winner)
+    return row
+
+
+def _table_path(device: str) -> Path:
+    return table_files.table_path(table_files.user_folder(), device)
+
+
+def _exit_code_for(studies: Iterable[StudySummary]) -> int:
+    return 1 if any(study.failure for study in studies) else 0

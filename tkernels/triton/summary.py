@@ -1,19 +1,19 @@
-"""What a run did with each kernel. The processes of a command write it into one folder as it happens."""
+"""Keeps track of what was tuned and served for each kernel, and prints it.
+
+Under `tkernels run` and `tkernels tune`, each process also writes its summary to a `Ledger`, and `read_summary` adds
+those up.
+"""
 
 import enum
-import mmap
-import pickle
 import statistics
-import struct
-import uuid
 import warnings
 from collections.abc import Iterator, MutableSequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from tkernels.core import keys
+from tkernels.core.processes.ledger import Ledger, read_ledgers
 
 if TYPE_CHECKING:
     from tkernels.autotune.storing.summary import StudySummary
@@ -22,114 +22,136 @@ if TYPE_CHECKING:
 class Source(enum.IntEnum):
     """Where a call's config came from."""
 
-    ENTRY, NEIGHBOUR, TRITON, CAPTURE = range(4)
+    ENTRY = 0  # An entry for the call's own key.
+    NEIGHBOUR = 1  # An entry for another key.
+    TRITON = 2  # Triton's own autotuner.
+    CAPTURE = 3  # The kernel's own list, because nothing can be timed during graph capture.
 
 
-# After the calls of each source, a kernel's counts hold how often a borrowed config was checked.
+# A kernel has a count of calls for each `Source`. The next count is that of the checks of borrowed configs.
 CHECKS = len(Source)
-_COUNTS = struct.Struct(f"{CHECKS + 1}q")
 
 
 @dataclass(frozen=True)
 class TunedKey:
-    """`timed` counts what one process measured itself, of the `legal` configs that pruning left."""
+    """One process's part in tuning one key."""
 
     study: "StudySummary"
-    timed: int
-    legal: int
+    timed: int  # The configs that this process timed itself.
+    legal: int  # The configs that the kernel's pruning left.
 
 
-@dataclass
-class KernelSummary:
-    """`calls` is indexed by `Source` and `CHECKS`. `notes` say what could not be done, and why."""
-
-    calls: MutableSequence[int] = field(default_factory=lambda: [0] * (CHECKS + 1))
-    tuned: list[TunedKey] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    file: Path | None = field(default=None, repr=False)
-
-    def add(self, event: TunedKey | str) -> None:
-        if isinstance(event, TunedKey):
-            self.tuned.append(event)
-        elif event not in self.notes:
-            self.notes.append(event)
-        if self.file is not None:
-            with suppress(OSError), self.file.open("ab") as file:
-                file.write(pickle.dumps(event))
-
-    def by_key(self) -> list[TunedKey]:
-        """One for each key, though several processes may have shared it."""
-        fullest = sorted(self.tuned, key=lambda each: (len(each.study.trials), each.study.failure is not None))
-        return list({(each.study.device, keys.describe(each.study.key)): each for each in fullest}.values())
-
-    def lines(self) -> Iterator[str]:
-        if tuned := self.by_key():
-            done = [each.study for each in tuned if each.study.best_config is not None]
-            timed, legal = sum(each.timed for each in self.tuned), sum(each.legal for each in tuned)
-            line = f"keys tuned: {len(done)}; configs timed: {timed} of {legal}"
-            if gains := [each.default_cost / each.best_cost for each in done if each.default_cost and each.best_cost]:
-                line += f"; gain over its first config: {statistics.geometric_mean(gains):.2f}x on {done[0].device}"
-            yield line
-        for each in tuned:
-            for trial in each.study.trials:
-                if trial.failure is not None:
-                    sizes = keys.describe({name: size for name, size in each.study.key.items() if type(size) is int})
-                    yield f"rejected {keys.describe(trial.config)}{sizes and ' at '}{sizes}: {trial.failure}"
-        yield from self.notes
-        entry, neighbour, triton, capture, checks = self.calls
-        if checks:
-            yield f"checks of a borrowed config: {checks}"
-        captured = f", {capture} by its first config during graph capture" if capture else ""
-        yield f"calls served: {entry} by an entry, {neighbour} by a neighbour, {triton} by Triton{captured}"
-
-
-class Summary:
-    """What was tuned and served, kept up to date while the program runs. Print it."""
+class ServingSummary:
+    """What was tuned and served. It stays up to date while the program runs, and `str` gives the report."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.kernels: dict[str, KernelSummary] = {}
-        self._folder = folder
+        self._ledger = Ledger(folder)
 
     @property
     def studies(self) -> "list[StudySummary]":
         """The study of each key that was tuned."""
-        return [each.study for kernel in self.kernels.values() for each in kernel.by_key()]
+        return [tuned.study for kernel in self.kernels.values() for tuned in kernel.distinct_keys()]
 
-    def of(self, name: str) -> KernelSummary:
-        """The part for one kernel."""
-        return self.kernels.get(name) or self.kernels.setdefault(name, _new_part(name, self._folder))
+    def of(self, name: str) -> "KernelSummary":
+        """Return the part for one kernel, which is made on first use."""
+        if name not in self.kernels:
+            self.kernels.setdefault(name, KernelSummary(name, self._ledger))  # Another thread may have made it too.
+        return self.kernels[name]
+
+    def warn(self, name: str, note: str) -> None:
+        """Warn about a kernel, and keep the note for the report. A note that the kernel already has is dropped."""
+        kernel = self.of(name)
+        if note not in kernel.notes:
+            kernel.add(note)
+            warnings.warn(f"tkernels: {name}: {note}", RuntimeWarning, stacklevel=2)
 
     def __str__(self) -> str:
-        parts = ("\n  ".join([name, *kernel.lines()]) for name, kernel in sorted(self.kernels.items()))
-        return "\n".join(parts) or "no kernel with several configs under triton.autotune was called"
+        if not self.kernels:
+            return "no kernel with several configs under triton.autotune was called"
+        lines = []
+        for name in sorted(self.kernels):
+            lines.append(name)
+            lines += [f"  {line}" for line in self.kernels[name].lines()]
+        return "\n".join(lines)
 
 
-def _new_part(name: str, folder: Path | None) -> KernelSummary:
-    """The counts are mapped into a file, since workers and killed ranks run no exit handlers."""
-    if folder is not None:
-        path = folder / f"{uuid.uuid4().hex}.kernel"
-        with suppress(OSError), path.open("w+b") as file:  # The disk may be full, or the command over.
-            file.write(bytes(_COUNTS.size) + pickle.dumps(name))
-            file.flush()
-            counts = memoryview(mmap.mmap(file.fileno(), _COUNTS.size)).cast("q")
-            return KernelSummary(cast(MutableSequence[int], counts), file=path)
-    return KernelSummary()
+class KernelSummary:
+    """The part of a summary that is about one kernel."""
+
+    def __init__(self, name: str, ledger: Ledger) -> None:
+        self._name = name
+        self._ledger = ledger
+        self.tally = ledger.tally(name, size=CHECKS + 1)
+        self.tuned: list[TunedKey] = []
+        # What could not be done, and why.
+        self.notes: list[str] = []
+
+    @property
+    def calls(self) -> MutableSequence[int]:
+        """The counts, indexed by a `Source` or by `CHECKS`."""
+        return self.tally.counts
+
+    def add(self, event: TunedKey | str) -> None:
+        """Record a tuned key or a note."""
+        if isinstance(event, TunedKey):
+            self.tuned.append(event)
+        elif event not in self.notes:
+            self.notes.append(event)
+        self._ledger.note((self._name, event))
+
+    def distinct_keys(self) -> list[TunedKey]:
+        """Several processes may have tuned one key. Keep the record with the most trials, or on a tie a failure."""
+        best_last = sorted(self.tuned, key=lambda tuned: (len(tuned.study.trials), tuned.study.failure is not None))
+        by_key = {(tuned.study.device, keys.describe(tuned.study.key)): tuned for tuned in best_last}
+        return list(by_key.values())
+
+    def lines(self) -> Iterator[str]:
+        """Yield the kernel's lines of the report."""
+        distinct = self.distinct_keys()
+        if distinct:
+            yield self._tuning_line(distinct)
+        for tuned in distinct:
+            yield from _rejection_lines(tuned.study)
+        yield from self.notes
+
+        by_entry, by_neighbour, by_triton, during_capture, checks = self.calls
+        if checks:
+            yield f"checks of a borrowed config: {checks}"
+        served = f"calls served: {by_entry} by an entry, {by_neighbour} by a neighbour, {by_triton} by Triton"
+        if during_capture:
+            served += f", {during_capture} by its first config during graph capture"
+        yield served
+
+    def _tuning_line(self, distinct: list[TunedKey]) -> str:
+        succeeded = [tuned.study for tuned in distinct if tuned.study.best_config is not None]
+        timed = sum(tuned.timed for tuned in self.tuned)
+        legal = sum(tuned.legal for tuned in distinct)
+        line = f"keys tuned: {len(succeeded)}; configs timed: {timed} of {legal}"
+
+        gains = [study.default_cost / study.best_cost for study in succeeded if study.default_cost and study.best_cost]
+        if gains:
+            line += f"; gain over its first config: {statistics.geometric_mean(gains):.2f}x on {succeeded[0].device}"
+        return line
 
 
-def warn(summary: Summary, name: str, note: str) -> None:
-    """Once for each kernel, both now and in the summary."""
-    if note not in summary.of(name).notes:
-        summary.of(name).add(note)
-        warnings.warn(f"tkernels: {name}: {note}", RuntimeWarning, stacklevel=2)
+def _rejection_lines(study: "StudySummary") -> Iterator[str]:
+    sizes = keys.describe({name: size for name, size in study.key.items() if type(size) is int})
+    where = f" at {sizes}" if sizes else ""
+    for trial in study.trials:
+        if trial.failure is not None:
+            yield f"rejected {keys.describe(trial.config)}{where}: {trial.failure}"
 
 
-def gathered(folder: Path) -> Summary:
-    """Of all the processes that wrote into `folder`."""
-    summary = Summary()
-    for path in sorted(folder.glob("*.kernel")):
-        with path.open("rb") as file, suppress(EOFError, pickle.UnpicklingError, struct.error):
-            counts, kernel = _COUNTS.unpack(file.read(_COUNTS.size)), summary.of(pickle.load(file))
-            kernel.calls = [before + more for before, more in zip(kernel.calls, counts, strict=True)]
-            while True:
-                kernel.add(pickle.load(file))
+def read_summary(folder: Path) -> ServingSummary:
+    """Add up the summaries of all the processes that wrote into `folder`."""
+    summary = ServingSummary()
+    for label, counts in read_ledgers(folder):
+        if counts:
+            calls = summary.of(label).calls
+            for at, count in enumerate(counts):
+                calls[at] += count
+        else:
+            name, event = label
+            summary.of(name).add(event)
     return summary

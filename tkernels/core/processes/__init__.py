@@ -1,1 +1,1 @@
-"""Hooks into a user's command and its processes, and importing code while a program runs."""
+"""Hooks into the processes of a user's command, the counts that they report back, and safe imports and forks."""

@@ -1,4 +1,4 @@
-"""Importing a module in the middle of a program's call."""
+"""Imports a module in the middle of a program's call, without keeping that call's tensors alive."""
 
 import importlib
 import sys
@@ -8,14 +8,14 @@ from types import ModuleType
 
 
 def import_apart(name: str) -> ModuleType:
-    """`importlib.import_module`, on a thread of its own.
+    """Like `importlib.import_module`, but the module loads on a thread of its own.
 
-    A module may keep an exception that it caught while it loaded, as Optuna does. That keeps every frame on the
-    stack, and so all of the callers' tensors, until the process ends. A new thread has no callers.
+    A module may keep an exception that it caught while it loaded, as Optuna does. That exception keeps every frame on
+    the stack alive until the process ends, and with them all of the callers' tensors. A new thread has no callers.
     """
 
     def load() -> None:
-        with suppress(Exception):  # It is raised below.
+        with suppress(Exception):  # The second import, below, raises the same error on the caller's thread.
             importlib.import_module(name)
 
     if name not in sys.modules:

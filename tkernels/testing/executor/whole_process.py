@@ -1,9 +1,13 @@
-"""`tkernels run --execute`: a process that stays inside `execute`, and whose "cuda" is its CPU."""
+"""The part of `tkernels run --execute` that runs inside each process of the command.
+
+The process stays inside `execute()` until it ends, so its Triton kernels run on the CPU. The program was written for a
+GPU, so torch is also made to report one, and to put on the CPU whatever is asked for on "cuda".
+"""
 
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tkernels.core.private.optional_triton import HAS_TRITON
+from tkernels.core.processes.ledger import Ledger, read_ledgers
 from tkernels.testing.executor.device import execute
 from tkernels.testing.standin.device import RecordedLaunch
 from tkernels.testing.standin.targets import answering, is_library
@@ -20,36 +25,38 @@ if HAS_TRITON:
     from tkernels.core.private.triton_internals import replaced
     from tkernels.testing.private import driver_internals
 
-_LOG = "launches.txt"
+
+@contextmanager
+def executing(folder: Path, target: str) -> Iterator[None]:
+    """Execute this process's kernels on the CPU, and count their launches into `folder`."""
+    ledger = Ledger(folder)
+    with execute(target) as execution, driver_internals.interpreting_refused(), _cuda_on_cpu():
+        execute_launch = execution.launch
+
+        def count_and_launch(launch: RecordedLaunch) -> None:
+            ledger.add(launch.name, 1)
+            try:
+                execute_launch(launch)
+            finally:
+                # The execution remembers every launch. Nobody reads their tensors, which would fill the memory.
+                if execution.launches:
+                    execution.launches[-1] = replace(execution.launches[-1], args=())
+
+        with replaced(execution, "launch", count_and_launch):
+            yield
 
 
-def _is_cuda(device: object) -> bool:
-    return type(device) is int or (isinstance(device, (str, torch.device)) and str(device).startswith("cuda"))
-
-
-def _on_cpu(device: Any) -> Any:
-    return "cpu" if _is_cuda(device) else device
-
-
-class _CudaOnCpu(TorchFunctionMode):
-    """Puts on the CPU what is asked for on a GPU."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = {name: _on_cpu(value) if name == "device" else value for name, value in (kwargs or {}).items()}
-        if func is torch.device and args and _is_cuda(args[0]) and is_library(sys._getframe(1)):
-            return func("cpu")
-        if func is torch.Tensor.cuda:
-            return args[0]
-        if func is torch.Tensor.to and len(args) > 1:
-            args = (args[0], _on_cpu(args[1]), *args[2:])
-        return func(*args, **kwargs)
+def executed_in(folder: Path) -> Counter[str]:
+    """Count the launches of each kernel, over all the processes that wrote into `folder`."""
+    launches: Counter[str] = Counter()
+    for name, (count,) in read_ledgers(folder):
+        launches[name] += count
+    return launches
 
 
 @contextmanager
 def _cuda_on_cpu() -> Iterator[None]:
-    """Tests skip unless there is a GPU, and launchers refuse tensors that are not on it."""
+    """Pretend that the CPU is a GPU. Tests skip without one, and launchers refuse tensors that are not on one."""
     set_default_device = torch.set_default_device
     is_cuda = property(lambda tensor: tensor.is_cpu and is_library(sys._getframe(1)))
     with (
@@ -61,26 +68,30 @@ def _cuda_on_cpu() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def executing(folder: Path, target: str) -> Iterator[None]:
-    """What each process of the command stays in until it ends."""
-    with execute(target) as execution, driver_internals.interpreting_refused(), _cuda_on_cpu():
-        run = execution.launch
+class _CudaOnCpu(TorchFunctionMode):
+    """Rewrites each request for a CUDA device into one for the CPU."""
 
-        def launch(launch: RecordedLaunch) -> None:
-            # At once, as workers run no exit handlers. A process may also outlive the command, and its folder.
-            with suppress(FileNotFoundError), (folder / _LOG).open("a", encoding="utf-8") as log:
-                print(launch.name, file=log)
-            try:
-                run(launch)
-            finally:  # Nobody reads the launches' tensors, and they would fill the memory.
-                execution.launches[-1:] = [replace(last, args=()) for last in execution.launches[-1:]]
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if "device" in kwargs:
+            kwargs["device"] = _on_cpu(kwargs["device"])
 
-        with replaced(execution, "launch", launch):
-            yield
+        if func is torch.device and args and _is_cuda(args[0]) and is_library(sys._getframe(1)):
+            return func("cpu")
+        if func is torch.Tensor.cuda:
+            return args[0]
+        if func is torch.Tensor.to and len(args) > 1:
+            args = (args[0], _on_cpu(args[1]), *args[2:])
+        return func(*args, **kwargs)
 
 
-def executed_in(folder: Path) -> Counter[str]:
-    """The launches of each kernel, in all the processes that wrote into `folder`."""
-    log = folder / _LOG
-    return Counter(log.read_text(encoding="utf-8").split() if log.exists() else ())
+def _is_cuda(device: object) -> bool:
+    if type(device) is int:  # torch takes a bare number for a GPU's index.
+        return True
+    return isinstance(device, (str, torch.device)) and str(device).startswith("cuda")
+
+
+def _on_cpu(device: Any) -> Any:
+    return "cpu" if _is_cuda(device) else device

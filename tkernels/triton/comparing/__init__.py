@@ -1,1 +1,1 @@
-"""Comparing a library's configs with each other, since its kernels have no reference."""
+"""Decides which of a library's configs are right. Its kernels have no reference, so configs are compared in pairs."""

@@ -1,4 +1,4 @@
-"""What one config leaves in a call's outputs, kept so that other configs can be held against it."""
+"""Keeps what one config writes to a call's outputs, so that other configs can be compared with it."""
 
 from collections.abc import Mapping
 
@@ -9,72 +9,100 @@ from tkernels.core.measuring import agreement
 from tkernels.core.measuring.agreement import Evidence
 from tkernels.core.space import Config
 from tkernels.triton.trials.launches import Trials
-from tkernels.triton.trials.snapshot import Piece
+from tkernels.triton.trials.snapshot import SavedChunk
 
 
-def _work_done(result: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
-    """Where a launch wrote something. Zeros do not count, as a hook may have cleared the output."""
-    return agreement.changed(result, start) & (as_signed(result) != 0)
+class ConfigResult:
+    """Launches a config and copies its outputs. Each method that takes `other` launches that config, and compares.
 
-
-class Result:
-    """Every config that is to be compared must be prepared before this is made."""
+    Call `Trials.prepare` on all the configs first, because only then is it known which arguments are outputs.
+    """
 
     def __init__(self, trials: Trials, config: Config) -> None:
-        self._trials, self.config = trials, config
-        self._starts = {piece: trials.start_of(piece) for piece in trials.outputs()}
+        self._trials = trials
+        self.config = config
+        # What each chunk of the outputs held before and after the launch. An unchanged chunk is one tensor in both.
+        self._before = {chunk: trials.start_of(chunk) for chunk in trials.outputs()}
+        self._after: dict[SavedChunk, torch.Tensor] = {}
         with trials.launched(config):
-            self._values = {
-                piece: start if agreement.same_bits(piece.live, start) else piece.live.clone()
-                for piece, start in self._starts.items()
-            }
+            for chunk, before in self._before.items():
+                is_unchanged = agreement.same_bits(chunk.live, before)
+                self._after[chunk] = before if is_unchanged else chunk.live.clone()
 
-    def _agrees_in(self, piece: Piece, other: Config) -> bool:
-        trials, expected = self._trials, self._values[piece]
-        both = [trials.prepare(config) for config in (self.config, other)]
-        of_arguments = (agreement.rounding_of(tensor.dtype) for tensor in trials.tensors.values())
-        rounding = max(*of_arguments, *(each.rounding for each in both))
-        # An integer that is read too is a count or an index, whatever else the kernel rounds.
-        is_rounded = any(each.rounds_to_integers for each in both) and not trials.is_read(piece.name)
-        return agreement.agree(piece.live, expected, self._starts[piece], rounding, is_rounded)
+    def differing_output(self, other: Config, replacements: Mapping[str, torch.Tensor] = {}) -> str | None:
+        """Return the name of an output in which `other` differs by more than rounding, or None if they agree.
 
-    def _has_the_total_of(self, piece: Piece) -> bool:
-        expected = self._values[piece]
-        if piece.name not in self._trials.call.tuner.reset_to_zero or not expected.is_floating_point():
-            return False
-        actual, wanted = piece.live.double(), expected.double()
-        share, norm = agreement.rounding_of(expected.dtype), float(wanted.nan_to_num(0, 0, 0).norm())
-        return torch.allclose(actual.sum(), wanted.sum(), share, share * norm)
+        `replacements` take the place of some arguments, in the launch of `other` only.
+        """
+        with self._trials.launched(other, replacements):
+            for chunk in self._after:
+                if not self._agrees_in(chunk, other):
+                    return chunk.name
+        return None
 
     def differs_only_in_partial_sums(self, other: Config) -> bool:
-        """As in Liger's DyT, which leaves one for each block. Sums in the wrong places would look just the same."""
-        with self._trials.launched(other):
-            return all(self._agrees_in(piece, other) or self._has_the_total_of(piece) for piece in self._values)
+        """Whether each output that differs is in the kernel's `reset_to_zero`, and has the same total.
 
-    def difference(self, other: Config, inputs: Mapping[str, torch.Tensor] = {}) -> str | None:
-        """The name of an output that another config leaves otherwise, if there is one."""
-        with self._trials.launched(other, inputs):
-            return next((piece.name for piece in self._values if not self._agrees_in(piece, other)), None)
-
-    def is_part_of_the_work_of(self, other: Config) -> bool:
-        """Whether another config writes all the elements that this one does, and more."""
-        writes_more = False
+        Some kernels, such as Liger's DyT, leave one partial sum for each block, so their output depends on the tiling.
+        A kernel that put its sums in the wrong places would look just the same.
+        """
         with self._trials.launched(other):
-            for piece, start in self._starts.items():
-                ours, theirs = _work_done(self._values[piece], start), _work_done(piece.live, start)
+            return all(self._agrees_in(chunk, other) or self._has_same_total(chunk) for chunk in self._after)
+
+    def writes_less_than(self, other: Config) -> bool:
+        """Whether `other` writes all the elements that this config does, and more."""
+        other_writes_more = False
+        with self._trials.launched(other):
+            for chunk, before in self._before.items():
+                ours = _written_elements(self._after[chunk], before)
+                theirs = _written_elements(chunk.live, before)
                 if (ours & ~theirs).any():
                     return False
-                writes_more = writes_more or bool((theirs & ~ours).any())
-        return writes_more
+                if not other_writes_more:
+                    other_writes_more = bool((theirs & ~ours).any())
+        return other_writes_more
 
     def evidence(self) -> Evidence:
-        """What it would show if another config agreed."""
+        """How much it shows if another config agrees with this result. The arguments must have been put back."""
         trials = self._trials
-        varying: dict[str, bool] = {}
-        for piece, start in self._starts.items():
-            if self._values[piece] is not start:
-                varying[piece.name] = varying.get(piece.name, False) or agreement.varies(self._values[piece], start)
-        if varying and not trials.read:  # With no input, no other call can have a better one.
+        # For each output that the launch changed, whether it holds more than a constant.
+        varies: dict[str, bool] = {}
+        for chunk, before in self._before.items():
+            after = self._after[chunk]
+            if after is not before and not varies.get(chunk.name):
+                varies[chunk.name] = agreement.varies(after, before)
+
+        if varies and not trials.read:  # The kernel reads no tensor, so no other call could have better inputs.
             return Evidence.FULL
-        inputs = [trials.tensors[name] for name in trials.read - varying.keys()]
-        return agreement.evidence_of(varying.values(), inputs)
+        inputs = [trials.tensors[name] for name in trials.read - varies.keys()]
+        return agreement.evidence_of(varies.values(), inputs)
+
+    def _agrees_in(self, chunk: SavedChunk, other: Config) -> bool:
+        """Whether a chunk, which `other` has just written, matches this result."""
+        trials = self._trials
+        accesses = [trials.prepare(self.config), trials.prepare(other)]
+
+        # The tolerance is that of the coarsest float type in the arguments or in either config's code.
+        roundings = [agreement.rounding_of(tensor.dtype) for tensor in trials.tensors.values()]
+        roundings += [each.rounding for each in accesses]
+        # An integer output that is also read is a count or an index. It must be exact, whatever else the kernel rounds.
+        is_rounded = any(each.rounds_to_integers for each in accesses) and not trials.is_read(chunk.name)
+
+        expected = self._after[chunk]
+        return agreement.agree(chunk.live, expected, self._before[chunk], max(roundings), is_rounded)
+
+    def _has_same_total(self, chunk: SavedChunk) -> bool:
+        after = self._after[chunk]
+        if chunk.name not in self._trials.call.tuner.reset_to_zero or not after.is_floating_point():
+            return False
+
+        actual = chunk.live.double()
+        expected = after.double()
+        rounding = agreement.rounding_of(after.dtype)
+        norm = float(expected.nan_to_num(0, 0, 0).norm())
+        return torch.allclose(actual.sum(), expected.sum(), rtol=rounding, atol=rounding * norm)
+
+
+def _written_elements(after: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
+    """A mask of where a launch wrote. Zeros do not count, because a hook may have cleared the output."""
+    return agreement.changed(after, before) & (as_signed(after) != 0)

@@ -1,7 +1,12 @@
-"""Which configs are right. Another library's kernel has no reference, so its configs are held against each other."""
+"""The vote, which finds the right configs among those that tuning has timed.
+
+The configs are grouped by their results. The group with the most tilings wins if it outvotes every other group, by the
+rules in `_outvotes`. The vote counts tilings and not configs, because configs with one tiling share its faults.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -9,12 +14,15 @@ from tkernels.core import keys
 from tkernels.core.measuring.agreement import Evidence
 from tkernels.core.space import Config
 from tkernels.testing.comparing import copy_of
-from tkernels.triton.comparing.results import Result
+from tkernels.triton.comparing.results import ConfigResult
 from tkernels.triton.trials.launches import Finding, Trials
+
+# Configs that give the same result. The first stands for them all in comparisons.
+Group: TypeAlias = list[Config]
 
 # A message names this many configs of a group.
 _MOST_NAMED = 4
-# Added to an input, it shows in a result beside any rounding. Every float type can hold it.
+# A change of an input that is too large to be lost in rounding, and that every float type can hold.
 _LARGE_STEP = 64
 
 
@@ -26,85 +34,128 @@ class NoVerdict(Finding):
     """The configs disagree, and no group of them can be taken to be right."""
 
 
+class WrongConfig(NamedTuple):
+    config: Config
+    output: str  # The name of an output in which it differs from the majority.
+
+
 @dataclass(frozen=True)
 class Majority:
-    right: list[Config]
-    # Each config outside it, with an output in which it differs.
-    wrong: list[tuple[Config, str]]
+    """The outcome of a vote."""
+
+    right: Group
+    wrong: list[WrongConfig]
     evidence: Evidence
 
 
-def _named(group: Sequence[Config]) -> str:
-    rest = f"; and {len(group) - _MOST_NAMED} more" if len(group) > _MOST_NAMED else ""
-    return "[" + "; ".join(map(keys.describe, group[:_MOST_NAMED])) + rest + "]"
+def vote(trials: Trials, voters: Sequence[Config], *, fastest: Config | None) -> Majority:
+    """Find the voters that are right, or raise `Incomparable` or `NoVerdict`.
 
-
-def _groups_by_result(trials: Trials, voters: Sequence[Config]) -> list[list[Config]]:
-    """Those with the most tilings come first. Warp counts of one tiling share its faults, so they count once."""
-    groups, left = [], list(voters)
-    while left:
-        result = Result(trials, left[0])
-        groups.append([left[0], *(config for config in left[1:] if result.difference(config) is None)])
-        left = [config for config in left if config not in groups[-1]]
-        del result  # Before the next one takes its memory.
-    return sorted(groups, key=lambda group: -_tilings_in(trials, group))
-
-
-def _tilings_in(trials: Trials, group: Sequence[Config]) -> int:
-    return len({trials.call.tiling(config) for config in group})
-
-
-def _does_less(trials: Trials, result: Result, other: Config) -> bool:
-    """Whether a config leaves out work that another does: it writes less, or it ignores the end of an input."""
-    if result.is_part_of_the_work_of(other):
-        return True
-    for name in sorted(trials.read & trials.call.arguments.keys()):
-        given = trials.call.arguments[name]
-        if isinstance(given, torch.Tensor) and given.is_floating_point() and given.numel() > 1:
-            trials.restore()
-            (altered,) = copy_of([given.detach()])
-            last = altered[(-1,) * altered.ndim]
-            last.copy_(last.double().abs() + _LARGE_STEP)
-            is_ignored = result.difference(result.config, {name: altered}) is None
-            if is_ignored and Result(trials, other).difference(other, {name: altered}) is not None:
-                return True
-    return False
-
-
-def _share_a_constant(trials: Trials, group: Sequence[Config], others: Sequence[Config]) -> bool:
-    """Whether all of a group have one value of some constant that none of the others has. It may be their fault."""
-    shared = set.intersection(*(set(trials.call.tiling(config)) for config in group))
-    return bool(shared.difference(*map(trials.call.tiling, others)))
-
-
-def vote(trials: Trials, voters: Sequence[Config], fastest: Config | None) -> Majority:
-    """A group is right if it has at least two tilings, and more than any other. Raises if there is no such group.
-
-    Tilings can be wrong alike, so a majority is not believed if it does less work than another group. Nor does it
-    overrule Triton's own choice if it may owe its agreement to one constant. That choice is the `fastest`, if known.
+    `fastest` is the config that Triton's own autotuner would choose. It is None unless every config has been timed.
     """
-    if any(accesses.writes_through_addresses for accesses in [*map(trials.prepare, voters)]):
+    accesses = [trials.prepare(config) for config in voters]
+    if any(each.writes_through_addresses for each in accesses):
         raise Incomparable("it writes through addresses")
-    best, *others = _groups_by_result(trials, voters)
-    result = Result(trials, best[0])
-    if others and (name := result.difference(best[0])) is not None:
-        raise Incomparable(f"{name} differs between two launches of one config")
 
-    if others and all(result.differs_only_in_partial_sums(group[0]) for group in others):
-        raise Incomparable("it leaves partial sums that follow the config")
-
-    def outvotes(group: list[Config]) -> bool:
-        if _tilings_in(trials, best) <= _tilings_in(trials, group) or _does_less(trials, result, group[0]):
-            return False
-        if (fastest is None or fastest in group) and _share_a_constant(trials, best, group):
-            return _does_less(trials, Result(trials, group[0]), best[0])
-        return True
+    largest, *others = _group_by_result(trials, voters)
+    result = ConfigResult(trials, largest[0])
+    if others:
+        _check_comparable(result, others)
 
     wrong = []
     for group in others:
-        if not outvotes(group):
-            name = result.difference(group[0]) or "its output"
-            raise NoVerdict(f"{_named(best)} and {_named(group)} differ in {name}, and either may be right")
-        wrong += [(config, result.difference(config) or "its output") for config in group]
+        if not _outvotes(trials, result, largest, group, fastest):
+            output = result.differing_output(group[0]) or "its output"
+            raise NoVerdict(f"{_describe(largest)} and {_describe(group)} differ in {output}, and either may be right")
+        for config in group:
+            wrong.append(WrongConfig(config, result.differing_output(config) or "its output"))
+
     trials.restore()
-    return Majority(best, wrong, result.evidence())
+    return Majority(right=largest, wrong=wrong, evidence=result.evidence())
+
+
+def _group_by_result(trials: Trials, voters: Sequence[Config]) -> list[Group]:
+    """The groups with the most tilings come first."""
+    groups = []
+    ungrouped = list(voters)
+    while ungrouped:
+        first, *rest = ungrouped
+        result = ConfigResult(trials, first)
+        group = [first] + [config for config in rest if result.differing_output(config) is None]
+        del result  # Free its copies of the outputs before the next result makes its own.
+
+        groups.append(group)
+        ungrouped = [config for config in ungrouped if config not in group]
+    return sorted(groups, key=lambda group: -_tilings_in(trials, group))
+
+
+def _tilings_in(trials: Trials, group: Group) -> int:
+    return len({trials.call.tiling(config) for config in group})
+
+
+def _check_comparable(result: ConfigResult, others: Sequence[Group]) -> None:
+    """Raise `Incomparable` if the groups differ for a reason that need not be a fault."""
+    output = result.differing_output(result.config)
+    if output is not None:
+        raise Incomparable(f"{output} differs between two launches of one config")
+    if all(result.differs_only_in_partial_sums(group[0]) for group in others):
+        raise Incomparable("it leaves partial sums that follow the config")
+
+
+def _outvotes(trials: Trials, result: ConfigResult, largest: Group, other: Group, fastest: Config | None) -> bool:
+    """Whether the largest group, whose result is `result`, shows another group to be wrong."""
+    if _tilings_in(trials, largest) <= _tilings_in(trials, other):
+        return False
+
+    # Tilings can be wrong in the same way, so a majority that skips work is not believed.
+    if _does_less(trials, result, other[0]):
+        return False
+
+    # A majority with a constant in common may owe its agreement to that constant. It overrules what may be Triton's
+    # own choice only if that choice is seen to skip work.
+    may_hold_tritons_choice = fastest is None or fastest in other
+    if may_hold_tritons_choice and _share_a_constant(trials, largest, other):
+        return _does_less(trials, ConfigResult(trials, other[0]), largest[0])
+    return True
+
+
+def _does_less(trials: Trials, result: ConfigResult, other: Config) -> bool:
+    """Whether the config of `result` skips work that `other` does: it writes less, or ignores the end of an input."""
+    if result.writes_less_than(other):
+        return True
+
+    for name in sorted(trials.read & trials.call.arguments.keys()):
+        argument = trials.call.arguments[name]
+        if not isinstance(argument, torch.Tensor) or not argument.is_floating_point() or argument.numel() <= 1:
+            continue
+        trials.restore()
+        altered = {name: _with_last_element_changed(argument)}
+        ignores_the_end = result.differing_output(result.config, altered) is None
+        if ignores_the_end and ConfigResult(trials, other).differing_output(other, altered) is not None:
+            return True
+    return False
+
+
+def _with_last_element_changed(tensor: torch.Tensor) -> torch.Tensor:
+    altered: torch.Tensor = copy_of([tensor.detach()])[0]
+    last = altered[(-1,) * altered.ndim]
+    last.copy_(last.double().abs() + _LARGE_STEP)
+    return altered
+
+
+def _share_a_constant(trials: Trials, group: Group, others: Group) -> bool:
+    """Whether some constant has one value in all of `group`, and that value in none of `others`."""
+    tiling = trials.call.tiling
+    shared = set(tiling(group[0]))
+    for config in group:
+        shared &= set(tiling(config))
+    for config in others:
+        shared -= set(tiling(config))
+    return bool(shared)
+
+
+def _describe(group: Group) -> str:
+    names = [keys.describe(config) for config in group[:_MOST_NAMED]]
+    if len(group) > _MOST_NAMED:
+        names.append(f"and {len(group) - _MOST_NAMED} more")
+    return f"[{'; '.join(names)}]"

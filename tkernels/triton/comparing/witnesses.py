@@ -1,38 +1,70 @@
-"""Which configs another is compared with. A *witness* is as unlike it as can be, so that the two share no fault."""
+"""Picks the witnesses of a config: configs whose tilings are so unlike its own that they should share no fault.
+
+Here a tiling is a *point*. For each constant, the point holds the position of its value among that constant's values.
+"""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from tkernels.core.space import Config, Point, listed_space, point_of
-from tkernels.triton.calls import Call
+from tkernels.triton.calls import KernelCall
 
-# Each costs a compile. One or two are enough where the configs are every combination of some values.
+# Each witness costs a compile. One or two are enough where the configs are every combination of some values.
 _MOST_WITNESSES = 3
 
+# One constant at one value: the position of the constant in a point, and the position of the value.
+_Coordinate: TypeAlias = tuple[int, int]
 
-def witnesses_of(call: Call, config: Config, agreed: Sequence[Config], listed: Sequence[Config] = ()) -> list[Config]:
-    """The tiling that is furthest from the config's, and those that add the least or greatest value of some constant.
+
+def witnesses_of(
+    call: KernelCall, config: Config, agreed: Sequence[Config], listed: Sequence[Config] = ()
+) -> list[Config]:
+    """Return the config with the furthest tiling, and then others until each constant's extremes are covered.
 
     A block can be wrong by being too small or too large, and a witness on the same side may be wrong in the same way.
-    They come from `agreed`. `listed` is only for a constant that has one value in all of those.
+    So the config and its witnesses should together have the least and the greatest value of every constant.
+
+    Args:
+        agreed: The configs that are known to agree with `config`. They are preferred.
+        listed: Further configs. They matter where `agreed` has no other value of some constant.
     """
     others = [other for other in (*agreed, *listed) if call.tiling(other) != call.tiling(config)]
     if not others:
         return []
-    space = listed_space(dict(call.tiling(each)) for each in (config, *others))
-    origin, *points = (point_of(space, dict(call.tiling(each))) for each in (config, *others))
+
+    tilings = [dict(call.tiling(each)) for each in (config, *others)]
+    space = listed_space(tilings)
+    origin, *points = [point_of(space, tiling) for tiling in tilings]
     agreed_points = [point for other, point in zip(others, points, strict=True) if other in agreed]
-    ranges = [max(len(values) - 1, 1) for values in space.choices.values()]
+
+    # Dividing by these makes each constant count the same, however many values it has.
+    spans = [max(len(values) - 1, 1) for values in space.choices.values()]
 
     def distance(point: Point) -> float:
-        return sum(abs(to - at) / size for at, to, size in zip(origin, point, ranges, strict=True))
+        return sum(abs(theirs - ours) / span for ours, theirs, span in zip(origin, point, spans, strict=True))
 
-    # Each as the position of a constant, and of its value.
-    extremes: set[tuple[int, int]] = set()
-    for constant, own in enumerate(origin):
-        values = {point[constant] for point in agreed_points} - {own} or {point[constant] for point in points}
-        extremes |= {(constant, min(own, *values)), (constant, max(own, *values))}
-
-    chosen = [max(agreed_points or points, key=distance)]
-    while (missing := extremes.difference(*map(enumerate, (origin, *chosen)))) and len(chosen) < _MOST_WITNESSES:
-        chosen.append(max(points, key=lambda point: (len(missing & set(enumerate(point))), point in agreed_points)))
+    furthest = max(agreed_points or points, key=distance)
+    chosen = [furthest]
+    missing = _extremes(origin, points, agreed_points) - _coordinates(origin) - _coordinates(furthest)
+    while missing and len(chosen) < _MOST_WITNESSES:
+        covers_most = max(points, key=lambda point: (len(missing & _coordinates(point)), point in agreed_points))
+        chosen.append(covers_most)
+        missing -= _coordinates(covers_most)
     return [others[points.index(point)] for point in chosen]
+
+
+def _coordinates(point: Point) -> set[_Coordinate]:
+    return set(enumerate(point))
+
+
+def _extremes(origin: Point, points: Sequence[Point], agreed_points: Sequence[Point]) -> set[_Coordinate]:
+    """Each constant's least and greatest value, over the agreed points if it varies there, or else over all."""
+    extremes = set()
+    for constant, own_value in enumerate(origin):
+        values = {point[constant] for point in agreed_points} - {own_value}
+        if not values:
+            values = {point[constant] for point in points}
+        values.add(own_value)
+        extremes.add((constant, min(values)))
+        extremes.add((constant, max(values)))
+    return extremes

@@ -1,1 +1,1 @@
-"""Trial launches on a live call's own arguments, which leave the program as they found it."""
+"""Trials are the extra launches that check or time a config. They run on a call's own arguments, and leave no trace."""

@@ -1,6 +1,7 @@
-"""CUDA's stack limit. A launch raises it to the kernel's frame, for every thread that the GPU can hold, and for good.
+"""Restores CUDA's stack limit after trials.
 
-One config that spills its registers can thus leave gigabytes reserved.
+A launch raises the limit to its kernel's stack frame, and CUDA never lowers it. That much memory is reserved for every
+thread that the GPU can hold, so one trial of a config that spills its registers can leave gigabytes reserved.
 """
 
 import ctypes
@@ -12,22 +13,27 @@ import torch
 _CU_LIMIT_STACK_SIZE = 0
 
 
-def _driver() -> ctypes.CDLL | None:
-    return ctypes.CDLL("libcuda.so.1") if torch.cuda.is_initialized() and not torch.version.hip else None
-
-
-def _limit(driver: ctypes.CDLL) -> int | None:
-    size = ctypes.c_size_t()
-    has_failed = driver.cuCtxGetLimit(ctypes.byref(size), _CU_LIMIT_STACK_SIZE)
-    return None if has_failed else size.value
-
-
 @contextmanager
 def stack_limit_kept() -> Iterator[None]:
+    """If the block raises the limit, lower it again afterwards."""
     driver = _driver()
-    before = driver and _limit(driver)
+    before = None if driver is None else _read_limit(driver)
     try:
         yield
     finally:
-        if driver and before and (_limit(driver) or 0) > before:
-            driver.cuCtxSetLimit(_CU_LIMIT_STACK_SIZE, ctypes.c_size_t(before))
+        if driver is not None and before:
+            after = _read_limit(driver)
+            if after is not None and after > before:
+                driver.cuCtxSetLimit(_CU_LIMIT_STACK_SIZE, ctypes.c_size_t(before))
+
+
+def _driver() -> ctypes.CDLL | None:
+    if not torch.cuda.is_initialized() or torch.version.hip:
+        return None
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _read_limit(driver: ctypes.CDLL) -> int | None:
+    size = ctypes.c_size_t()
+    error_code = driver.cuCtxGetLimit(ctypes.byref(size), _CU_LIMIT_STACK_SIZE)
+    return None if error_code else size.value
