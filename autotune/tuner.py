@@ -1,10 +1,9 @@
-"""From ops and keys to tuning tables."""
+"""`tkernels.autotune.tune`, which runs a study for each op and key, and writes the winners to the user's table."""
 
 import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from functools import partial
 
 import torch
 
@@ -47,8 +46,8 @@ def tune(
     Args:
         jobs: The ops and keys, the most important first.
         budget: The most configs for one key, those of earlier runs and of other workers included.
-        minutes: No trial starts after this long. The key in progress is settled on the trials that it has.
-        target: Estimate for this architecture. By default the GPU measures, or with none sm_90 is estimated.
+        minutes: No trial starts after this long. The key in progress is decided on the trials that it has.
+        target: Estimate for this architecture. The default is to measure on the GPU, or with none to use sm_90.
         storage: A database URL or a journal's path. By default, a journal beside the tables.
         modules: Files or modules for the workers to import first.
         seed: Seeds the inputs and the search.
@@ -56,32 +55,28 @@ def tune(
     """
     stop_if_in_worker()
     check_budget(budget)
-    for name, value in (("minutes", minutes), ("timeout", timeout)):
-        if value is not None and not 0 < value < math.inf:
-            raise ValueError(f"{name} must be a number above 0, not {value}")
+    _check_positive("minutes", minutes)
+    _check_positive("timeout", timeout)
     if target is not None:
         check_target(target)
     if not HAS_TRITON:
         raise RuntimeError("tuning needs Triton, which is not installed; it is in the extra [triton]")
 
+    # This is a generator of its own so that the checks above run at once, and not at the first iteration.
     def studies() -> Iterator[StudySummary]:
         deadline = math.inf if minutes is None else time.monotonic() + 60 * minutes
         with closing(_judge(target, seed, timeout)) as judge:
-            table = table_files.table_path(table_files.user_folder(), judge.device)
-            if table.exists():
-                table_files.read_table(table)  # A table that is corrupt should stop the run now, not at its end.
+            _check_table(judge.device)
             with open_storage(storage) as opened:
                 for op, key in jobs:
                     if time.monotonic() >= deadline:
                         return
                     try:
                         task = _task(judge, op, key, modules)
-                    except Exception as error:  # The op's own functions, on a key that may come from a file.
-                        unstarted = partial(StudySummary, op=op.name, key=key, trials=[], default_config={})
-                        yield unstarted(
-                            device=judge.device, kind=judge.kind, failure=f"{type(error).__name__}: {error}"
-                        )
+                    except Exception as error:  # The op's own functions may raise anything for a key from a file.
+                        yield _failed_before_any_trial(judge, op, key, error)
                         continue
+
                     summary, verdict = run_study(
                         task, opened, budget=budget, seed=seed, deadline=deadline, timeout=timeout
                     )
@@ -94,13 +89,27 @@ def tune(
     return studies()
 
 
+def _check_positive(name: str, value: float | None) -> None:
+    if value is not None and not 0 < value < math.inf:
+        raise ValueError(f"{name} must be a number above 0, not {value}")
+
+
+def _check_table(device: str) -> None:
+    """A table that is corrupt should stop the run now, and not when the first entry is to be stored."""
+    path = table_files.table_path(table_files.user_folder(), device)
+    if path.exists():
+        table_files.read_table(path)
+
+
 def _judge(target: str | None, seed: int, timeout: float) -> Judge:
-    if target is None and placement.on_cpu is not None and placement.on_cpu.is_gpu:
+    if target is not None:
+        return Estimator(target, seed, timeout)
+    if placement.on_cpu is not None and placement.on_cpu.is_gpu:  # A stand-in that acts as a GPU, on CPU tensors.
         return Measurer(placement.on_cpu, torch.device("cpu"), seed, timeout)
-    if target is None and torch.cuda.is_available():
+    if torch.cuda.is_available():
         index = torch.cuda.current_device()
         return Measurer(real_gpu(index), torch.device("cuda", index), seed, timeout)
-    return Estimator(target or DEFAULT_TARGET, seed, timeout)
+    return Estimator(DEFAULT_TARGET, seed, timeout)
 
 
 def _task(judge: Judge, op: Op, key: Key, modules: Sequence[str]) -> Task:
@@ -118,5 +127,18 @@ def _task(judge: Judge, op: Op, key: Key, modules: Sequence[str]) -> Task:
         expect=judge.expect,
         guesses=judge.guesses,
         in_process=False,
+        # A built-in op continues its study of the first format whatever hash that has.
         released=lambda: {"kernel_hash": None if op.is_built_in else op.released_hash},
+    )
+
+
+def _failed_before_any_trial(judge: Judge, op: Op, key: Key, error: Exception) -> StudySummary:
+    return StudySummary(
+        op=op.name,
+        key=key,
+        device=judge.device,
+        kind=judge.kind,
+        trials=[],
+        default_config={},
+        failure=f"{type(error).__name__}: {error}",
     )

@@ -1,1 +1,1 @@
-"""Timing configs on a GPU, in worker processes."""
+"""Checks and times an op's configs on a GPU, in worker processes. `timing.py` is the place to start."""

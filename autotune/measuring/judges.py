@@ -1,4 +1,7 @@
-"""What the tuner asks of whatever puts a cost on a config: a GPU, or the compiler's output."""
+"""The interface of a judge, which puts a cost on an op's configs and picks the winner.
+
+There are two judges. `measuring.timing.Measurer` times configs on a GPU, and `estimating.ranking.Estimator` needs none.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,40 +17,44 @@ from tkernels.core.tables.table_files import Facts
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
+    """The outcome of a study. The study stores it with these field names."""
+
     best_config: Config
     best_cost: float
     winner: Literal["triton", "torch"] = "triton"
     default_cost: float | None = None
     torch_cost: float | None = None
-    # Configs that passed their trial and were found wrong since, each with its `failure`.
+    # The configs that passed their trial but were then found wrong, each with its `failure`.
     rejected: list[TrialSummary] = field(default_factory=list)
-    # What is known of where the best config is right. These go into its `Entry`, which describes them.
+    # What is known of where the best config is right. These go into its `Entry`, whose fields have the same names.
     trusted: list[Facts] = field(default_factory=list)
     is_comparable: bool | None = None
     witnesses: list[Config] = field(default_factory=list)
 
 
 class Judge(Protocol):
-    """A method that cannot give its result raises `workers.Failure`."""
+    """A judge works on one key at a time. A method that cannot give its result raises `workers.Failure`."""
 
     kind: Literal["measured", "estimated"]
+    # A GPU model, or for an estimate an architecture.
     device: str
     # How many configs to `expect` beyond those that are certain to be asked for.
     guesses: int
 
     def space_for(self, op: Op, key: Key) -> Space:
-        """The configs that it can compare."""
+        """Return the configs to search among."""
 
     def begin(self, source: OpSource, key: Key) -> None:
-        """Turn to a key."""
+        """Start on a key. The methods below apply to it until the next call."""
 
     def expect(self, configs: Sequence[Config]) -> None:
-        """Get ready for these, in this order."""
+        """Compile these configs ahead, in this order, in place of those that were expected before."""
 
     def cost(self, config: Config, best: float) -> float:
-        """It may be rough if it is far above `best`."""
+        """Return the cost of a config. It may be rough if it is far above `best`, the least cost so far."""
 
     def decide(self, ranked: Sequence[TrialSummary], default: Config) -> Verdict:
         """Choose among the trials that passed, which come cheapest first."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """End the worker processes."""

@@ -1,4 +1,7 @@
-"""An op and its arguments, in forms that can be sent to a worker."""
+"""Describes an op and its arguments in forms that can be sent to a worker process.
+
+An `OpSource` says where to import the op from. An *outline* is a call's arguments without the tensors' data.
+"""
 
 import importlib.util
 import inspect
@@ -16,15 +19,16 @@ from tkernels.bridge.op import Op
 from tkernels.bridge.registry import load_module, registry
 from tkernels.core.arguments import map_tensors
 
+# The module name under which a worker runs the user's script. Its `if __name__ == "__main__"` block is then skipped.
 _SCRIPT_NAME = "__tkernels_script__"
 
 
 class _ReachedTune(BaseException):
-    pass
+    """Stops the user's script in a worker. It is no `Exception`, so that the script does not catch it."""
 
 
 def stop_if_in_worker() -> None:
-    """A worker runs the script that declares an op only as far as the script's own call of the tuner."""
+    """A worker runs the user's script in order to find its op. Stop that script when it calls the tuner itself."""
     if _SCRIPT_NAME in sys.modules:
         raise _ReachedTune
 
@@ -35,25 +39,36 @@ class OpSource:
 
     name: str
     code_hash: str
+    # The module and the file of the op's launcher.
     module: str
     file: str
+    # Files or modules to import first.
     modules: tuple[str, ...]
+    # The program's command line, which a script may parse when it is run.
     argv: tuple[str, ...]
 
     @classmethod
     def of(cls, op: Op, modules: Sequence[str]) -> "OpSource":
         launcher = inspect.unwrap(op.launcher)
-        file = launcher.__code__.co_filename
-        return cls(op.name, op.identity.code, launcher.__module__, file, tuple(modules), tuple(sys.argv))
+        return cls(
+            name=op.name,
+            code_hash=op.identity.code,
+            module=launcher.__module__,
+            file=launcher.__code__.co_filename,
+            modules=tuple(modules),
+            argv=tuple(sys.argv),
+        )
 
     def load(self) -> None:
+        """Import the op into this process, unless it is there already."""
         for module in self.modules:
             load_module(module)
         if self.name not in registry:
-            if self.module != "__main__" and (self.module in sys.modules or importlib.util.find_spec(self.module)):
+            if self._is_importable():
                 importlib.import_module(self.module)
             elif Path(self.file).is_file():
                 self._run_script()
+
         if self.name not in registry:
             raise Failure(f"a worker cannot import {self.name}; declare it at the top level of a .py file")
         if self.op.identity.code != self.code_hash:
@@ -63,17 +78,23 @@ class OpSource:
     def op(self) -> Op:
         return registry[self.name]
 
+    def _is_importable(self) -> bool:
+        if self.module == "__main__":
+            return False
+        return self.module in sys.modules or importlib.util.find_spec(self.module) is not None
+
     def _run_script(self) -> None:
         spec = importlib.util.spec_from_file_location(_SCRIPT_NAME, self.file)
         if spec is not None and spec.loader is not None:
             sys.argv = list(self.argv)
-            script = sys.modules[_SCRIPT_NAME] = importlib.util.module_from_spec(spec)
+            script = importlib.util.module_from_spec(spec)
+            sys.modules[_SCRIPT_NAME] = script
             with suppress(_ReachedTune):
                 spec.loader.exec_module(script)
 
 
 @dataclass(frozen=True)
-class _Outline:
+class _TensorOutline:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
@@ -82,18 +103,25 @@ class _Outline:
 
 
 def outline(args: Sequence[Any]) -> tuple[Any, ...]:
-    """All that decides how a kernel is compiled for these arguments, and none of their data."""
+    """Keep all that decides how a kernel is compiled for these arguments, and none of their data."""
+    return map_tensors(_outline_of, args)
 
-    def of(tensor: torch.Tensor) -> _Outline:
-        stored = tensor.untyped_storage().nbytes()
-        return _Outline(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype, stored)
 
-    return map_tensors(of, args)
+def _outline_of(tensor: torch.Tensor) -> _TensorOutline:
+    return _TensorOutline(
+        shape=tuple(tensor.shape),
+        strides=tensor.stride(),
+        offset=int(tensor.storage_offset()),
+        dtype=tensor.dtype,
+        storage_bytes=tensor.untyped_storage().nbytes(),
+    )
 
 
 def blank(outlined: Any) -> Any:
-    """Arguments for an outline, on the CPU. Their memory is never touched, so any size is free."""
-    if isinstance(outlined, _Outline):
+    """Make CPU arguments from an outline. Their memory is never touched, so their size costs nothing."""
+    if isinstance(outlined, _TensorOutline):
         memory = torch.empty(outlined.storage_bytes // outlined.dtype.itemsize, dtype=outlined.dtype)
         return memory.as_strided(outlined.shape, outlined.strides, outlined.offset)
-    return type(outlined)(map(blank, outlined)) if type(outlined) in (list, tuple) else outlined
+    if type(outlined) in (list, tuple):
+        return type(outlined)(blank(item) for item in outlined)
+    return outlined

@@ -1,4 +1,8 @@
-"""Timing configs on a GPU: one worker measures while the other cores compile what it will need next."""
+"""The judge for a machine with a GPU.
+
+One worker process checks and times the configs (`trials.py`), while the spare cores compile those that it will need
+next (`compilers.py`). At the end, the best few are checked again, and race each other and torch (`racing.py`).
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,94 +27,79 @@ from tkernels.core.space import Config, Space
 from tkernels.core.tables.table_files import Facts
 from tkernels.testing import TARGETS
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 # The search and the measuring worker each keep a core to themselves.
 _RESERVED_CORES = 2
 
 
-def verdict_of(samples: dict[str, Samples], finalists: dict[str, Config], default: Config) -> Verdict:
-    names, configs = list(finalists), list(finalists.values())
-    best = winner_of(configs, [Time.of(samples[name].device_us) for name in names], default)
-    ours, theirs = samples[names[best]], samples[trials.TORCH]
-    torch_wins_on_device = is_faster(Time.of(theirs.device_us), Time.of(ours.device_us))
-    torch_wins_overall = is_faster(Time.of(theirs.wall_us), Time.of(ours.wall_us), "wall")
-    return Verdict(
-        best_config=configs[best],
-        best_cost=round(ours.device_median, 3),
-        winner="torch" if torch_wins_on_device or torch_wins_overall else "triton",
-        default_cost=round(samples[names[configs.index(default)]].device_median, 3) if default in configs else None,
-        torch_cost=round(theirs.device_median, 3),
-    )
-
-
-def _compile(source: OpSource, outlined: Sequence[Any], target: str, config: Config) -> None:
-    compilers.launches_of(source, outlined, target, config)
-
-
 class Measurer:
+    """A `Judge` for one GPU. `where` is the torch device of the inputs. `Judge` describes the methods."""
+
     kind: Literal["measured", "estimated"] = "measured"
 
     def __init__(self, gpu: Device, where: torch.device, seed: int, timeout: float) -> None:
-        self.device, self._where, self._seed, self._timeout = gpu.model, where, seed, timeout
-        self._worker = Worker({})
+        self.device = gpu.model
+        self._where = where
+        self._seed = seed
+        self._timeout = timeout
+        self._worker = Worker(environment={})
+
+        # Compiling ahead needs spare cores, and an architecture for which there is a stand-in.
         spare_cores = compilers.usable_cores() - _RESERVED_CORES
         self._compilers = None
+        self.guesses = 0
         if spare_cores > 0 and gpu.arch in TARGETS:
             self._compilers = compilers.Compilers(spare_cores, gpu.arch, _compile, timeout)
-        self.guesses = self._compilers.guesses if self._compilers else 0
+            self.guesses = self._compilers.guesses
 
     def space_for(self, op: Op, key: Key) -> Space:
         return op.space_for(key)
 
     def begin(self, source: OpSource, key: Key) -> None:
-        self._source, self._key = source, key
+        self._source = source
+        self._key = key
+        # Start all the processes before waiting for any, so that they start side by side.
         self._worker.start()
         if self._compilers:
             self._compilers.start()
+
         outlined = self._prepare()
         if self._compilers:
             self._compilers.begin(source, outlined)
-
-    def _prepare(self) -> tuple[Any, ...]:
-        return self._worker.call(SETUP_SECONDS, trials.prepare, self._source, self._key, self._where, self._seed)
-
-    def _call(self, timeout: float, function: Callable[..., Result], *args: Any) -> Result:
-        self._prepare()  # The worker may be new, and its start is not the config's fault.
-        return self._worker.call(timeout, function, *args)
 
     def expect(self, configs: Sequence[Config]) -> None:
         if self._compilers:
             self._compilers.expect(configs)
 
     def cost(self, config: Config, best: float) -> float:
-        # Compiling ahead only saves time. What it has not begun, or has failed at, the worker compiles for itself.
+        # Compiling ahead only saves time. If it has not begun, or has failed, the worker compiles the config itself.
         if self._compilers:
             self._compilers.wait_if_begun(config)
         return self._call(self._timeout, trials.measure, config, best)
 
-    def _compare(self, config: Config, sizes: Sizes) -> Facts:
-        return self._call(self._timeout, trials.compare_on_gpu, config, sizes, self._where, self._seed)
-
     def decide(self, ranked: Sequence[TrialSummary], default: Config) -> Verdict:
-        self.expect(())
+        self.expect(())  # Nothing more needs compiling.
         ends = BucketEnds(self._key, default, self._compare)
+
+        # The finalists are the default and the fastest configs, as far as they pass a second check.
         finalists: dict[str, Config] = {}
         trusted: dict[str, list[Facts]] = {}
         rejected = []
         for trial in ranked:
-            if len(finalists) < FINALISTS or trial.config == default:
-                name = keys.describe(trial.config)
-                try:
-                    # Again, as the trial may be another run's, and a kernel with a race can be right by luck.
-                    self._call(self._timeout, trials.check, trial.config)
-                    trusted[name] = [] if self._source.op.is_built_in else ends.trusted_facts(trial.config)
-                    finalists[name] = trial.config
-                except Failure as error:
-                    rejected.append(TrialSummary(config=trial.config, failure=str(error)))
+            if len(finalists) >= FINALISTS and trial.config != default:
+                continue
+            name = keys.describe(trial.config)
+            try:
+                trusted[name] = self._check_again(trial.config, ends)
+                finalists[name] = trial.config
+            except Failure as error:
+                rejected.append(TrialSummary(config=trial.config, failure=str(error)))
         if not finalists:
             raise Failure(f"no config passed its second check: {rejected[-1].failure}")
-        samples = self._call(self._timeout * (len(finalists) + 1), trials.race, finalists)
+
+        runners = len(finalists) + 1  # torch takes part too.
+        samples = self._call(self._timeout * runners, trials.race, finalists)
         verdict = verdict_of(samples, finalists, default)
         return replace(verdict, rejected=rejected, trusted=trusted[keys.describe(verdict.best_config)])
 
@@ -118,3 +107,51 @@ class Measurer:
         self._worker.close()
         if self._compilers:
             self._compilers.close()
+
+    def _check_again(self, config: Config, ends: BucketEnds) -> list[Facts]:
+        """Return where the config is trusted, or raise `Failure` if it is wrong."""
+        # Its trial may have been part of another run, and a kernel with a data race can be right once by luck.
+        self._call(self._timeout, trials.check, config)
+        if self._source.op.is_built_in:  # A built-in op is right in every config.
+            return []
+        return ends.trusted_facts(config)
+
+    # Calls of the measuring worker
+
+    def _prepare(self) -> tuple[Any, ...]:
+        return self._worker.call(SETUP_SECONDS, trials.prepare, self._source, self._key, self._where, self._seed)
+
+    def _call(self, timeout: float, function: Callable[..., T], *args: Any) -> T:
+        self._prepare()  # The worker may be new, and its start must not count against the config's timeout.
+        return self._worker.call(timeout, function, *args)
+
+    def _compare(self, config: Config, sizes: Sizes) -> Facts:
+        return self._call(self._timeout, trials.compare_on_gpu, config, sizes, self._where, self._seed)
+
+
+def verdict_of(samples: dict[str, Samples], finalists: dict[str, Config], default: Config) -> Verdict:
+    """Judge a race. torch wins if it beats the best config on the device, or with the host's time included."""
+    configs = list(finalists.values())
+    finalist_samples = [samples[name] for name in finalists]
+    best = winner_of(configs, [Time.of(each.device_us) for each in finalist_samples], default)
+
+    ours = finalist_samples[best]
+    theirs = samples[trials.TORCH]
+    torch_wins_on_device = is_faster(Time.of(theirs.device_us), Time.of(ours.device_us))
+    torch_wins_overall = is_faster(Time.of(theirs.wall_us), Time.of(ours.wall_us), clock="wall")
+
+    default_cost = None
+    if default in configs:
+        default_cost = round(finalist_samples[configs.index(default)].device_median, 3)
+    return Verdict(
+        best_config=configs[best],
+        best_cost=round(ours.device_median, 3),
+        winner="torch" if torch_wins_on_device or torch_wins_overall else "triton",
+        default_cost=default_cost,
+        torch_cost=round(theirs.device_median, 3),
+    )
+
+
+def _compile(source: OpSource, outlined: Sequence[Any], target: str, config: Config) -> None:
+    """Fill Triton's cache. The launches are dropped, so that the compiling worker has nothing to send back."""
+    compilers.launches_of(source, outlined, target, config)

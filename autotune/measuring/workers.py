@@ -1,4 +1,4 @@
-"""Worker processes, in which a hang, a crash or a device fault costs one call.
+"""Worker processes. Configs run in these, so that a hang, a crash or a device fault costs only one trial.
 
 A worker is a new interpreter: CUDA does not survive a fork, and `multiprocessing` would run the user's script again.
 """
@@ -16,21 +16,25 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import torch
 
 import tkernels
 from tkernels.core.tables.lookup import TableWarning
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
-# For starting up, importing the user's modules, and making a key's inputs and reference.
+# The timeout for starting up, importing the user's modules, and making a key's inputs and reference.
 SETUP_SECONDS = 600
 
+# A worker's program. Its arguments are the file descriptor of its connection, and then the entries of `sys.path`.
 _BOOT = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as w; w.answer_calls(int(sys.argv[1]))"
 _LONGEST_MESSAGE = 300
-_HUNG, _CRASHED = "it hung:", "it crashed:"
+
+# Studies store failures as text, so it is by their text that a later run tells their kinds apart.
+_HUNG = "it hung:"
+_CRASHED = "it crashed:"
 # A lack of disk or memory. The assembler and the C compiler have their own words for it, so all their failures count.
 _SHORTAGE = re.compile(
     r"OSError|MemoryError|Errno|no space left|disk quota|file too large|file size limit|out of memory|"
@@ -39,12 +43,15 @@ _SHORTAGE = re.compile(
 )
 
 
+# Failures
+
+
 class Failure(RuntimeError):
     """A call in a worker gave no result. The message is one line."""
 
 
 class WorkerLost(Failure):
-    """The call cost the worker its life. The next call starts another."""
+    """A call has killed its worker, or the worker had to be killed. The next call starts another."""
 
 
 def may_not_recur(failure: str) -> bool:
@@ -53,20 +60,29 @@ def may_not_recur(failure: str) -> bool:
 
 
 def has_lost_a_worker(failure: str) -> bool:
-    """That may have been the work of a kill from outside, or of a busy machine."""
+    """Whether a failure was a hang or a crash. Its cause may have been a busy machine, or a kill from outside."""
     return _HUNG in failure or _CRASHED in failure
 
 
 def one_line(error: BaseException) -> str:
+    """Describe an error in one short line."""
     while error.__cause__ is not None and type(error).__module__.startswith("triton."):
         error = error.__cause__  # Triton wraps the cause in a listing of each function on the way to it.
+
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
-    line = lines[-1] if any(each.__name__.startswith("Compil") for each in type(error).__mro__) else lines[0]
-    return (line if isinstance(error, Failure) else f"{type(error).__name__}: {line}")[:_LONGEST_MESSAGE]
+    # A compile error quotes the source first, and ends with the message.
+    is_compile_error = any(base.__name__.startswith("Compil") for base in type(error).__mro__)
+    line = lines[-1] if is_compile_error else lines[0]
+    if not isinstance(error, Failure):
+        line = f"{type(error).__name__}: {line}"
+    return line[:_LONGEST_MESSAGE]
+
+
+# The parent's side
 
 
 class Worker:
-    """Runs module-level functions in another process, one at a time. Only `interrupt` is for other threads."""
+    """Runs module-level functions in another process, one at a time. Other threads may call only `interrupt`."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = {**os.environ, **environment}
@@ -76,14 +92,15 @@ class Worker:
         self._is_closed = False
 
     def start(self) -> None:
-        """Return at once; the process starts up meanwhile."""
+        """Start the process if it is not running, and return without waiting for it."""
         with self._lock:
             if self._is_closed:
                 raise WorkerLost("the worker was closed")
             if self._process is not None:
                 return
+
             ours, theirs = socket.socketpair()
-            # Compilers and device asserts print thousands of lines. The last is kept for when the worker dies.
+            # Compilers and device asserts print thousands of lines. Only the last is shown, if the worker dies.
             self._output = tempfile.TemporaryFile()  # noqa: SIM115
             search_path = [*map(str, sys.path), str(Path(tkernels.__file__).parents[1])]
             with ours, theirs:
@@ -94,44 +111,53 @@ class Worker:
                     stderr=self._output,
                     env=self._environment,
                     pass_fds=[theirs.fileno()],
-                    start_new_session=True,
+                    start_new_session=True,  # So that `_stop` can kill its children with it.
                 )
                 self._connection = Connection(ours.detach())
 
-    def call(self, timeout: float, function: Callable[..., Result], *args: Any) -> Result:
+    def call(self, timeout: float, function: Callable[..., T], *args: Any) -> T:
+        """Return `function(*args)` from the worker. Raise `Failure` if it raises, hangs or crashes."""
         self.start()
         try:
             self._connection.send((function, args))
             if not self._connection.poll(timeout):
                 self._stop()
                 raise WorkerLost(f"{_HUNG} no result after {timeout:g} s")
-            result: Result
+            result: T
             result, failure = self._connection.recv()
         except (EOFError, OSError):
-            raise WorkerLost(f"{_CRASHED} {self._stop(grace=2)}") from None
+            ending = self._stop(grace_seconds=2)
+            raise WorkerLost(f"{_CRASHED} {ending}") from None
+
         if isinstance(failure, WorkerLost):
             self._stop()
         if failure is not None:
             raise failure
         return result
 
-    def _stop(self, grace: float = 0) -> str:
-        """End the process and the compilers that it started, and say how it ended."""
+    def _stop(self, grace_seconds: float = 0) -> str:
+        """Kill the process and the compilers that it has started, and say how it ended.
+
+        A process that is already dying gets `grace_seconds`, so that we report its own exit code and not our kill.
+        """
         with self._lock:
-            process, self._process = self._process, None
+            process = self._process
             if process is None:
                 return "the worker was closed"
+            self._process = None
+
             with suppress(subprocess.TimeoutExpired):
-                process.wait(grace)
+                process.wait(grace_seconds)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.communicate()
             self._connection.close()
             with self._output as output:
-                output.seek(max(output.seek(0, os.SEEK_END) - _LONGEST_MESSAGE, 0))
-                last_lines = output.read().decode(errors="replace").strip().splitlines()[-1:]
+                last_line = _last_line_of(output)
+
         code = process.returncode
-        return "; ".join([signal.strsignal(-code) or "" if code < 0 else f"exit code {code}", *last_lines])
+        cause = f"exit code {code}" if code >= 0 else (signal.strsignal(-code) or "")
+        return cause if last_line is None else f"{cause}; {last_line}"
 
     def interrupt(self) -> None:
         """Make the call in progress fail, and every later one."""
@@ -145,31 +171,46 @@ class Worker:
         self._stop()
 
 
-def _end_with_parent(pipe: int) -> None:
-    os.read(pipe, 1)
-    os._exit(1)
+def _last_line_of(output: IO[bytes]) -> str | None:
+    size = output.seek(0, os.SEEK_END)
+    output.seek(max(size - _LONGEST_MESSAGE, 0))
+    lines = output.read().decode(errors="replace").strip().splitlines()
+    return lines[-1] if lines else None
 
 
-def device_fault() -> str | None:
-    """After a fault, every later call to the GPU in this process fails too."""
-    try:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-    except RuntimeError as error:
-        return one_line(error)
-    return None
+# The worker's side
 
 
 def answer_calls(descriptor: int) -> None:
-    threading.Thread(target=_end_with_parent, args=[os.dup(0)], daemon=True).start()
+    """A worker's main loop. It answers each call with a pair: the result and None, or None and a `Failure`."""
+    threading.Thread(target=_exit_with_parent, args=[os.dup(0)], daemon=True).start()
     warnings.simplefilter("ignore", TableWarning)
     torch.set_grad_enabled(False)
     connection = Connection(descriptor)
+    # If a compiler inherited the connection, it would keep it open, and the parent would not see us die.
     os.set_inheritable(descriptor, False)
+
     while True:
         function, args = connection.recv()
         try:
             connection.send((function(*args), None))
         except Exception as error:
             fault = device_fault()
-            connection.send((None, WorkerLost(f"a device fault: {fault}") if fault else Failure(one_line(error))))
+            failure = WorkerLost(f"a device fault: {fault}") if fault else Failure(one_line(error))
+            connection.send((None, failure))
+
+
+def _exit_with_parent(stdin: int) -> None:
+    """The parent never writes to our stdin, so the read returns only when the parent has gone."""
+    os.read(stdin, 1)
+    os._exit(1)
+
+
+def device_fault() -> str | None:
+    """Describe the GPU's fault, if it has had one. Every later call to the GPU in this process then fails too."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError as error:
+        return one_line(error)
+    return None

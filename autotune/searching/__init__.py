@@ -1,1 +1,1 @@
-"""Which config to try next."""
+"""Proposes which config to try next. `proposals.py` is the place to start."""

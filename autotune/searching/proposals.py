@@ -1,4 +1,9 @@
-"""Which config to try next."""
+"""Proposes the next config to try.
+
+A search starts with an *opening*, which no result can change: the configs that the caller asks for, and then a few
+random ones, or the favourite of the earlier studies. After that, a model from `models.py` scores some of the untried
+points, and the most promising is proposed. If the budget covers the whole space, all of it is the opening.
+"""
 
 import itertools
 import math
@@ -11,28 +16,33 @@ from numpy.typing import NDArray
 
 from tkernels.autotune.searching.features import Features, nearest_point
 from tkernels.autotune.searching.gaussian_process import Array
-from tkernels.autotune.searching.models import FreshModel, StudyModel, TransferModel, speeds_of
+from tkernels.autotune.searching.models import FreshModel, KnownConfigs, StudyModel, TransferModel, speeds_of
 from tkernels.autotune.storing.summary import TrialSummary
 from tkernels.core.space import Config, Point, Space, config_at, point_of
 
-# The cost of each point tried, or None where it failed.
+# The cost of each point that was tried, or None where it failed.
 Costs: TypeAlias = Mapping[Point, float | None]
 
-# With no earlier study to trust, a model needs this many results before it is worth asking.
+# With no earlier study to rely on, a model needs this many results before it is worth asking.
 OPENING_TRIALS = 5
-# A grid with more combinations is sampled, not listed.
+# A grid with more combinations than this is sampled, and not listed.
 LARGEST_LISTED_GRID = 2**17
-# A model chooses among this many points near the best, from anywhere, and of the earlier studies' favourites.
-_NEAR, _DRAWN, _FAVOURITES = 300, 600, 400
-# In a sampled grid, how far along one parameter the best point's neighbours are taken.
+
+# A model scores this many points near the best so far, from anywhere, and from the earlier studies' favourites.
+_NEARBY_POINTS = 300
+_RANDOM_POINTS = 600
+_FAVOURITE_POINTS = 400
+# In a sampled grid, the best point's neighbours reach this far along each parameter.
 _REACH = 8
-# The earlier studies may never have been near this optimum. So after this many trials every other one ignores them,
-# and the rest look only for a large gain.
-_TRUSTING_TRIALS, _LARGE_GAIN = 20, 1.25
+
+# The earlier studies may never have been near this search's optimum. So after this many trials, every second trial
+# ignores them, and the others look only for a large gain in merit.
+_TRUSTING_TRIALS = 20
+_LARGE_GAIN = 1.25
 
 
 @dataclass(frozen=True)
-class Earlier:
+class EarlierStudy:
     """A study of the same kernel at another size or on another GPU. Only the ratios of its costs are used."""
 
     trials: Sequence[TrialSummary]
@@ -40,125 +50,185 @@ class Earlier:
 
 
 class Proposer:
-    """Proposes `first`, then an opening, then what a model expects most from.
+    """Proposes the points of one search, starting with the legal configs in `first`.
 
-    It keeps no results of its own, so they may come from an earlier run or from other workers.
+    It keeps no results of its own and is given them for each proposal. So they may come from an earlier run, or from
+    other processes.
     """
 
     def __init__(self, space: Space, budget: int, seed: int, first: Sequence[Config] = ()) -> None:
-        self.space, self._random = space, np.random.default_rng(seed)
-        self._sizes = [len(values) for values in space.choices.values()]
-        self._is_listed = space.listed is not None or math.prod(self._sizes) <= LARGEST_LISTED_GRID
-        if self._is_listed:
-            legal = [point_of(space, config) for config in space]
-        else:
-            drawn = self._random.integers(self._sizes, size=(LARGEST_LISTED_GRID, len(self._sizes)))
-            legal = list(filter(self._is_legal, map(tuple, drawn.tolist())))
-        self._given = [*dict.fromkeys(point_of(space, config) for config in first if config in space)]
-        if not legal and not self._given:
+        self.space = space
+        self._random = np.random.default_rng(seed)
+        self._grid_shape = [len(values) for values in space.choices.values()]
+        self._is_listed = space.listed is not None or math.prod(self._grid_shape) <= LARGEST_LISTED_GRID
+
+        legal = self._legal_points()
+        self._first = list(dict.fromkeys(point_of(space, config) for config in first if config in space))
+        if not legal and not self._first:
             raise ValueError(f"no legal config was found in {space}")
+
         self._features = Features(space)
         self._fresh = FreshModel(self._features.count)
         self._transfer: TransferModel | None = None
-        # The points to choose from, in random order, and for each a row of `_coordinates` and of `_merits`.
+
+        # The pool of points to choose from. A point's *row* is its position in `_points`, in `_coordinates`, which
+        # holds the same as an array, and in `_merits`, which has a column for each earlier study.
         self._points: list[Point] = []
-        self._rows: dict[Point, int] = {}
-        self._coordinates = np.empty((0, len(self._sizes)), dtype=np.int32)
+        self._row_of: dict[Point, int] = {}
+        self._coordinates = np.empty((0, len(self._grid_shape)), dtype=np.int32)
         self._merits = np.empty((0, 0))
-        self._favourites = np.empty(0, dtype=np.intp)
-        self._nearby: dict[Point, NDArray[np.intp]] = {}
-        self._add([*self._given, *(legal[at] for at in self._random.permutation(len(legal)))])
+        # The rows that the earlier studies rate best, and a cache of the rows near each point that has been the best.
+        self._favourite_rows = np.empty(0, dtype=np.intp)
+        self._nearby_rows: dict[Point, NDArray[np.intp]] = {}
+
+        # The pool is shuffled, so taking its next untried point is a random draw.
+        shuffled = [legal[at] for at in self._random.permutation(len(legal))]
+        self._add_to_pool([*self._first, *shuffled])
         self.size = len(self._points)
         self._is_exhaustive = self.size <= budget
-        self._opening = self._points[: self.size if self._is_exhaustive else max(OPENING_TRIALS, len(self._given))]
+        opening_size = self.size if self._is_exhaustive else max(OPENING_TRIALS, len(self._first))
+        self._opening = self._points[:opening_size]
+
+    # Proposing
+
+    def propose(self, costs: Costs, busy: Collection[Point] = ()) -> Point:
+        """Return a legal point that is neither tried nor `busy` in another process. At least one must be left."""
+        taken = {*costs, *busy}
+        opening = self.certain(taken)
+        if opening:
+            return opening[0]
+
+        self._add_to_pool(sorted(taken))  # In a sampled grid, other processes may have tried points that we lack.
+        random_point = next(point for point in self._points if point not in taken)
+        if self._transfer is not None and len(taken) == len(self._opening) + 1:
+            return random_point  # One early random trial shows whether the earlier studies mislead.
+
+        if any(cost is not None for cost in costs.values()):
+            return self._most_promising(costs, taken, random_point)
+
+        # No config has passed yet, so there is nothing to fit a model to.
+        if len(costs) < OPENING_TRIALS:
+            for row in self._favourite_rows:
+                if self._points[row] not in taken:
+                    return self._points[int(row)]
+        return random_point
+
+    def _most_promising(self, costs: Costs, taken: Collection[Point], random_point: Point) -> Point:
+        random_rows = self._random.integers(len(self._points), size=_RANDOM_POINTS)
+        # The random point ensures that at least one of these is untried.
+        considered = np.r_[self._rows_near_best(costs), self._favourite_rows, random_rows, self._row_of[random_point]]
+        untried_rows = np.setdiff1d(considered, [self._row_of[point] for point in taken])
+        tried_rows = [self._row_of[point] for point in costs]
+
+        speeds = speeds_of(list(costs.values()))
+        tried_features = self._features(self._coordinates[tried_rows])
+        untried_features = self._features(self._coordinates[untried_rows])
+
+        transfer = self._transfer
+        is_trusting = len(taken) < _TRUSTING_TRIALS
+        is_transfers_turn = is_trusting or len(taken) % 2 == 1
+        if transfer is not None and is_transfers_turn and transfer.is_informative(self._merits[tried_rows], speeds):
+            tried = KnownConfigs(tried_features, self._merits[tried_rows])
+            untried = KnownConfigs(untried_features, self._merits[untried_rows])
+            promise = transfer.promise(tried, speeds, untried, goal=1.0 if is_trusting else _LARGE_GAIN)
+        elif transfer is not None and len(taken) <= OPENING_TRIALS:
+            return random_point  # The earlier studies are no help, so make up for the opening that they cut short.
+        else:
+            promise = self._fresh.promise(tried_features, speeds, untried_features)
+        return self._points[int(untried_rows[promise.argmax()])]
+
+    # Looking ahead, so that configs can be compiled before they are proposed
+
+    def certain(self, taken: Collection[Point]) -> list[Point]:
+        """The next proposals that no result can change, which is what is left of the opening."""
+        return [point for point in self._opening if point not in taken]
+
+    def likely(self, costs: Costs, count: int) -> list[Point]:
+        """Up to `count` untried points that may well be proposed later, because they are near the best so far."""
+        nearby = (self._points[row] for row in self._rows_near_best(costs))
+        untried = (point for point in nearby if point not in costs)
+        return list(itertools.islice(untried, count))
+
+    # Earlier studies
+
+    def learn_from(self, earlier: Iterable[EarlierStudy]) -> None:
+        """Let earlier studies guide the proposals. Call it once, before the first proposal."""
+        if self._is_exhaustive:
+            return
+        studies = [study for study in earlier if any(trial.cost is not None for trial in study.trials)]
+        if not studies:
+            return
+
+        models = []
+        measured_speeds = []
+        for study in studies:
+            points = [nearest_point(self.space, trial.config) for trial in study.trials]
+            speeds = speeds_of([trial.cost for trial in study.trials])
+            models.append(StudyModel(self._features(np.array(points)), speeds))
+            # Several of its configs may fall on one point of this space. The fastest comes last, and so is kept.
+            measured_speeds.append({points[at]: speeds[at] for at in speeds.argsort() if self._is_legal(points[at])})
+        self._add_to_pool(itertools.chain(*measured_speeds))
+
+        weights = np.array([study.weight for study in studies])
+        self._transfer = TransferModel(models, weights / weights.sum())
+        self._merits = self._predict_merits(self._transfer, self._coordinates)
+        for column, speed_of in enumerate(measured_speeds):  # A measurement overrides the prediction.
+            rows = [self._row_of[point] for point in speed_of]
+            self._merits[rows, column] = np.square(list(speed_of.values()))
+
+        # Rank the points by the blend of the studies, and by each study alone. The favourites are the first of every
+        # ranking, then the second of every ranking, and so on.
+        scores = np.column_stack([self._merits @ weights, self._merits])
+        rankings = np.argsort(-scores, axis=0, kind="stable")
+        self._favourite_rows = rankings.ravel()[:_FAVOURITE_POINTS]
+        favourite = self._points[self._favourite_rows[0]]
+        self._opening = list(dict.fromkeys([*self._first, favourite]))
+
+    def _predict_merits(self, transfer: TransferModel, coordinates: NDArray[np.int32]) -> Array:
+        features = self._features(coordinates)
+        return np.column_stack([study.merits(features) for study in transfer.studies])
+
+    # The pool
+
+    def _legal_points(self) -> list[Point]:
+        """All of the space's points, or for a large grid a random sample, which may hold repeats."""
+        if self._is_listed:
+            return [point_of(self.space, config) for config in self.space]
+        drawn = self._random.integers(self._grid_shape, size=(LARGEST_LISTED_GRID, len(self._grid_shape)))
+        return [point for point in map(tuple, drawn.tolist()) if self._is_legal(point)]
 
     def _is_legal(self, point: Point) -> bool:
         return self.space.where is None or bool(self.space.where(config_at(self.space, point)))
 
-    def _add(self, points: Iterable[Point]) -> None:
-        if new := [point for point in dict.fromkeys(points) if point not in self._rows]:
-            self._rows.update(zip(new, itertools.count(len(self._points))))
-            self._points += new
-            coordinates = np.array(new, dtype=np.int32)
-            self._coordinates = np.vstack([self._coordinates, coordinates])
-            if self._transfer is not None:
-                self._merits = np.vstack([self._merits, self._guess(self._transfer, coordinates)])
-
-    def _guess(self, transfer: TransferModel, coordinates: NDArray[np.int32]) -> Array:
-        x = self._features(coordinates)
-        return np.column_stack([study.merits(x) for study in transfer.studies])
-
-    def learn_from(self, earlier: Iterable[Earlier]) -> None:
-        """Let earlier studies guide the proposals. Call it once, before the first."""
-        useful = (
-            [] if self._is_exhaustive else [each for each in earlier if any(t.cost is not None for t in each.trials)]
-        )
-        if not useful:
+    def _add_to_pool(self, points: Iterable[Point]) -> None:
+        new = [point for point in dict.fromkeys(points) if point not in self._row_of]
+        if not new:
             return
-        models, measured = [], []
-        for study in useful:
-            points = [nearest_point(self.space, trial.config) for trial in study.trials]
-            speeds = speeds_of([trial.cost for trial in study.trials])
-            models.append(StudyModel(self._features(np.array(points)), speeds))
-            # Of configs that fall on one point here, the fastest counts.
-            measured.append({points[at]: speeds[at] for at in speeds.argsort() if self._is_legal(points[at])})
-        self._add(itertools.chain(*measured))
-        weights = np.array([study.weight for study in useful])
-        self._transfer = TransferModel(models, weights / weights.sum())
-        self._merits = self._guess(self._transfer, self._coordinates)
-        for column, known in zip(self._merits.T, measured, strict=True):
-            column[[self._rows[point] for point in known]] = np.square([*known.values()])
-        rankings = np.argsort(-np.column_stack([self._merits @ weights, self._merits]), axis=0, kind="stable")
-        self._favourites = rankings.ravel()[:_FAVOURITES]
-        self._opening = [*dict.fromkeys([*self._given, self._points[self._favourites[0]]])]
+        self._row_of.update(zip(new, itertools.count(len(self._points))))
+        self._points += new
 
-    def certain(self, taken: Collection[Point]) -> list[Point]:
-        """The next proposals, as far as no result can change them."""
-        return [point for point in self._opening if point not in taken]
+        coordinates = np.array(new, dtype=np.int32)
+        self._coordinates = np.vstack([self._coordinates, coordinates])
+        if self._transfer is not None:
+            self._merits = np.vstack([self._merits, self._predict_merits(self._transfer, coordinates)])
 
-    def likely(self, costs: Costs, count: int) -> list[Point]:
-        """Untried points that may well be proposed later: those nearest to the best so far."""
-        near = (self._points[row] for row in self._around_best(costs))
-        return list(itertools.islice((point for point in near if point not in costs), count))
-
-    def propose(self, costs: Costs, busy: Collection[Point] = ()) -> Point:
-        """A legal point that is neither tried nor `busy`. One must be left."""
-        taken = {*costs, *busy}
-        if opening := self.certain(taken):
-            return opening[0]
-        self._add(sorted(taken))
-        at_random = next(point for point in self._points if point not in taken)
-        # One random trial shows up earlier studies that mislead.
-        if self._transfer is not None and len(taken) == len(self._opening) + 1:
-            return at_random
-        if all(cost is None for cost in costs.values()):
-            favourites = (self._points[row] for row in self._favourites if len(costs) < OPENING_TRIALS)
-            return next((point for point in favourites if point not in taken), at_random)
-        drawn = self._random.integers(len(self._points), size=_DRAWN)
-        considered = np.r_[self._around_best(costs), self._favourites, drawn, self._rows[at_random]]
-        untried = np.setdiff1d(considered, [self._rows[point] for point in taken])
-        tried, speeds = [self._rows[point] for point in costs], speeds_of([*costs.values()])
-        x, new = (self._features(self._coordinates[rows]) for rows in (tried, untried))
-        has_turn, goal = (True, 1.0) if len(taken) < _TRUSTING_TRIALS else (len(taken) % 2 == 1, _LARGE_GAIN)
-        if self._transfer is not None and has_turn and self._transfer.is_telling(self._merits[tried], speeds):
-            promise = self._transfer.promise(x, self._merits[tried], speeds, new, self._merits[untried], goal)
-        elif self._transfer is not None and len(taken) <= OPENING_TRIALS:
-            return at_random
-        else:
-            promise = self._fresh.promise(x, speeds, new)
-        return self._points[int(untried[promise.argmax()])]
-
-    def _around_best(self, costs: Costs) -> NDArray[np.intp]:
-        """The rows of the points that differ from the best in the fewest parameters. Ties are in random order."""
+    def _rows_near_best(self, costs: Costs) -> NDArray[np.intp]:
+        """The rows of the points that differ from the best in the fewest parameters. Ties are in the pool's order."""
         passed = {point: cost for point, cost in costs.items() if cost is not None}
-        best = min(passed, key=passed.__getitem__, default=self._opening[-1])
-        if best not in self._nearby:
-            if not self._is_listed:
-                self._add(filter(self._is_legal, self._steps_from(best)))
-            self._nearby[best] = np.argsort((self._coordinates != best).sum(axis=1), kind="stable")[:_NEAR].copy()
-        return self._nearby[best]
+        best = min(passed, key=lambda point: passed[point], default=self._opening[-1])
 
-    def _steps_from(self, point: Point) -> Iterator[Point]:
-        for axis, size in enumerate(self._sizes):
-            for at in range(max(point[axis] - _REACH, 0), min(point[axis] + _REACH + 1, size)):
-                yield (*point[:axis], at, *point[axis + 1 :])
+        if best not in self._nearby_rows:
+            if not self._is_listed:  # A sample of a large grid has hardly any of the best point's neighbours.
+                self._add_to_pool(filter(self._is_legal, self._neighbours_of(best)))
+            differences = (self._coordinates != best).sum(axis=1)
+            # The copy lets the rest of the sorted array be freed.
+            self._nearby_rows[best] = np.argsort(differences, kind="stable")[:_NEARBY_POINTS].copy()
+        return self._nearby_rows[best]
+
+    def _neighbours_of(self, point: Point) -> Iterator[Point]:
+        """Yield the points that differ from `point` in at most one parameter, and by at most `_REACH` positions."""
+        for parameter, value_count in enumerate(self._grid_shape):
+            start = max(point[parameter] - _REACH, 0)
+            stop = min(point[parameter] + _REACH + 1, value_count)
+            for position in range(start, stop):
+                yield (*point[:parameter], position, *point[parameter + 1 :])

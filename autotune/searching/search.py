@@ -1,11 +1,11 @@
-"""The search by itself, for any cost that a function can measure."""
+"""`tkernels.autotune.search`: the search by itself, for any cost that a function can measure. It stores nothing."""
 
 import math
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from tkernels.autotune.searching.proposals import Earlier, Proposer
+from tkernels.autotune.searching.proposals import EarlierStudy, Proposer
 from tkernels.autotune.storing.summary import TrialSummary
 from tkernels.core.space import Config, Point, Space, config_at
 
@@ -35,8 +35,8 @@ def search(
 ) -> SearchResult:
     """Find the config for which `measure` is least, calling it on at most `budget` distinct legal configs.
 
-    The legal configs in `first` are tried first. One for which `measure` raises, or gives no finite number, has failed.
-    If all fail, so does the search, with a RuntimeError.
+    The legal configs in `first` are tried first. A config has failed if `measure` raises, or gives no finite number.
+    If all the configs fail, the search raises a RuntimeError.
 
     `earlier` holds results for the same kernel at other sizes or on other GPUs, on any scale and from any space. They
     guide the search, and never count as measured here.
@@ -48,32 +48,41 @@ def search(
     check_budget(budget)
     proposer = Proposer(space, budget, seed, first)
     proposer.learn_from(_as_earlier(earlier))
+
     costs: dict[Point, float | None] = {}
-    sampler = ConfigSampler(proposer, lambda: (costs, ()))
+    busy: list[Point] = []  # This stays empty, since no other process shares the search.
+    sampler = ConfigSampler(proposer, progress=lambda: (costs, busy))
     with quiet_optuna():
         study = optuna.create_study(sampler=sampler)
+
     trials = []
     for _ in range(min(budget, proposer.size)):
-        point = sampler.suggest(asked := study.ask())
-        trials.append(_try(measure, config_at(space, point)))
-        cost = costs[point] = trials[-1].cost
-        study.tell(asked, cost, optuna.trial.TrialState.FAIL if cost is None else None)
+        optuna_trial = study.ask()
+        point = sampler.suggest(optuna_trial)
+        trial = _run_trial(measure, config_at(space, point))
+        trials.append(trial)
+        costs[point] = trial.cost
+        if trial.cost is None:
+            study.tell(optuna_trial, state=optuna.trial.TrialState.FAIL)
+        else:
+            study.tell(optuna_trial, trial.cost)
+
     best = min(trials, key=lambda trial: math.inf if trial.cost is None else trial.cost)
     if best.cost is None:
         raise RuntimeError(f"all {len(trials)} configs failed; the first, {best.config}, with {best.failure}")
     return SearchResult(best.config, best.cost, trials)
 
 
-def _as_earlier(results: Iterable[SearchResult]) -> list[Earlier]:
+def _as_earlier(results: Iterable[SearchResult]) -> list[EarlierStudy]:
     try:
-        return [Earlier(result.trials) for result in results]
+        return [EarlierStudy(result.trials) for result in results]
     except (TypeError, AttributeError):
         raise TypeError(f"earlier must list results of `search`, and is {reprlib.repr(results)}") from None
 
 
-def _try(measure: Callable[[Config], float], config: Config) -> TrialSummary:
+def _run_trial(measure: Callable[[Config], float], config: Config) -> TrialSummary:
     try:
-        cost = float(measure(dict(config)))
+        cost = float(measure(dict(config)))  # It gets a copy, which it may change.
     except Exception as error:
         return TrialSummary(config=config, failure=f"{type(error).__name__}: {error}")
     if not math.isfinite(cost):

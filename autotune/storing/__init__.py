@@ -1,1 +1,1 @@
-"""Studies, and where they are kept."""
+"""Keeps studies in Optuna's storage, where processes share them, and turns finished ones into table entries."""

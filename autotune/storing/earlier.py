@@ -1,10 +1,10 @@
-"""The studies and table entries that a new study of a kernel starts from."""
+"""Picks the earlier studies and table entries that guide a new study: the nearest ones of the same kernel."""
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tkernels.autotune.searching.proposals import Earlier
+from tkernels.autotune.searching.proposals import EarlierStudy
 from tkernels.autotune.storing.summary import TrialSummary
 from tkernels.core import keys
 from tkernels.core.devices import Interpreter
@@ -15,43 +15,68 @@ if TYPE_CHECKING:
     from tkernels.autotune.storing.studies import SharedStudy
 
 MOST_EARLIER = 8
-# What a difference counts for, in doublings of a size. An older kernel's times are stale, but still a good hint.
+# The distance between two studies is counted in doublings of a size. These say what other differences count for.
+# The times of an older kernel are stale, but still a good hint.
 _DOUBLINGS = {"device": 2, "kernel_hash": 1, "triton": 1}
-_OTHER_DTYPE_OR_LAYOUT = 3
+_DOUBLINGS_FOR_DTYPE_OR_LAYOUT = 3
+
+
+class _Guide(NamedTuple):
+    about: Mapping[str, Any]
+    source: Entry | int  # A table's entry, or the id of a study.
+
+
+def nearest_earlier(study: "SharedStudy", about: Mapping[str, Any]) -> Iterator[EarlierStudy]:
+    """Yield the nearest few, each with a weight that halves for every two doublings of distance."""
+    guides = [_Guide(other, study_id) for study_id, other in study.relatives.items()]
+    guides += [_Guide(vars(entry), entry) for entry, _ in lookup.entries_of(about["op"])]
+    guides = [guide for guide in guides if _may_guide(guide.about, about)]
+    guides.sort(key=lambda guide: _distance(about, guide.about))
+
+    # An entry is an extract of a study. It is used only if that study is missing from this storage.
+    covered = [about] if study.progress().finished else []
+    count = 0
+    for guide in guides:
+        if count == MOST_EARLIER:
+            return
+        if isinstance(guide.source, Entry):
+            if any(_distance(guide.about, other) == 0 for other in covered):
+                continue
+            trials = _trials_of_entry(guide.source)
+        else:
+            trials = study.trials_of(guide.source)
+
+        if any(trial.cost is not None for trial in trials):
+            covered.append(guide.about)
+            count += 1
+            yield EarlierStudy(trials, weight=2 ** (-_distance(about, guide.about) / 2))
+
+
+def _may_guide(guide: Mapping[str, Any], about: Mapping[str, Any]) -> bool:
+    """Estimates and measurements never guide each other, and a stand-in's made-up times never guide a real GPU."""
+    if guide["kind"] != about["kind"]:
+        return False
+    return _is_stand_in(about["device"]) or not _is_stand_in(guide["device"])
+
+
+def _is_stand_in(device: str) -> bool:
+    return device.startswith(("stand-in", Interpreter.model))
 
 
 def _distance(about: Mapping[str, Any], other: Mapping[str, Any]) -> float:
-    total = float(sum(count for name, count in _DOUBLINGS.items() if about[name] != other[name]))
+    total = 0.0
+    for name, doublings in _DOUBLINGS.items():
+        if about[name] != other[name]:
+            total += doublings
+
+    # `keys.distance` is infinite for keys with another dtype or layout, so it is asked about one field at a time.
     for name in about["key"].keys() | other["key"].keys():
         part = keys.distance({name: about["key"].get(name)}, {name: other["key"].get(name)})
-        total += part if part < math.inf else _OTHER_DTYPE_OR_LAYOUT
+        total += part if part < math.inf else _DOUBLINGS_FOR_DTYPE_OR_LAYOUT
     return total
 
 
-def _may_guide(other: Mapping[str, Any], about: Mapping[str, Any]) -> bool:
-    """Estimates and measurements never guide each other, and a stand-in's made-up times never guide a real GPU."""
-    theirs, ours = (each["device"].startswith(("stand-in", Interpreter.model)) for each in (other, about))
-    return bool(other["kind"] == about["kind"] and (ours or not theirs))
-
-
-def _trials(entry: Entry) -> list[TrialSummary]:
-    timed = [TrialSummary(config=timing.config, cost=timing.us) for timing in entry.timings]
-    return timed or [TrialSummary(config=entry.config, cost=1.0)]
-
-
-def nearest_earlier(study: "SharedStudy", about: Mapping[str, Any]) -> Iterator[Earlier]:
-    """An entry stands in for a study that this storage lacks."""
-    sources: list[tuple[Mapping[str, Any], Entry | int]] = [(other, at) for at, other in study.relatives.items()]
-    sources += [(vars(entry), entry) for entry, _ in lookup.entries_of(about["op"])]
-    ranked = [(_distance(about, other), other, source) for other, source in sources if _may_guide(other, about)]
-    used, count = [about] if study.progress().finished else [], 0
-    for distance, other, source in sorted(ranked, key=lambda each: each[0]):
-        if count == MOST_EARLIER:
-            return
-        if isinstance(source, Entry) and any(_distance(other, each) == 0 for each in used):
-            continue
-        trials = _trials(source) if isinstance(source, Entry) else study.trials_of(source)
-        if any(trial.cost is not None for trial in trials):
-            used.append(other)
-            count += 1
-            yield Earlier(trials, 2 ** (-distance / 2))
+def _trials_of_entry(entry: Entry) -> list[TrialSummary]:
+    if not entry.timings:  # Only the ratios of costs are used, so any cost will do for a lone winner.
+        return [TrialSummary(config=entry.config, cost=1.0)]
+    return [TrialSummary(config=timing.config, cost=timing.us) for timing in entry.timings]

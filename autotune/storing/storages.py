@@ -1,6 +1,8 @@
-"""Optuna's storages: a journal file that outlives a killed writer, or a database."""
+"""Opens the storage in which Optuna keeps the studies. It is either a journal file or a database.
 
-import json
+Tuning inside a program opens the storage anew for every key. So what a process has read of it is kept for next time.
+"""
+
 import os
 import random
 import re
@@ -9,9 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, cast
 
-from filelock import FileLock
 from optuna.exceptions import StorageInternalError
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend
@@ -19,165 +20,139 @@ from sqlalchemy import make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 
 from tkernels.autotune.storing.catalogue import Catalogue
+from tkernels.autotune.storing.journal_repair import MendingLock, chunk_before, drop_garbled_last_line
 from tkernels.core.files.json_files import FileError
 
 _RECORD_START = b'{"op_code":'
-_CHUNK_BYTES = 4096
 _CONNECTION_ATTEMPTS = 5
 # A connection string, or a URL that lacks its `://`. As a journal's name, either would put a password on the disk.
 _LIKE_A_CONNECTION = re.compile(r"(^|[\s;?&])(host|server|dbname|user|password|pwd)\s*=|:[^\\]*@|^postgres\w*:", re.I)
 _URL_FORM = "write it as postgresql://user:password@host:port/database, with an @ in the password as %40"
 
 
-class _MendingLock:
-    """The system frees this lock when its holder dies, and the next holder cuts off a half-written line.
-
-    Optuna's own lock would stall every worker for 30 s, and then let one append to the half line.
-    """
-
-    def __init__(self, journal: Path) -> None:
-        self._journal = journal
-        self._lock = FileLock(journal.with_name(f".{journal.name}.lock"))
-
-    def acquire(self) -> bool:
-        self._lock.acquire()
-        try:
-            self._trim()
-        except BaseException:
-            self._lock.release()
-            raise
-        return True
-
-    def release(self) -> None:
-        self._lock.release()
-
-    def _trim(self) -> None:
-        with self._journal.open("r+b") as file:
-            size = file.seek(0, os.SEEK_END)
-            if (end := _end_of_last_line(file, size)) < size:
-                file.truncate(end)
-
-
-def _end_of_last_line(file: BinaryIO, end: int) -> int:
-    """The place after the last line break before `end`."""
-    while end:
-        chunk = _ending(file, end)
-        whole_lines = chunk.rfind(b"\n") + 1
-        end += whole_lines - len(chunk)
-        if whole_lines:
-            break
-    return end
-
-
-def _ending(file: BinaryIO, end: int) -> bytes:
-    start = file.seek(max(end - _CHUNK_BYTES, 0))
-    return file.read(end - start)
-
-
-def _drop_garbled_last_line(path: Path) -> None:
-    """Optuna overlooks one until a line follows it, and from then on the whole journal is unreadable."""
-    with path.open("r+b") as file:
-        size = file.seek(0, os.SEEK_END)
-        start = file.seek(_end_of_last_line(file, max(size - 1, 0)))
-        try:
-            json.loads(file.read())
-        except ValueError:
-            file.truncate(start)
-
-
 @dataclass
 class Storage:
-    """An Optuna storage, with what this process has learnt of it. Tuning inside a program opens one for every key."""
+    """An Optuna storage, with what this process has read of it."""
 
     optuna: BaseStorage
     catalogue: Catalogue = field(default_factory=Catalogue)
-    # For a journal: its size and its last bytes when it was closed. They tell whether it has only grown since.
-    ending: tuple[int, bytes] = (0, b"")
+    # A journal's size and its last bytes when it was closed. If those are still in place, it has only grown since.
+    size_at_close: int = 0
+    last_bytes_at_close: bytes = b""
 
 
-# The storage that was closed last, by its process and location. A forked child needs a worker's name of its own.
-_closed: dict[tuple[int, str], Storage] = {}
+# The storage that was closed last, by its process and location. A forked child must not reuse its parent's, because
+# each writer of a journal needs an id of its own.
+_last_closed: dict[tuple[int, str], Storage] = {}
 
 
-def _open_journal(path: Path, earlier: Storage | None) -> Storage:
+@contextmanager
+def opened(location: str) -> Iterator[Storage]:
+    """Open a database by its URL, or a journal by its path. Messages leave the URL out, as it may hold a password."""
+    is_url = "://" in location
+    if not is_url:
+        if _LIKE_A_CONNECTION.search(location):
+            raise ValueError(f"the storage is neither a URL nor a journal's path; {_URL_FORM}")
+        location = str(Path(location).expanduser().absolute())
+
+    previous = _last_closed.pop((os.getpid(), location), None)
+    opening = _database(location, previous) if is_url else _journal(Path(location), previous)
+    with opening as storage:
+        yield storage
+
+    # The storage is not kept after an exception, which may have stopped Optuna half way through a record.
+    _last_closed.clear()
+    _last_closed[os.getpid(), location] = storage
+
+
+# Journals
+
+
+@contextmanager
+def _journal(path: Path, previous: Storage | None) -> Iterator[Storage]:
+    storage = _open_journal(path, previous)
+    yield storage
+    with path.open("rb") as file:
+        storage.size_at_close = file.seek(0, os.SEEK_END)
+        storage.last_bytes_at_close = chunk_before(file, storage.size_at_close)
+
+
+def _open_journal(path: Path, previous: Storage | None) -> Storage:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
         file.seek(0)
+        # An empty file passes, and so does one that was cut off within its first bytes.
         if not _RECORD_START.startswith(file.read(len(_RECORD_START))):
             raise FileError(f"{path}: not an Optuna journal; for a database, give its URL")
-        if earlier is not None and _ending(file, earlier.ending[0]) != earlier.ending[1]:
-            earlier = None
-    lock = _MendingLock(path)
+        if previous is not None and chunk_before(file, previous.size_at_close) != previous.last_bytes_at_close:
+            previous = None  # The journal has been replaced, so it must be read again.
+
+    lock = MendingLock(path)
     lock.acquire()
     try:
-        _drop_garbled_last_line(path)
-        return earlier or Storage(JournalStorage(JournalFileBackend(str(path), cast(Any, lock))))
+        drop_garbled_last_line(path)
+        if previous is not None:
+            return previous
+        return Storage(JournalStorage(JournalFileBackend(str(path), cast(Any, lock))))
     except (ValueError, KeyError, TypeError) as error:
         raise FileError(f"{path}: the journal is damaged ({error}); move it away to start afresh") from error
     finally:
         lock.release()
 
 
-@contextmanager
-def _journal(path: Path, earlier: Storage | None) -> Iterator[Storage]:
-    storage = _open_journal(path, earlier)
-    yield storage
-    with path.open("rb") as file:
-        size = file.seek(0, os.SEEK_END)
-        storage.ending = size, _ending(file, size)
-
-
-def _open_database(url: str) -> RDBStorage:
-    url = url.replace("postgresql://", "postgresql+psycopg://", 1)  # The driver that the `postgres` extra installs.
-    for _ in range(_CONNECTION_ATTEMPTS - 1):
-        try:
-            return RDBStorage(url)
-        except (DBAPIError, RuntimeError, AssertionError):
-            time.sleep(random.uniform(0.1, 0.5))  # Workers that start together race to create the tables.
-    return RDBStorage(url)
+# Databases
 
 
 @contextmanager
-def _database(location: str, earlier: Storage | None) -> Iterator[Storage]:
+def _database(url: str, previous: Storage | None) -> Iterator[Storage]:
+    _check_url(url)
     try:
-        url = make_url(location)
-    except (ArgumentError, ValueError):
-        url = None
-    if url is None or (url.password and "@" in f"{url.host}{url.database}"):
-        raise ValueError(f"the storage's URL cannot be read; {_URL_FORM}")
-    try:
+        database = _open_database(url)
         try:
-            database = _open_database(location)
-        except ImportError as error:
-            missing = error.__cause__ or error
-            raise RuntimeError(
-                f"the storage needs a driver ({missing}); PostgreSQL's is in tkernels[postgres]"
-            ) from error
-        try:
-            yield Storage(database, earlier.catalogue) if earlier else Storage(database)
+            yield Storage(database, Catalogue() if previous is None else previous.catalogue)
         finally:
             database.remove_session()
             database.engine.dispose()
     except (SQLAlchemyError, StorageInternalError) as error:
-        cause: BaseException = error
-        while cause.__context__ is not None and not isinstance(cause, KeyboardInterrupt):
-            cause = cause.__context__
-        if isinstance(cause, KeyboardInterrupt):  # It left a transaction half done, which then failed.
-            raise cause from None
-        first = error if isinstance(error, SQLAlchemyError) else error.__cause__ or error
-        raise RuntimeError(f"the storage cannot be used: {getattr(first, 'orig', first)}") from error
+        # Ctrl-C can leave a transaction half done, which then fails. The user should see the interrupt.
+        interrupt = _interrupt_behind(error)
+        if interrupt is not None:
+            raise interrupt from None
+        raise RuntimeError(f"the storage cannot be used: {_drivers_error(error)}") from error
 
 
-@contextmanager
-def opened(location: str) -> Iterator[Storage]:
-    """The storage at a database URL or a journal's path. Messages leave the URL out, as it may hold a password."""
-    is_url = "://" in location
-    if not is_url and _LIKE_A_CONNECTION.search(location):
-        raise ValueError(f"the storage is neither a URL nor a journal's path; {_URL_FORM}")
-    location = location if is_url else str(Path(location).expanduser().absolute())
-    earlier = _closed.pop((os.getpid(), location), None)
-    with _database(location, earlier) if is_url else _journal(Path(location), earlier) as storage:
-        yield storage
-    # Not after an exception, which may have stopped Optuna half way through a record.
-    _closed.clear()
-    _closed[os.getpid(), location] = storage
+def _check_url(text: str) -> None:
+    try:
+        url = make_url(text)
+    except (ArgumentError, ValueError):
+        url = None
+    # After a bare @ in the password, the rest of the password is taken for the host, and would show in errors.
+    if url is None or (url.password and "@" in f"{url.host}{url.database}"):
+        raise ValueError(f"the storage's URL cannot be read; {_URL_FORM}")
+
+
+def _open_database(url: str) -> RDBStorage:
+    url = url.replace("postgresql://", "postgresql+psycopg://", 1)  # The driver that the `postgres` extra installs.
+    try:
+        for _ in range(_CONNECTION_ATTEMPTS - 1):
+            try:
+                return RDBStorage(url)
+            except (DBAPIError, RuntimeError, AssertionError):
+                time.sleep(random.uniform(0.1, 0.5))  # Processes that start together race to create the tables.
+        return RDBStorage(url)
+    except ImportError as error:
+        missing = error.__cause__ or error
+        raise RuntimeError(f"the storage needs a driver ({missing}); PostgreSQL's is in tkernels[postgres]") from error
+
+
+def _interrupt_behind(error: BaseException | None) -> KeyboardInterrupt | None:
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error
+
+
+def _drivers_error(error: BaseException) -> object:
+    """Optuna wraps SQLAlchemy's error, which wraps the driver's. The innermost is the shortest and the plainest."""
+    if not isinstance(error, SQLAlchemyError):
+        error = error.__cause__ or error
+    return getattr(error, "orig", error)

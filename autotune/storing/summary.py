@@ -9,7 +9,7 @@ from tkernels.core.space import Config
 
 @dataclass(frozen=True, kw_only=True)
 class TrialSummary:
-    """`cost` is None for a config that failed, and `failure` then says why."""
+    """One config and its cost. If the config failed, `cost` is None and `failure` says why."""
 
     config: Config
     cost: float | None = None
@@ -18,7 +18,11 @@ class TrialSummary:
 
 @dataclass(frozen=True, kw_only=True)
 class StudySummary:
-    """Costs are microseconds on `device` if `kind` is measured. If it is estimated they only rank, and are no times."""
+    """The trials of one kernel, key and device, and their outcome.
+
+    If `kind` is measured, the costs are microseconds on `device`. If it is estimated, they only rank the configs, and
+    are not times. A study with no verdict has no `best_config`, and `failure` says why, unless time ran out.
+    """
 
     op: str
     key: Key

@@ -9,8 +9,8 @@ import tkernels as tk
 from tkernels import ops
 from tkernels.autotune.estimating import counting
 from tkernels.autotune.estimating.counting import Work, work_of
-from tkernels.autotune.estimating.on_paper import CHIPS, estimated_cycles, least_cycles
-from tkernels.autotune.estimating.ranking import Estimate, Estimator
+from tkernels.autotune.estimating.on_paper import CHIPS, Estimate, estimated_cycles, least_cycles
+from tkernels.autotune.estimating.ranking import Estimator
 from tkernels.autotune.measuring import compilers, portable
 from tkernels.autotune.storing.summary import TrialSummary
 from tkernels.bridge.registry import registry

@@ -171,7 +171,7 @@ def test_the_verdict_counts_the_wrapper_and_a_length_that_is_new(torch_wall_us, 
 
     args = (torch.ones(64, 8), 0, torch.arange(32), False)
     config = op.default_for(op.key(*args)) | {"num_warps": 2}
-    monkeypatch.setattr(trials, "_prepared", [])
+    monkeypatch.setattr(trials, "_prepared", None)
     with standin(timer=timer) as gpu:
         monkeypatch.setattr(op, "inputs", lambda *_: args)
         trials.prepare(OpSource.of(op, ()), op.key(*args), torch.device("cpu"), seed=0)

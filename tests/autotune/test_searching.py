@@ -128,6 +128,17 @@ def test_a_search_with_nothing_to_return_says_why():
         tk.autotune.search(SPACE, bowl, budget=0)
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("", "must have a header"), ("a,time\n1,2\n", "must be time_ms"), ("a,time_ms\nx,2\n", "must be a number")],
+)
+def test_replay_names_what_is_wrong_with_a_file(text, message, tmp_path, capsys):
+    (tmp_path / "bad.csv").write_text(text)
+    with pytest.raises(SystemExit):
+        replay.main([str(tmp_path / "bad.csv")])
+    assert message in capsys.readouterr().err.splitlines()[-1]
+
+
 def test_replay_reports_the_best_found_over_the_optimum(tmp_path, capsys):
     (tmp_path / "tiny.csv").write_text("a,b,time_ms\n1,1,4\n1,2,\n2,1,2\n")
     landscape = replay.Landscape(tmp_path / "tiny.csv")

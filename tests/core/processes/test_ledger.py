@@ -1,6 +1,7 @@
 """The counts that the processes of a command report through a folder."""
 
 import os
+import pickle
 import resource
 import shutil
 import signal
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 import pytest
 
 from tkernels.core.processes.ledger import Ledger, read_ledgers
+from tkernels.triton.summary import ServingSummary, Source
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
@@ -98,3 +100,9 @@ def test_a_process_may_outlive_the_folder(tmp_path, capsys):
     ledger.add("calls", 2)
     ledger.note("a note")
     assert (ledger.tally("calls", 1).counts, capsys.readouterr().err) == ([2], "")
+
+
+def test_a_summary_that_holds_a_ledger_can_be_pickled():
+    summary = ServingSummary()
+    summary.of("kernel").calls[Source.ENTRY] += 3
+    assert str(pickle.loads(pickle.dumps(summary))) == str(summary)

@@ -62,8 +62,11 @@ class Ledger:
         self._folder = folder
         self._tallies: dict[Hashable, Tally] = {}
         self._start_own_files()
-        if folder is not None:
-            _ledgers_with_files.add(self)
+        _ledgers.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is an empty ledger with no folder. This lets an object that holds a ledger be pickled."""
+        return Ledger, (None,)
 
     def _start_own_files(self) -> None:
         self._lock = threading.RLock()
@@ -108,7 +111,6 @@ class Ledger:
             self._free = memoryview(b"")
             for tally in self._tallies.values():
                 tally.counts = list(tally.counts)
-        _ledgers_with_files.discard(self)
 
     def _save(self, tally: Tally) -> None:
         with self._lock:
@@ -182,6 +184,8 @@ class Ledger:
     def _restart_in_child(self) -> None:
         """Leave the parent's files to the parent. A child that counts nothing makes no file."""
         self._start_own_files()
+        if self._folder is None:
+            return
         for tally in self._tallies.values():
             tally.counts = _UnsavedCounts(self, tally)
 
@@ -199,11 +203,11 @@ class _UnsavedCounts(list[int]):
         self._ledger._save(self._tally)
 
 
-_ledgers_with_files: weakref.WeakSet[Ledger] = weakref.WeakSet()
+_ledgers: weakref.WeakSet[Ledger] = weakref.WeakSet()
 
 
 def _restart_ledgers_in_child() -> None:
-    for ledger in _ledgers_with_files:
+    for ledger in _ledgers:
         ledger._restart_in_child()
 
 
