@@ -1,4 +1,4 @@
-"""Reading a results file. The dataclasses of `results` are the schema, so the two cannot drift apart."""
+"""Reads and validates results files. The dataclasses in `results.py` are the schema, so the two cannot drift apart."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -14,64 +14,94 @@ from tkernels.perf.results import FORMAT_VERSION, Results
 # Times are stored to the nanosecond. Within these bounds no ratio of two figures overflows.
 _SHORTEST_US = 0.001
 _LARGEST_NUMBER = 2**63
-# These hold a user's own parameters, which may be negative.
+# These fields hold a user's own parameters, which may be negative.
 _FREE_FIELDS = ("key", "config", "default_config", "tuned_config", "best_config")
 
 
 def read_results(path: Path) -> Results:
-    """The run stored in `path`, or a `FileError` that names the file, the field and the cause."""
+    """Return the run stored in `path`, or raise a `FileError` that names the file, the field and the cause."""
     document = read_document(path, "results", FORMAT_VERSION)
     del document["format"], document["version"]
     results = parse(path, Results, document)
     try:
-        for steps, number in _figures(document):
-            if not 0 <= number <= _LARGEST_NUMBER:
-                raise ValueError(f"{place_of(steps)} must lie between 0 and 2^63, not {shown(number)}")
-        _check_meaning(results)
+        _check_ranges(document)
+        _check_date(results.date)
+        _check_row_names(results)
+        _check_one_benchmark(results)
+        _check_divisors(results)
     except ValueError as error:
         raise FileError(f"{path}: {error}") from error
     return results
 
 
 def read_all(paths: Iterable[Path]) -> list[Results]:
-    """A folder stands for the JSON files in it, bar the hidden ones and tuning tables."""
+    """Read files and folders. A folder stands for its JSON files, except hidden ones and tuning tables."""
     files: list[Path] = []
     for path in paths:
-        found = sorted({*path.glob("[!.]*.json")} - {*table_paths(path)}) if path.is_dir() else [path]
+        if not path.is_dir():
+            files.append(path)
+            continue
+        found = set(path.glob("[!.]*.json")) - set(table_paths(path))
         if not found:
             raise FileError(f"{path}: the folder holds no results file")
-        files += found
-    return list(map(read_results, files))
+        files += sorted(found)
+    return [read_results(file) for file in files]
 
 
-def _figures(value: Any, *steps: int | str) -> Iterator[tuple[tuple[int | str, ...], float]]:
+def _check_ranges(value: Any, *steps: int | str) -> None:
+    """Check every number in a JSON value. `steps` are the keys and indices that lead to the value."""
     if isinstance(value, (int, float)):
-        yield steps, value
-    elif isinstance(value, (list, dict)):
-        for step, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if step not in _FREE_FIELDS:
-                yield from _figures(item, *steps, step)
+        if not 0 <= value <= _LARGEST_NUMBER:
+            raise ValueError(f"{place_of(steps)} must lie between 0 and 2^63, not {shown(value)}")
+    elif isinstance(value, list):
+        for at, item in enumerate(value):
+            _check_ranges(item, *steps, at)
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            if name not in _FREE_FIELDS:
+                _check_ranges(item, *steps, name)
 
 
-def _check_meaning(results: Results) -> None:
+def _check_date(date: str) -> None:
     try:
-        has_zone = datetime.fromisoformat(results.date).tzinfo is not None
+        has_zone = datetime.fromisoformat(date).tzinfo is not None
     except ValueError:
         has_zone = False
     if not has_zone:
-        raise ValueError(f"date must be an ISO 8601 time with its zone, not {shown(results.date)}")
+        raise ValueError(f"date must be an ISO 8601 time with its zone, not {shown(date)}")
+
+
+def _check_row_names(results: Results) -> None:
     for name, count in Counter(row.name for row in results.rows).items():
         if count > 1:
             raise ValueError(f"{count} rows are named {shown(name)}")
-    divisors = {"copy_gb_per_s": results.copy_gb_per_s}
+
+
+def _check_one_benchmark(results: Results) -> None:
+    """A run's history is that of one benchmark, so a standalone benchmark cannot share a file with another."""
+    for at, row in enumerate(results.rows):
+        if (row.group == "standalone") != (row.standalone is not None):
+            raise ValueError(f"rows[{at}] must have both the group and the field 'standalone', or neither")
+    benchmarks = {row.standalone.benchmark if row.standalone else None for row in results.rows}
+    if len(benchmarks) > 1:
+        raise ValueError("the rows of a standalone benchmark must have a file to themselves")
+
+
+def _check_divisors(results: Results) -> None:
+    for place, value in _divisors(results):
+        if value is not None and value < _SHORTEST_US:
+            raise ValueError(f"{place} must be positive, not {value}")
+
+
+def _divisors(results: Results) -> Iterator[tuple[str, float | None]]:
+    """Yield the place and the value of each figure that must not be zero."""
+    yield "copy_gb_per_s", results.copy_gb_per_s
     for at, row in enumerate(results.rows):
         for name, timing in row.timings.items():
-            where = place_of(["rows", at, "timings", name])
-            divisors |= {f"{where}.{field}": getattr(timing, field) for field in ("device_us", "wall_us", "rounds")}
+            place = place_of(["rows", at, "timings", name])
+            for field in ("device_us", "wall_us", "rounds"):
+                yield f"{place}.{field}", getattr(timing, field)
     for at, study in enumerate(results.studies):
         if study.kind == "measured":
-            costs = ("default_cost", "best_cost", "torch_cost")
-            divisors |= {f"studies[{at}].{field}": getattr(study, field) for field in costs}
-    for where, value in divisors.items():
-        if value is not None and value < _SHORTEST_US:
-            raise ValueError(f"{where} must be positive, not {value}")
+            for field in ("default_cost", "best_cost", "torch_cost"):
+                yield f"studies[{at}].{field}", getattr(study, field)

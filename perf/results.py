@@ -1,4 +1,8 @@
-"""A benchmark run as data, and as a versioned JSON file."""
+"""The results of a benchmark run, as dataclasses and as a versioned JSON file.
+
+Every benchmark produces a `Results` with one `Row` for each thing that it timed. `reading.py` reads the files back,
+and `tkernels report` and `tkernels compare` work from them.
+"""
 
 import os
 import platform
@@ -7,7 +11,7 @@ import subprocess
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 
@@ -21,11 +25,18 @@ from tkernels.core.tables.lookup import triton_version
 from tkernels.core.version import __version__
 from tkernels.testing.standin.kernel_facts import KernelFacts
 
-# Version 2 added `Row.bound`. Version 3 added the route "cpu", and compares calls that wait in wall time.
+# Version 1 lacks `Row.bound`. Versions 1 and 2 lack the route "cpu", and give device times for calls that wait.
 FORMAT_VERSION = 3
 
-# The names in `Row.timings`. Any other name is a peer: "torch.compile", "paddle", "pandas".
-AUTO, DEFAULT, TUNED, TORCH = "auto", "default", "tuned", "torch"
+# The names in `Row.timings`. Any other name is that of another rival, such as "torch.compile" or "pandas".
+AUTO = "auto"  # tkernels as a user calls it, on the `auto` backend.
+DEFAULT = "default"  # The kernels, with their default config.
+TUNED = "tuned"  # The kernels, with the config from a tuning table.
+TORCH = "torch"  # Eager torch.
+
+# A standalone benchmark is one with a command and rivals of its own, apart from `tkernels bench`.
+StandaloneName = Literal["sharded tables", "autotune contest", "excluded labels", "compiled pooling", "executor speed"]
+STANDALONE_NAMES: tuple[StandaloneName, ...] = get_args(StandaloneName)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,54 +51,76 @@ class Timing:
     wall_us: float
     wall_spread_us: float
     rounds: int
-    # Only where a rival waits: the time without the host's work up to the first wait. It is no ground for a speed-up.
+    # Set only where a rival waits: the time without the host's work before the first wait. No speed-up uses it.
     head_started_us: float | None = None
 
     @classmethod
     def of(cls, samples: Samples) -> "Timing":
+        head_started_us = None
+        if samples.head_started_us:
+            head_started_us = round(statistics.median(samples.head_started_us), 3)
         return cls(
             device_us=round(samples.device_median, 3),
             device_spread_us=round(interquartile_range(samples.device_us), 3),
             wall_us=round(samples.wall_median, 3),
             wall_spread_us=round(interquartile_range(samples.wall_us), 3),
             rounds=len(samples.device_us),
-            head_started_us=round(statistics.median(samples.head_started_us), 3) if samples.head_started_us else None,
+            head_started_us=head_started_us,
         )
+
+    @classmethod
+    def on_host(cls, times_us: list[float]) -> "Timing":
+        """Summarize times that were taken on the host's clock, with no separate device time."""
+        return cls.of(Samples(device_us=times_us, wall_us=times_us))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Bound:
-    """What the compiled kernels need at the least, on paper: from counting their work, not from timing them.
+    """A bound on paper: the least time that the compiled kernels could take, found by counting their work.
 
     The ratios are multiples of the time to move the op's bytes at the memory bandwidth of `target`, so 1 is the best.
     """
 
     target: str
-    # With the stricter model of the L1 cache, which serves one line a cycle, and with the one that serves four.
+    # With the strict model of the L1 cache, which serves one line a cycle.
     ratio: float
+    # With the lenient model, which serves four.
     lenient_ratio: float
-    # What sets `ratio`.
+    # The resource that sets `ratio`.
     limit: Literal["memory", "issue", "L1", "atomics"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Standalone:
+    """The extra fields of a row from a standalone benchmark."""
+
+    benchmark: StandaloneName
+    # What the row's times are: time on the GPU, elapsed time, or the CPU time of the process.
+    clock: Literal["device", "wall", "CPU"]
+    # Other figures of the same measurement, such as the bytes sent, as sentences for the reader.
+    remarks: list[str] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
 class Row:
-    """One workload, or one size of a sweep. `name` is unique within a run."""
+    """The times of one call, by tkernels and by its rivals. `name` is unique within a run."""
 
     name: str
     op: str
-    # Only workloads count towards the headline figures. A sweep is one op at growing sizes. A host row times the
-    # host's share of a call under the stand-in driver, against a bare allocation and launch in `timings["bare"]`.
-    group: Literal["workload", "sweep", "host"] = "workload"
+    # workload:   a call from a real model. Only these count towards the headline figures.
+    # sweep:      one size in a series of growing sizes of one op.
+    # host:       the host's share of a call, against a bare allocation and launch in `timings["bare"]`.
+    # standalone: a row of a standalone benchmark. Exactly these rows have the field `standalone`.
+    group: Literal["workload", "sweep", "host", "standalone"] = "workload"
     shapes: str = ""
     bytes_moved: int = 0
-    # For an op that declares them.
+    # Set only for an op that declares its flops.
     flops: int | None = None
     # Below 1 where the workload was shrunk to fit the machine.
     scale: float = 1.0
     # The speed-up over torch that is the goal on an H100.
     target: float | None = None
-    # Whether it streams rows of 256 bytes or more, and so should come near the copy bandwidth.
+    # Whether the call streams rows of 256 bytes or more, and so should come near the copy bandwidth.
     streams: bool = False
     # The route that `auto` took. "cpu" is the op's own implementation for CPU tensors.
     route: Literal["triton", "torch", "cpu"] | None = None
@@ -97,15 +130,18 @@ class Row:
     facts: list[KernelFacts] = field(default_factory=list)
     bound: Bound | None = None
     failure: str | None = None
+    standalone: Standalone | None = None
 
     @property
     def waits(self) -> bool:
-        """Whether a rival waits for the GPU, so that all are compared in wall time."""
+        """Whether the times include waiting for the GPU, so that the row has no device time to compare."""
+        if self.standalone is not None and self.standalone.clock != "device":
+            return True
         return any(timing.head_started_us is not None for timing in self.timings.values())
 
     @property
     def speedup(self) -> float | None:
-        """Of `auto` over torch eager."""
+        """The speed-up of `auto` over eager torch, if both were timed."""
         if AUTO not in self.timings or TORCH not in self.timings:
             return None
         return self.timings[TORCH].device_us / self.timings[AUTO].device_us
@@ -113,12 +149,14 @@ class Row:
 
 @dataclass(kw_only=True)
 class Results:
+    """One run on one device, which is the contents of one results file."""
+
     device: str
     is_gpu: bool
     versions: dict[str, str]
     commit: str | None
     date: str
-    # Bytes read plus bytes written by a large copy in the same run.
+    # The bandwidth of a large copy in the same run, counting the bytes read and the bytes written.
     copy_gb_per_s: float | None = None
     rows: list[Row] = field(default_factory=list)
     studies: list[StudySummary] = field(default_factory=list)
@@ -127,9 +165,11 @@ class Results:
 
     @classmethod
     def for_this_machine(cls, *, on_cpu: bool = False) -> "Results":
+        """Start an empty run. With `on_cpu` its device is the CPU, even if the machine has a GPU."""
         is_gpu = not on_cpu and torch.cuda.is_available()
         versions = {"tkernels": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-        versions |= {"triton": triton_version()} if HAS_TRITON else {}
+        if HAS_TRITON:
+            versions["triton"] = triton_version()
         return cls(
             device=torch.cuda.get_device_name() if is_gpu else _cpu_name(),
             is_gpu=is_gpu,
@@ -139,23 +179,31 @@ class Results:
         )
 
     def save(self, path: Path) -> None:
-        write_document(path, "results", FORMAT_VERSION, asdict(self))
+        document = asdict(self)
+        # Readers refuse fields that they do not know, so this one is written only where it is needed.
+        for row in document["rows"]:
+            if row["standalone"] is None:
+                del row["standalone"]
+        write_document(path, "results", FORMAT_VERSION, document)
 
 
 def _cpu_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"CPU ({next(models, platform.processor() or platform.machine())})"
+    if cpuinfo.exists():
+        for line in cpuinfo.read_text().splitlines():
+            if line.startswith("model name"):
+                return f"CPU ({line.partition(':')[2].strip()})"
+    return f"CPU ({platform.processor() or platform.machine()})"
 
 
 def _commit() -> str | None:
-    """That of the checkout that tkernels runs from; a copy without its history can be told in TKERNELS_COMMIT."""
+    """The commit of the checkout that tkernels runs from. A copy without git history can set TKERNELS_COMMIT."""
     root = Path(__file__).resolve().parents[1]
     if not (root / ".git").exists():
         return os.environ.get("TKERNELS_COMMIT")
     command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
     try:
-        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or None
+        described = subprocess.run(command, capture_output=True, text=True, check=False)
     except FileNotFoundError:
         return None
+    return described.stdout.strip() or None

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from tkernels.autotune.storing.summary import StudySummary
 from tkernels.perf.dashboard.figures import best_peer
-from tkernels.perf.history.runs import KINDS, Run, by_device, current, date_of, numbered
-from tkernels.perf.results import Results
+from tkernels.perf.history.runs import KINDS, NEVER_SUPERSEDED, Run, by_device, current, date_of, numbered
+from tkernels.perf.results import STANDALONE_NAMES, Results
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,13 @@ class View:
     runs: Sequence[Run]
     # The device's views of newer runs.
     newer: Sequence["View"] = ()
+    # The newest run of each standalone benchmark that the view lists. No figure of the view counts their rows.
+    standalone: Sequence[Run] = ()
+
+    @property
+    def is_standalone_only(self) -> bool:
+        """Whether the sections about workloads and tuning would all be empty, and so are left out."""
+        return self.kind in STANDALONE_NAMES and not self.results.studies
 
     @property
     def is_main(self) -> bool:
@@ -53,6 +60,10 @@ def _with_peer_runs(main: Run, runs: Sequence[Run]) -> Results:
     return replace(main.results, rows=[*main.results.rows, *rows], notes=[*main.results.notes, *notes])
 
 
+def _standalone(*runs: Run) -> list[Run]:
+    return [run for run in runs if run.kind in STANDALONE_NAMES]
+
+
 def _views_of_device(files: Sequence[Results]) -> list[View]:
     runs, device = numbered(files), files[-1].device
     # `tkernels tune` saves studies in files of their own.
@@ -60,9 +71,10 @@ def _views_of_device(files: Sequence[Results]) -> list[View]:
     if not runs:
         return [View(device, replace(files[-1], studies=studies), None, runs)]
     main, *others = current(runs)
-    lesser = [View(f"{device}, {run.kind}", run.results, run, runs) for run in others]
-    newer = [view for view in lesser if view.kind != "peer run"]
-    return [View(device, replace(_with_peer_runs(main, runs), studies=studies), main, runs, newer), *lesser]
+    lesser = [View(f"{device}, {run.kind}", run.results, run, runs, standalone=_standalone(run)) for run in others]
+    newer = [view for view in lesser if view.kind not in NEVER_SUPERSEDED]
+    joined = replace(_with_peer_runs(main, runs), studies=studies)
+    return [View(device, joined, main, runs, newer, standalone=_standalone(main, *others)), *lesser]
 
 
 def views_of(files: Iterable[Results]) -> list[View]:

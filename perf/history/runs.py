@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal, get_args
 
-from tkernels.perf.results import TORCH, Results, Row
+from tkernels.perf.results import STANDALONE_NAMES, TORCH, Results, Row, StandaloneName
 from tkernels.perf.workloads.catalogue import WORKLOADS
 
 # The best first. A peer run times other libraries and not torch, as `bench --pyg-lib` does.
-Kind = Literal["benchmark", "partial run", "quick run", "peer run", "demo"]
+# Each standalone benchmark is a kind of its own, so that its runs are compared only with one another.
+Kind = Literal["benchmark", "partial run", "quick run", "peer run", "demo", StandaloneName]
+# A newer run of the main benchmark does not make these out of date, because they time other work.
+NEVER_SUPERSEDED = ("peer run", *STANDALONE_NAMES)
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 # A run that lacks more than this share of the last benchmark's workloads did not merely retire a few.
@@ -66,6 +69,8 @@ def _is_part_of(results: Results, benchmark: Results) -> bool:
 
 def _kind_of(results: Results, last_benchmark: Results | None) -> Kind:
     """The format has no field for it, but the demo and a quick run each leave a note."""
+    if (standalone := results.rows[0].standalone) is not None:
+        return standalone.benchmark
     if any("Sampled " in note and " batches of " in note for note in results.notes):
         return "demo"
     if any(note.startswith("A quick run") for note in results.notes):
@@ -93,4 +98,4 @@ def numbered(files: Iterable[Results]) -> list[Run]:
 def current(runs: Sequence[Run]) -> list[Run]:
     """The newest run of the best kind, then the newest of each other kind, unless that run has superseded it."""
     newest = sorted({run.kind: run for run in runs}.values(), key=lambda run: KINDS.index(run.kind))
-    return [run for run in newest if run.number >= newest[0].number or run.kind == "peer run"]
+    return [run for run in newest if run.number >= newest[0].number or run.kind in NEVER_SUPERSEDED]
