@@ -1,35 +1,39 @@
-"""Our tuner beside `triton.autotune`, on one matmul over ten sizes: the seconds spent tuning, and the speed reached.
+"""A contest between our tuner and `triton.autotune`, on one matmul at ten sizes.
 
-`python -m tkernels.perf.against_autotune` needs a GPU. Both start from nothing, with every config compiled beforehand.
+Run `python -m tkernels.perf.against_autotune`, which needs a GPU. Each size gives two rows: the time that each tuner
+spent tuning, and the time of the config that it chose. Both tuners start with no stored results, and with every config
+compiled beforehand.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-import os
 import statistics
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
 import tkernels.triton
-from tkernels.bridge.registry import reload_tables
 from tkernels.core.devices import real_gpu
 from tkernels.core.measuring.timers import Timer
 from tkernels.core.private.optional_triton import tl
 from tkernels.language.definitions import Value, device_function
+from tkernels.perf.measuring.checking import RivalCheck
+from tkernels.perf.measuring.empty_tables import empty_tables
+from tkernels.perf.reporting import report_rows, standalone_parser
+from tkernels.perf.results import AUTO, Results, Row, Standalone, Timing
 
-# Rows, columns and depth. No two share a key, so both tuners tune all ten.
+RIVAL = "triton.autotune"
+
+# The rows, columns and depth of a matmul.
+Size = tuple[int, int, int]
+# No two sizes share a key, so both tuners tune all ten.
 SIZES = (
     (1024, 1024, 1024),
     (4096, 4096, 4096),
@@ -45,6 +49,9 @@ SIZES = (
 # A block's rows, columns and depth, then warps and stages.
 CONFIGS = tuple(itertools.product((64, 128), (64, 128), (32, 64), (4, 8), (3, 4)))
 _ROUNDS = 20
+# The first words of the names of a size's two rows.
+_TUNING = "Tuning"
+_RUNNING = "Running the tuned"
 
 
 @device_function
@@ -70,50 +77,8 @@ def _matmul_kernel(
     tl.store(out_ptr + row * n + column, total, mask=(row < m) & (column < n))
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """For one size: the wall time of the first call, and the device time of the config that it chose."""
-
-    size: tuple[int, int, int]
-    our_seconds: float
-    triton_seconds: float
-    our_us: float
-    triton_us: float
-
-    def __str__(self) -> str:
-        return (
-            f"matmul {'x'.join(map(str, self.size))}: tuned in {self.our_seconds:.2f} s to {self.our_us:.1f} us; "
-            f"triton.autotune in {self.triton_seconds:.2f} s to {self.triton_us:.1f} us"
-        )
-
-
-def verdict(outcomes: Sequence[Outcome]) -> str:
-    ours, theirs = sum(each.our_seconds for each in outcomes), sum(each.triton_seconds for each in outcomes)
-    speeds = [each.triton_us / each.our_us for each in outcomes]
-    return (
-        f"On {len(outcomes)} sizes of a matmul, tuning took {ours:.1f} s against {theirs:.1f} s for triton.autotune, "
-        f"and reached {statistics.geometric_mean(speeds):.3f} of its speed ({min(speeds):.3f} at worst)."
-    )
-
-
-@contextmanager
-def empty_tables() -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TKERNELS_TUNING_DIR=folder):
-        yield
-    reload_tables()
-
-
 def _grid(meta: dict[str, Any]) -> tuple[int, int]:
     return math.ceil(meta["m"] / meta["ROWS"]), math.ceil(meta["n"] / meta["COLUMNS"])
-
-
-def _compile(kernel: Any, device: torch.device) -> None:
-    """Every size is a multiple of 16, so one compiled kernel for each config serves them all."""
-    import triton
-
-    some = torch.empty(16, dtype=torch.float16, device=device)
-    with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
-        kernel.warmup(some, some, some, 16, 16, 16, grid=(1,))
 
 
 def contest(
@@ -121,60 +86,116 @@ def contest(
     timer: Timer,
     budget: int = 20,
     *,
-    sizes: Sequence[tuple[int, int, int]] = SIZES,
+    sizes: Sequence[Size] = SIZES,
     configs: Sequence[tuple[int, ...]] = CONFIGS,
     do_bench: Any = None,
-) -> Iterator[Outcome]:
-    """Both results are checked against torch. `do_bench` is for a rehearsal on a stand-in."""
+) -> Iterator[Row]:
+    """Yield the two rows of each size. Both tuners' results are checked against torch's.
+
+    Args:
+        timer: It times the two winning configs.
+        budget: The most configs that our tuner may try for a size. Triton's tries them all.
+        do_bench: It replaces Triton's timer, so that a test can run the contest without a GPU.
+    """
     import triton
 
-    listed = [
+    triton_configs = [
         triton.Config({"ROWS": rows, "COLUMNS": columns, "DEPTH": depth}, num_warps=warps, num_stages=stages)
         for rows, columns, depth, warps, stages in configs
     ]
-    ours, theirs = (triton.autotune(listed, ["m", "n", "k"], do_bench=do_bench)(_matmul_kernel) for _ in range(2))
-    _compile(theirs, device)
+    ours = triton.autotune(triton_configs, ["m", "n", "k"], do_bench=do_bench)(_matmul_kernel)
+    theirs = triton.autotune(triton_configs, ["m", "n", "k"], do_bench=do_bench)(_matmul_kernel)
+    _compile_every_config(theirs, device)
+
     with empty_tables():
         for m, n, k in sizes:
-            a, b = (torch.randn(shape, device=device).half() for shape in ((m, k), (k, n)))
-            args, expected = (torch.empty(m, n, dtype=a.dtype, device=device), a, b, m, n, k), a @ b
+            a = torch.randn(m, k, device=device).half()
+            b = torch.randn(k, n, device=device).half()
+            args = (torch.empty(m, n, dtype=a.dtype, device=device), a, b, m, n, k)
+            check = RivalCheck(partial(torch.matmul, a, b), atol=1e-2 * k**0.5, rtol=1e-2)
 
             with tkernels.triton.enabled("tune", budget) as summary:
-                our_seconds = _seconds_of_first_call(ours[_grid], args, expected)
+                our_tuning = _time_first_call(ours, args, check)
             if not any(study.best_config for study in summary.studies):
                 raise RuntimeError(f"the matmul was not tuned: {summary}")
-            triton_seconds = _seconds_of_first_call(theirs[_grid], args, expected)
+            tuning = {AUTO: our_tuning, RIVAL: _time_first_call(theirs, args, check)}
+
             winners = {
-                name: partial(_matmul_kernel[_grid], *args, **kernel.best_config.all_kwargs())
-                for name, kernel in (("ours", ours), ("theirs", theirs))
+                AUTO: partial(_matmul_kernel[_grid], *args, **ours.best_config.all_kwargs()),
+                RIVAL: partial(_matmul_kernel[_grid], *args, **theirs.best_config.all_kwargs()),
             }
-            samples = timer(winners, _ROUNDS)
-            yield Outcome((m, n, k), our_seconds, triton_seconds, *(each.device_median for each in samples.values()))
+            running = {name: Timing.of(samples) for name, samples in timer(winners, _ROUNDS).items()}
+            shapes = f"float16; {len(configs)} configs, of which we try at most {budget}"
+            yield from rows_of_size((m, n, k), shapes, tuning, running)
 
 
-def _seconds_of_first_call(launch: Any, args: tuple[Any, ...], expected: torch.Tensor) -> float:
-    out, depth = args[0].fill_(torch.nan), args[-1]
-    out[0, 0].item()  # Waits for the GPU.
+def _compile_every_config(autotuner: Any, device: torch.device) -> None:
+    """Every size is a multiple of 16, so one compiled kernel for each config serves them all."""
+    import triton
+
+    placeholder = torch.empty(16, dtype=torch.float16, device=device)
+    with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
+        autotuner.warmup(placeholder, placeholder, placeholder, 16, 16, 16, grid=(1,))
+
+
+def _time_first_call(autotuner: Any, args: tuple[Any, ...], check: RivalCheck) -> Timing:
+    """Time the first call at a size, which is the one that tunes."""
+    launch = autotuner[_grid]
+    out = args[0].fill_(torch.nan)
+    out[0, 0].item()  # Reading an element waits for the GPU.
     start = time.perf_counter()
     launch(*args)
     out[0, 0].item()
-    seconds = time.perf_counter() - start
-    torch.testing.assert_close(out, expected, rtol=1e-2, atol=1e-2 * depth**0.5)
-    return seconds
+    elapsed_us = (time.perf_counter() - start) * 1e6
+
+    check.assert_right(out)
+    return Timing.on_host([elapsed_us])
 
 
-def main(path: Path | None = None, budget: int = 20) -> None:
-    """`path` is rewritten after each size, so a run that is stopped keeps what it had."""
+def rows_of_size(size: Size, shapes: str, tuning: dict[str, Timing], running: dict[str, Timing]) -> list[Row]:
+    matmul = "matmul " + "x".join(map(str, size))
+    row = partial(Row, op="matmul", group="standalone", shapes=shapes)
+    standalone = partial(Standalone, benchmark="autotune contest")
+    return [
+        row(name=f"{_TUNING} {matmul}", timings=tuning, standalone=standalone(clock="wall")),
+        row(name=f"{_RUNNING} {matmul}", timings=running, standalone=standalone(clock="device")),
+    ]
+
+
+def sizes_done(rows: Sequence[Row]) -> int:
+    return sum(row.name.startswith(_RUNNING) for row in rows)
+
+
+def verdict(rows: Sequence[Row]) -> str:
+    """Sum up the contest in a sentence, over the sizes that have both their rows."""
+    done = sizes_done(rows)
+    if done == 0:
+        return "No size was done."
+    tuning = [row.timings for row in rows if row.name.startswith(_TUNING)][:done]
+    running = [row.timings for row in rows if row.name.startswith(_RUNNING)]
+
+    our_seconds = sum(timings[AUTO].wall_us for timings in tuning) / 1e6
+    their_seconds = sum(timings[RIVAL].wall_us for timings in tuning) / 1e6
+    speeds = [timings[RIVAL].device_us / timings[AUTO].device_us for timings in running]
+    return (
+        f"On {done} sizes of a matmul, tuning took {our_seconds:.1f} s against {their_seconds:.1f} s for {RIVAL}, "
+        f"and reached {statistics.geometric_mean(speeds):.3f} of its speed ({min(speeds):.3f} at worst)."
+    )
+
+
+def main(out: Path | None = None, budget: int = 20) -> None:
+    # Only a real GPU's times may reach a results file.
     if not torch.cuda.is_available():
         raise SystemExit("this comparison needs a GPU")
-    outcomes = []
-    for outcome in contest(torch.device("cuda"), real_gpu(torch.cuda.current_device()).timer(), budget):
-        outcomes.append(outcome)
-        print(outcome, flush=True)
-        if path is not None:
-            path.write_text("".join(f"{line}\n" for line in (*outcomes, verdict(outcomes))), encoding="utf-8")
-    print(verdict(outcomes))
+    timer = real_gpu(torch.cuda.current_device()).timer()
+    results = Results.for_this_machine()
+    report_rows(results, contest(torch.device("cuda"), timer, budget), out)
+
+    results.notes.append(verdict(results.rows))
+    print(results.notes[-1])
+    if out is not None:
+        results.save(out)
 
 
 if __name__ == "__main__":
-    main()
+    main(standalone_parser(__doc__).parse_args().out)

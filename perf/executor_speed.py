@@ -1,27 +1,35 @@
-"""The speed of `tkernels.testing.execute`, in warp instructions a second of CPU time, and in seconds for a matmul.
+"""Measures the executor, `tkernels.testing.execute`, which runs compiled GPU kernels on a CPU.
 
-Run `python -m tkernels.perf.executor_speed`. It exits 1 if a case misses the goal.
+Run `python -m tkernels.perf.executor_speed`. It gives the warp instructions a second of several kernels, and the time
+of a matmul, each with race checks off and on. It exits 1 if one of them misses its goal.
 """
 
-import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from rich.console import Console
-from rich.table import Table
 
 import tkernels as tk
 from tkernels.core.context import current_backend
 from tkernels.core.private.optional_triton import tl
 from tkernels.language.definitions import Value, device_function
-from tkernels.testing import assert_same, execute
+from tkernels.perf.measuring.checking import RivalCheck
+from tkernels.perf.reporting import report_rows, standalone_parser
+from tkernels.perf.results import AUTO, Results, Row, Standalone, Timing
+from tkernels.testing import execute
 from tkernels.testing.executor.device import EXECUTABLE_TARGETS
 
-GOAL = 5e6  # With race checks off.
-MATMUL_SIZE, MATMUL_GOAL_SECONDS = 512, 10
+# Both goals apply with race checks off.
+GOAL_INSTRUCTIONS_A_SECOND = 5e6
+MATMUL_GOAL_SECONDS = 10
+MATMUL_SIZE = 512
 ROUNDS = 5
+_CASE_ROWS = 8192
+_MATMUL_BLOCK = 64
+_TOLERANCE = 1e-6
 
 
 @device_function
@@ -47,7 +55,8 @@ def _matmul_kernel(c_ptr: Value, a_ptr: Value, b_ptr: Value, size: Value, BLOCK:
     sums = tl.zeros((BLOCK, BLOCK), tl.float32)
     for start in range(0, size, 32):
         k = start + tl.arange(0, 32)
-        a, b = tl.load(a_ptr + rows * size + k[None, :]), tl.load(b_ptr + k[:, None] * size + columns)
+        a = tl.load(a_ptr + rows * size + k[None, :])
+        b = tl.load(b_ptr + k[:, None] * size + columns)
         sums = tl.dot(a, b, sums)
     tl.store(c_ptr + rows * size + columns, sums.to(tl.float16))
 
@@ -56,15 +65,18 @@ def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     if current_backend() == "torch":
         return (a.float() @ b.float()).half()
     c = torch.empty_like(a)
-    _matmul_kernel[(len(a) // 64, len(a) // 64)](c, a, b, len(a), 64)
+    blocks = len(a) // _MATMUL_BLOCK
+    _matmul_kernel[(blocks, blocks)](c, a, b, len(a), _MATMUL_BLOCK)
     return c
 
 
-def cases(rows: int = 8192) -> dict[str, Callable[[], object]]:
+def cases(rows: int = _CASE_ROWS) -> dict[str, Callable[[], object]]:
+    """Return the calls whose speed is measured. On the `torch` backend, each gives its expected result."""
     generator = torch.Generator().manual_seed(0)
     table = torch.rand(rows, 128, generator=generator)
     ids = torch.randint(rows, (17 * rows,), generator=generator)
-    picks, boundaries = ids[: 16 * rows].view(rows, 16) % 128, table[:8].flatten().sort().values
+    picks = ids[: 16 * rows].view(rows, 16) % 128
+    boundaries = table[:8].flatten().sort().values
     return {
         "index_select": lambda: tk.index_select(table, 0, ids[: 2 * rows]),
         "gather": lambda: tk.gather(table, 1, picks),
@@ -75,47 +87,84 @@ def cases(rows: int = 8192) -> dict[str, Callable[[], object]]:
     }
 
 
-def _timed(call: Callable[[], object], target: str, races: bool, rounds: int) -> tuple[float, int]:
-    """The median seconds of a whole call, with every check of bounds and outputs, and its warp instructions."""
+class Execution(NamedTuple):
+    """The CPU time of a whole call, with every check of bounds and outputs, and the warp instructions that it ran."""
+
+    timing: Timing
+    instructions: int
+
+    @property
+    def seconds(self) -> float:
+        return self.timing.wall_us / 1e6
+
+    @property
+    def instructions_a_second(self) -> float:
+        return self.instructions / self.seconds
+
+
+def time_call(call: Callable[[], object], target: str = "sm_90", *, races: bool, rounds: int = ROUNDS) -> Execution:
     with tk.backend("torch"):
-        expected = call()
-    seconds = []
+        check = RivalCheck(call, atol=_TOLERANCE, rtol=_TOLERANCE)
+
+    times_us = []
     for seed in range(1 + rounds):
         with execute(target, seed, races=races) as run:
             start = time.process_time()
-            actual = call()
-            seconds.append(time.process_time() - start)
-        assert_same(actual, expected, 1e-6)
-    # The first round compiles.
-    return statistics.median(seconds[1:]), sum(launch.counts.instructions for launch in run.launches)
+            result = call()
+            times_us.append((time.process_time() - start) * 1e6)
+        check.assert_right(result)
+
+    timing = Timing.on_host(times_us[1:])  # The first round compiles.
+    return Execution(timing, sum(launch.counts.instructions for launch in run.launches))
 
 
-def speed(call: Callable[[], object], races: bool, rounds: int = ROUNDS) -> float:
-    seconds, instructions = _timed(call, "sm_90", races, rounds)
-    return instructions / seconds
-
-
-def matmul_seconds(target: str, races: bool, size: int = MATMUL_SIZE, rounds: int = ROUNDS) -> float:
+def time_matmul(target: str, *, races: bool, size: int = MATMUL_SIZE, rounds: int = ROUNDS) -> Execution:
+    # Small whole numbers make the sums exact in any order.
     a, b = torch.randint(-2, 3, (2, size, size), generator=torch.Generator().manual_seed(0)).half()
-    return _timed(lambda: _matmul(a, b), target, races, rounds)[0]
+    return time_call(lambda: _matmul(a, b), target, races=races, rounds=rounds)
 
 
-def main() -> int:
-    torch.set_num_threads(1)
-    columns, met = ("Race checks off", "On", "Goal"), []
-    speeds = Table("Case", *columns, title="Millions of warp instructions a CPU second")
+def _row(name: str, shapes: str, execution: Execution, *, races: bool, goal: str, is_met: bool) -> Row:
+    remarks = [f"{execution.instructions_a_second / 1e6:.1f} million warp instructions a second."]
+    if not races:
+        remarks.append(f"The goal of {goal} is {'met' if is_met else 'missed'}.")
+    return Row(
+        name=f"Executing {name}, race checks {'on' if races else 'off'}",
+        op="execute",
+        group="standalone",
+        shapes=shapes,
+        timings={AUTO: execution.timing},
+        standalone=Standalone(benchmark="executor speed", clock="CPU", remarks=remarks),
+    )
+
+
+def _rows(goals_met: list[bool]) -> Iterator[Row]:
+    """Measure every row, and append to `goals_met` whether each goal was met."""
+    goal = f"{GOAL_INSTRUCTIONS_A_SECOND / 1e6:.0f} million"
+    shapes = f"for sm_90, on inputs made from [{_CASE_ROWS}, 128] float32"
     for name, call in cases().items():
-        unchecked, checked = speed(call, races=False), speed(call, races=True)
-        met.append(unchecked >= GOAL)
-        speeds.add_row(name, f"{unchecked / 1e6:.1f}", f"{checked / 1e6:.1f}", "met" if met[-1] else "missed")
-    matmuls = Table("Target", *columns, title=f"CPU seconds for a float16 matmul of size {MATMUL_SIZE}")
+        for races in (False, True):
+            execution = time_call(call, races=races)
+            goals_met.append(races or execution.instructions_a_second >= GOAL_INSTRUCTIONS_A_SECOND)
+            yield _row(name, shapes, execution, races=races, goal=goal, is_met=goals_met[-1])
+
+    goal = f"{MATMUL_GOAL_SECONDS} s"
+    shapes = f"{MATMUL_SIZE} x {MATMUL_SIZE} x {MATMUL_SIZE} float16"
     for target in EXECUTABLE_TARGETS:
-        unchecked, checked = matmul_seconds(target, races=False), matmul_seconds(target, races=True)
-        met.append(unchecked <= MATMUL_GOAL_SECONDS)
-        matmuls.add_row(target, f"{unchecked:.2f}", f"{checked:.2f}", "met" if met[-1] else "missed")
-    Console().print(speeds, matmuls)
-    return int(not all(met))
+        for races in (False, True):
+            execution = time_matmul(target, races=races)
+            goals_met.append(races or execution.seconds <= MATMUL_GOAL_SECONDS)
+            yield _row(f"a matmul for {target}", shapes, execution, races=races, goal=goal, is_met=goals_met[-1])
+
+
+def main(out: Path | None = None) -> int:
+    torch.set_num_threads(1)
+    results = Results.for_this_machine(on_cpu=True)
+    results.notes.append("These are the times of a CPU that executes GPU code. They say nothing of a GPU's speed.")
+    goals_met: list[bool] = []
+    report_rows(results, _rows(goals_met), out)
+    return 0 if all(goals_met) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(standalone_parser(__doc__).parse_args().out))

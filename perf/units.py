@@ -1,26 +1,33 @@
-"""Figures as people read them."""
+"""Formats times, sizes, ratios and counts for people to read."""
 
 import math
 
 
 def significant(value: float) -> str:
-    """Three significant digits, or every digit before the point."""
+    """Format a number to three significant digits, but keep every digit before the point."""
     rounded = float(f"{value:.3g}")
-    decimals = max(2 - math.floor(math.log10(rounded)), 0) if rounded else 0
+    if rounded == 0:
+        return f"{value:,.0f}"
+    decimals = max(2 - math.floor(math.log10(rounded)), 0)
     return f"{value:,.{decimals}f}"
 
 
 def duration(us: float) -> str:
-    return f"{significant(us)} us" if us < 999.5 else f"{significant(us / 1000)} ms"
+    # From 999.5 on, the figure would round to 1,000.
+    if us < 999.5:
+        return f"{significant(us)} us"
+    return f"{significant(us / 1000)} ms"
 
 
 def size(count: float) -> str:
-    """Bytes in powers of 1,000, as bandwidths are."""
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5 or unit == "GB":
-            break
+    """Format a number of bytes. The units are powers of 1,000, as in bandwidths."""
+    if count < 999.5:
+        return f"{count:.0f} B"
+    for unit in ("kB", "MB"):
         count /= 1000
-    return f"{count:.0f} B" if unit == "B" else f"{significant(count)} {unit}"
+        if count < 999.5:
+            return f"{significant(count)} {unit}"
+    return f"{significant(count / 1000)} GB"
 
 
 def factor(ratio: float) -> str:
@@ -28,4 +35,7 @@ def factor(ratio: float) -> str:
 
 
 def counted(count: int, singular: str, plural: str | None = None) -> str:
-    return f"{count:,} {singular if count == 1 else plural or singular + 's'}"
+    """Format a count with its noun, such as "1 row" or "2 rows"."""
+    if count == 1:
+        return f"1 {singular}"
+    return f"{count:,} {plural or singular + 's'}"

@@ -1,6 +1,7 @@
-"""What a collection is asked to do, and where its files go."""
+"""The options of a collection and the names of its files. The supervisor and its child processes share them."""
 
 import argparse
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,10 +12,14 @@ from tkernels.perf.workloads.cases import Workload
 
 # The exit status of a stage that stopped at its deadline with work left.
 UNFINISHED = 3
+# The failure of a row or a check whose process never reported on it.
+LOST = "the process crashed or hung on it"
 
 
 @dataclass(frozen=True)
 class Job:
+    """The command line of a collection. `parse` describes each field."""
+
     out: Path
     minutes: float
     budget: int
@@ -30,18 +35,21 @@ class Job:
 
     @property
     def checks(self) -> Path:
+        """The file with the outcomes of the kernel checks and the tests."""
         return self.out / "checks.jsonl"
 
     @property
     def sources(self) -> Path:
+        """The file with the digests of the code that the results came from."""
         return self.out / "sources.txt"
 
-    @property
-    def matmul(self) -> Path:
-        return self.out / "matmul.txt"
+    def results(self, stage: str) -> Path:
+        """Return the results file of the stage "default", "tuning", "matmul" or "tuned"."""
+        return self.out / f"{stage}.json"
 
     @property
     def is_shrunk(self) -> bool:
+        """Whether this is a rehearsal, which uses small sizes and needs no GPU."""
         return self.tiny or self.rehearse
 
     @property
@@ -49,13 +57,13 @@ class Job:
         return bench.Settings(quick=self.is_shrunk)
 
     def workloads(self, *groups: str) -> list[Workload]:
-        """Group after group, and within each the ops in turns."""
-        every = in_turns(self.settings.workloads(select_ops(self.op, self.module)), lambda each: (each.group, each.op))
-        return [each for group in groups for each in every if each.group == group]
-
-    def results(self, stage: str) -> Path:
-        """Of `default`, `tuning` or `tuned`."""
-        return self.out / f"{stage}.json"
+        """List the workloads of each group. Within a group the ops take turns, so a short run reaches every op."""
+        selected = self.settings.workloads(select_ops(self.op, self.module))
+        ordered = []
+        for group in groups:
+            in_group = [workload for workload in selected if workload.group == group]
+            ordered += in_turns(in_group, lambda workload: workload.op)
+        return ordered
 
 
 def parse(argv: list[str]) -> Job:
@@ -68,7 +76,8 @@ def parse(argv: list[str]) -> Job:
     parser.add_argument("--rehearse", action="store_true", help="rehearse everything on tiny sizes, with no GPU")
     parser.add_argument("--op", action="append", default=[], help="only this op; may be repeated")
     parser.add_argument("--module", action="append", default=[], help="a file or module that declares ops")
+
     job = Job(**vars(parser.parse_args(argv)))
-    if not (0 < job.minutes < float("inf") and job.budget > 0 and job.stall_seconds > 0):
+    if not (0 < job.minutes < math.inf and job.budget > 0 and job.stall_seconds > 0):
         parser.error("--minutes, --budget and --stall-seconds must be above 0")
     return job

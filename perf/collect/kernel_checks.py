@@ -1,4 +1,8 @@
-"""A few calls that reach every kernel, each against its reference. They run first, and later under the sanitizer."""
+"""The kernel checks: a few calls that reach every kernel, each compared with its reference.
+
+They are the first stage of a collection. Later they run again under each tool of compute-sanitizer, which is then
+called their *watcher*.
+"""
 
 import sys
 import time
@@ -18,18 +22,46 @@ from tkernels.core.declaration import Example
 from tkernels.perf.collect import outcomes
 from tkernels.perf.collect.job import UNFINISHED, Job
 from tkernels.perf.collect.order import in_turns
-from tkernels.perf.collect.outcomes import Outcome
+from tkernels.perf.collect.outcomes import CheckOutcome
 from tkernels.perf.measuring import bench, runner
 from tkernels.perf.workloads.cases import Case
 from tkernels.testing import execute
 from tkernels.testing.private import launch_internals
 
-# The watcher of the first stage. The others are the sanitizer's tools.
+# This takes the place of a watcher's name in the first stage, which has no watcher.
 UNWATCHED = "kernels"
-# The product of an example's sizes: small, yet enough for the sampler's method for large fanouts.
+# The product of an example's sizes. It is small, yet enough to reach the sampler's method for large fanouts.
 _EXAMPLE_SIZE = 2**17
-# It leaves a partial block at the end of each length.
+# Dividing by a prime leaves a partial block at the end of a length, where a kernel may step out of bounds.
 _RAGGED_SCALE = 1 / 251
+
+
+def name_of(watcher: str, subject: str) -> str:
+    return f"{watcher}: {subject}"
+
+
+def checks_of(job: Job, watcher: str) -> dict[str, Callable[[], Case]]:
+    """Map the name of each check to a function that makes its case.
+
+    The built-in ops' examples come first, because they reach every kernel. The workloads follow, at small sizes.
+    """
+    settings = bench.Settings(quick=True)
+    checks: dict[str, Callable[[], Case]] = {}
+
+    examples = []
+    for op in select_ops(job.op, job.module):
+        if op.is_built_in:
+            examples += [(op, number, example) for number, example in enumerate(op.examples, start=1)]
+    for op, number, example in in_turns(examples, lambda each: each[0].name):
+        checks[name_of(watcher, f"{op.name}, example {number}")] = partial(_example_case, op, example, settings.device)
+
+    for workload in job.workloads("workload"):
+        name = name_of(watcher, workload.name)
+        if watcher == UNWATCHED:  # Halving the sizes leaves the kernels compiled for the benchmark.
+            checks[name] = partial(settings.case, workload)
+        else:
+            checks[name] = partial(workload.at_scale, settings.device, _RAGGED_SCALE)
+    return checks
 
 
 def _example_case(op: Op, example: Example, device: torch.device) -> Case:
@@ -38,51 +70,34 @@ def _example_case(op: Op, example: Example, device: torch.device) -> Case:
     return Case(name=op.name, op=op.name, shapes="", function=op.apply, baseline=op.reference, args=args)
 
 
-def name_of(watcher: str, subject: str) -> str:
-    return f"{watcher}: {subject}"
+def run(job: Job, watcher: str, outcomes_path: Path, claims: Path, deadline: float) -> None:
+    """Run the checks that are left, in order. Processes that share the folder `claims` divide the checks among them."""
+    checks = checks_of(job, watcher)
+    numbers = {name: number for number, name in enumerate(checks)}
+    launched: set[str] = set()
 
-
-def checks_of(job: Job, watcher: str) -> dict[str, Callable[[], Case]]:
-    """The built-in ops' examples, which reach every kernel, and then the workloads.
-
-    Unwatched, a workload is only halved until it is small, so that it leaves the benchmark's kernels compiled.
-    """
-    ops, settings = select_ops(job.op, job.module), bench.Settings(quick=True)
-    examples = [(op, *numbered) for op in ops if op.is_built_in for numbered in enumerate(op.examples, start=1)]
-    cases: dict[str, Callable[[], Case]] = {
-        f"{op.name}, example {number}": partial(_example_case, op, example, settings.device)
-        for op, number, example in in_turns(examples, lambda each: each[0].name)
-    }
-    for workload in job.workloads("workload"):
-        ragged = partial(workload.at_scale, settings.device, _RAGGED_SCALE)
-        cases[workload.name] = partial(settings.case, workload) if watcher == UNWATCHED else ragged
-    return {name_of(watcher, subject): case for subject, case in cases.items()}
-
-
-def check(name: str, make_case: Callable[[], Case], launched: set[str]) -> Outcome:
-    """`launched` is told of each kernel that runs."""
-    try:
-        case = make_case()
-        launched.clear()
-        with execute(races=False) if runner.this_gpu() is None else nullcontext():
-            runner.check_kernels(case)
-    except Exception as error:
-        return Outcome(name, "failed", f"{runner.describe_failure(error)}\n{traceback.format_exc()}")
-    return Outcome(name, "passed", " ".join(sorted(launched)))
-
-
-def run(job: Job, watcher: str, notes: Path, claims: Path, deadline: float) -> None:
-    """Take the checks that are left, in order, beside any other processes that share the folder `claims`."""
-    checks, launched = checks_of(job, watcher), set[str]()
     with launch_internals.launches_reported(launched.add):
         for name in outcomes.left_to_do(job.checks, checks):
             if time.time() > deadline:
                 sys.exit(UNFINISHED)
             try:
-                (claims / str([*checks].index(name))).touch(exist_ok=False)
-            except FileExistsError:
+                (claims / str(numbers[name])).touch(exist_ok=False)
+            except FileExistsError:  # Another process has claimed this check.
                 continue
-            outcomes.append(notes, Outcome(name, "started"))
-            outcomes.append(notes, check(name, checks[name], launched))
-            if device_fault():
+
+            outcomes.append(outcomes_path, CheckOutcome(name, "started"))
+            outcomes.append(outcomes_path, check(name, checks[name], launched))
+            if device_fault():  # Nothing more can run in this process.
                 sys.exit(1)
+
+
+def check(name: str, make_case: Callable[[], Case], launched: set[str]) -> CheckOutcome:
+    """Run one check, on the executor if there is no GPU. The caller adds each kernel that runs to `launched`."""
+    try:
+        case = make_case()
+        launched.clear()  # Making the inputs may have launched kernels, which this check does not compare.
+        with execute(races=False) if runner.this_gpu() is None else nullcontext():
+            runner.check_kernels(case)
+    except Exception as error:
+        return CheckOutcome(name, "failed", f"{runner.describe_failure(error)}\n{traceback.format_exc()}")
+    return CheckOutcome(name, "passed", " ".join(sorted(launched)))

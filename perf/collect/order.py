@@ -1,14 +1,20 @@
-"""Breadth before depth, so that a stage that is cut short has seen a little of everything."""
+"""Orders work breadth first, so that a stage that is cut short has seen a little of everything."""
 
-import itertools
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 Item = TypeVar("Item")
 
 
 def in_turns(items: Iterable[Item], group_of: Callable[[Item], Hashable]) -> list[Item]:
-    """The first of each group, then the second of each, and so on."""
-    turns: dict[Hashable, Iterator[int]] = defaultdict(itertools.count)
-    return sorted(items, key=lambda item: next(turns[group_of(item)]))
+    """Return the first item of each group, then the second of each, and so on."""
+    seen: Counter[Hashable] = Counter()
+
+    def place_in_group(item: Item) -> int:
+        group = group_of(item)
+        seen[group] += 1
+        return seen[group]
+
+    # `sorted` calls the key once for each item, in order, and keeps the order of items with equal keys.
+    return sorted(items, key=place_in_group)

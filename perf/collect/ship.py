@@ -1,4 +1,7 @@
-"""`make ship`: a collection's measured entries go into the package's tables, and its results into perf/results."""
+"""`make ship`: copies what a collection measured into the repository.
+
+The measured entries go into the package's tuning tables, and the benchmark's rows into perf/results.
+"""
 
 import sys
 from pathlib import Path
@@ -13,32 +16,37 @@ from tkernels.perf.workloads.catalogue import WORKLOADS
 RESULTS_FOLDER = Path(__file__).resolve().parents[1] / "results"
 
 
-def _add_bounds(results: Results) -> None:
-    """Counting them needs no GPU, so it is left until now."""
-    reload_tables()
-    workloads = {workload.name: workload for workload in WORKLOADS}
-    for row in results.rows:
-        if row.facts and row.name in workloads:
-            row.bound = bounds.bound_of(bench.case_to_count(workloads[row.name]), row.facts[0].target, results.device)
-
-
 def ship(folder: Path) -> list[str]:
-    """Returns the lines of its report."""
+    """Ship the collection in `folder`, and return the lines of a report."""
     results = summary.best_results(folder)
     if results is None:
         raise ValueError(f"{folder} holds no results of make gpu")
     if not results.is_gpu:
         raise ValueError(f"{folder} was not measured on a GPU, and only measurements ship")
-    table = table_files.table_path(table_files.SHIPPED_FOLDER, results.device)
-    written = [RESULTS_FOLDER / table.name.replace(".table", "")]
-    if (folder / table.name).exists():
-        table_files.merge_into(
-            table, [entry for entry in table_files.read_table(folder / table.name) if entry.kind == "measured"]
-        )
-        written.append(table)
+
+    shipped_table = table_files.table_path(table_files.SHIPPED_FOLDER, results.device)
+    results_path = RESULTS_FOLDER / shipped_table.name.replace(".table", "")
+    written = [results_path]
+
+    collected_table = folder / shipped_table.name
+    if collected_table.exists():
+        measured = [entry for entry in table_files.read_table(collected_table) if entry.kind == "measured"]
+        table_files.merge_into(shipped_table, measured)
+        written.append(shipped_table)
+
     _add_bounds(results)
-    results.save(written[0])
+    results.save(results_path)
     return [*summary.times_and_goals(results), bounds.LEGEND, *(f"Wrote {path}" for path in written)]
+
+
+def _add_bounds(results: Results) -> None:
+    """Counting the bounds on paper needs no GPU, so a collection does not spend its time on them."""
+    reload_tables()  # The bounds are for the configs that have just been shipped.
+    workloads = {workload.name: workload for workload in WORKLOADS}
+    for row in results.rows:
+        if row.facts and row.name in workloads:
+            case = bench.case_to_count(workloads[row.name])
+            row.bound = bounds.bound_of(case, target=row.facts[0].target, model=results.device)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The code that a collection's results are about, so that it is never resumed on other code."""
+"""Records digests of the code that a collection measures, so that it is never resumed on other code."""
 
 import hashlib
 import json
@@ -20,23 +20,32 @@ def _digest(paths: Iterable[Path]) -> str:
 
 
 def _digests(ops: Sequence[Op]) -> dict[str, str]:
+    """Return a digest of tkernels and one of each user's op, under the names that an error message uses."""
     root = Path(tkernels.__file__).parent
-    digests = {"tkernels": _digest(path for name in _PACKAGES for path in (root / name).rglob("*.py"))}
+    own_files: list[Path] = []
+    for package in _PACKAGES:
+        own_files += (root / package).rglob("*.py")
+    digests = {"tkernels": _digest(own_files)}
+
     for op in ops:
-        if not op.is_built_in:  # Its identity reaches kernels in other files, and its own file has the declaration.
-            file = getattr(sys.modules.get(op.declared_launcher.__module__), "__file__", None)
-            digests[f"the op {op.name}"] = op.identity.whole + _digest([Path(file)] if file else [])
+        if op.is_built_in:
+            continue
+        # The op's identity covers its kernels, even those in other files. Its own file covers its declaration.
+        module = sys.modules.get(op.declared_launcher.__module__)
+        file = getattr(module, "__file__", None)
+        digests[f"the op {op.name}"] = op.identity.whole + _digest([Path(file)] if file else [])
     return digests
 
 
 def pin(job: Job, ops: Sequence[Op]) -> None:
-    """Note the code in the job's folder, or raise if the results that are there came from other code."""
+    """Write the digests to the job's folder, or raise if the results that are there came from other code."""
     if job.sources.exists():
         earlier = json.loads(job.sources.read_text(encoding="utf-8"))
     elif job.checks.exists():
         raise FileError(f"{job.out} does not say which code its results are from; start anew in another folder")
     else:
         earlier = {}
+
     now = _digests(ops)
     for name, digest in now.items():
         if earlier.get(name, digest) != digest:

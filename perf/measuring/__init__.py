@@ -1,1 +1,1 @@
-"""Running the benchmark."""
+"""Checks and times the cases of a benchmark."""

@@ -1,4 +1,7 @@
-"""A case's bound on paper, from the counted work of its compiled kernels. It needs no GPU, and is not a time."""
+"""Computes a case's bound on paper: the least that its kernels could take, from a count of their work.
+
+The executor runs the compiled kernels on the CPU to count that work. So a bound needs no GPU, and is not a measurement.
+"""
 
 import torch
 
@@ -17,25 +20,14 @@ LEGEND = (
 )
 
 
-def _has_executor() -> bool:
-    """It needs a C compiler, which timing the CPU path does not."""
-    try:
-        native.library()
-    except RuntimeError:
-        return False
-    return True
-
-
-def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    """With the same strides and alignment, which `Tensor.cpu` does not keep."""
-    storage = tensor.untyped_storage().cpu()
-    return torch.empty(0, dtype=tensor.dtype).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-
 def bound_of(case: Case, target: str = "sm_90", model: str = "") -> Bound | None:
-    """With the configs that the tables give the GPU `model`. None where the kernels cannot be run for `target`."""
+    """Return the bound for the architecture `target`, with the configs that the tables give the GPU `model`.
+
+    It is None if the kernels cannot be executed for `target` here, or if the case has no work for them.
+    """
     if not HAS_TRITON or target not in CHIPS or not _has_executor():
         return None
+
     launches: list[Work] = []
     bytes_moved = 0
     for op, args in case.op_calls():
@@ -47,8 +39,11 @@ def bound_of(case: Case, target: str = "sm_90", model: str = "") -> Bound | None
         bytes_moved += op.bytes_moved(*args)
     if not launches or not bytes_moved:
         return None
-    strict, lenient = (least_cycles(launches, bytes_moved, CHIPS[target], lenient=each) for each in (False, True))
-    limit = max(strict, key=strict.__getitem__)
+
+    # Each maps a resource, such as "memory" or "issue", to the cycles that it needs. The busiest one sets the bound.
+    strict = least_cycles(launches, bytes_moved, CHIPS[target], lenient=False)
+    lenient = least_cycles(launches, bytes_moved, CHIPS[target], lenient=True)
+    limit = max(strict, key=lambda resource: strict[resource])
     return Bound(
         target=target,
         ratio=round(strict[limit] / strict["memory"], 2),
@@ -57,6 +52,16 @@ def bound_of(case: Case, target: str = "sm_90", model: str = "") -> Bound | None
     )
 
 
-def describe_bound(bound: Bound) -> str:
-    ratios = f"{bound.ratio:.2f} [{bound.lenient_ratio:.2f}]"
-    return f"bound on paper for {bound.target}: {ratios} of memory time, limited by {bound.limit}"
+def _has_executor() -> bool:
+    """The executor needs a C compiler. The rest of the benchmark must run without one."""
+    try:
+        native.library()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    """Move a tensor to the CPU with its strides and alignment, which `Tensor.cpu` does not keep."""
+    storage = tensor.untyped_storage().cpu()
+    return torch.empty(0, dtype=tensor.dtype).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -1,10 +1,12 @@
-"""For each op that torch lacks, the fastest composition of torch ops that we know to give the same result."""
+"""The baselines of the ops that torch lacks.
+
+Each is the fastest composition of torch ops that we know to give the same result as the op of the same name.
+"""
 
 from collections.abc import Sequence
 
 import torch
-
-Tensor = torch.Tensor
+from torch import Tensor
 
 
 def gather_nd(input: Tensor, index: Tensor) -> Tensor:
@@ -29,7 +31,7 @@ def gather_reduce(input: Tensor, index: Tensor, offsets: Tensor, reduce: str = "
 
 
 def gather_backward(grad: Tensor, index: Tensor, rows: int) -> Tensor:
-    """Sums in float32 and in a fixed order. On a GPU `embedding`'s own backward does that, by sorting."""
+    """Sum in float32 and in a fixed order, as our op does. On a GPU, `embedding`'s backward does that by sorting."""
     if grad.is_cuda:
         summed: Tensor = torch.ops.aten.embedding_dense_backward(grad, index, rows, -1, False)
         return summed
@@ -37,7 +39,7 @@ def gather_backward(grad: Tensor, index: Tensor, rows: int) -> Tensor:
 
 
 def bucketize_columns(input: Tensor, boundaries: Sequence[Tensor]) -> Tensor:
-    # Two transposes beat a strided copy of each column and a stack.
+    # Two transposes are faster than copying each column out and stacking the results.
     columns = input.t().contiguous()
     buckets = torch.empty_like(columns, dtype=torch.int64)
     for column, edges, out in zip(columns, boundaries, buckets, strict=True):
@@ -45,32 +47,41 @@ def bucketize_columns(input: Tensor, boundaries: Sequence[Tensor]) -> Tensor:
     return buckets.t().contiguous()
 
 
-def _numbered(ids: Tensor, first: Tensor, positions: Tensor, found: int | None) -> tuple[Tensor, Tensor]:
-    ranks = (first == positions).cumsum(0).sub_(1)
-    codes = ranks.index_select(0, first)
-    uniques = ids.new_empty(int(ranks[-1]) + 1 if found is None else found).scatter_(0, codes, ids)
-    return codes.to(ids.dtype), uniques
-
-
 def factorize(ids: Tensor) -> tuple[Tensor, Tensor]:
+    """`torch.unique` numbers the ids in sorted order, so they are numbered again by their first appearance."""
     ordered, inverse = torch.unique(ids, return_inverse=True)
     positions = torch.arange(len(ids), dtype=torch.int32, device=ids.device)
     first = positions.new_full((len(ordered),), len(ids)).scatter_reduce_(0, inverse, positions, "amin")
-    return _numbered(ids, first.index_select(0, inverse), positions, len(ordered))
-
-
-def _factorize_in(buffer: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    positions = torch.arange(len(ids), dtype=torch.int32, device=ids.device)
-    first = buffer.scatter_reduce_(0, ids, positions, "amin", include_self=False).index_select(0, ids)
-    buffer.index_fill_(0, ids, -1)
-    return _numbered(ids, first, positions, None)
+    return _number_by_first_appearance(ids, first.index_select(0, inverse), positions, unique_count=len(ordered))
 
 
 def reindex(
     x: Tensor, neighbors: Tensor | Sequence[Tensor], count: Tensor, *buffers: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Given buffers, it uses them too, and needs no sort."""
+    """If our side is given buffers with a place for every id, the baseline uses one too, and then needs no sort."""
     ids = torch.cat([x, neighbors] if isinstance(neighbors, Tensor) else [x, *neighbors])
-    codes, nodes = _factorize_in(buffers[-1], ids) if buffers else factorize(ids)
-    seeds, src = codes[: len(x)], codes[len(x) :]
-    return src, seeds.repeat(len(count) // len(x)).repeat_interleave(count, output_size=len(src)), nodes
+    codes, nodes = _factorize_with_buffer(ids, buffers[-1]) if buffers else factorize(ids)
+    seeds = codes[: len(x)]
+    src = codes[len(x) :]
+    edge_types = len(count) // len(x)
+    dst = seeds.repeat(edge_types).repeat_interleave(count, output_size=len(src))
+    return src, dst, nodes
+
+
+def _factorize_with_buffer(ids: Tensor, buffer: Tensor) -> tuple[Tensor, Tensor]:
+    positions = torch.arange(len(ids), dtype=torch.int32, device=ids.device)
+    first = buffer.scatter_reduce_(0, ids, positions, "amin", include_self=False).index_select(0, ids)
+    buffer.index_fill_(0, ids, -1)  # Leave the buffer as it was found.
+    return _number_by_first_appearance(ids, first, positions)
+
+
+def _number_by_first_appearance(
+    ids: Tensor, first: Tensor, positions: Tensor, unique_count: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return each id's number, and the unique ids. `first` is the position where each id first appears."""
+    ranks = (first == positions).cumsum(0).sub_(1)
+    codes = ranks.index_select(0, first)
+    if unique_count is None:
+        unique_count = int(ranks[-1]) + 1  # This waits for the GPU.
+    uniques = ids.new_empty(unique_count).scatter_(0, codes, ids)
+    return codes.to(ids.dtype), uniques

@@ -8,6 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tkernels.cli import build_app
+from tkernels.perf.reading import read_results
 from tkernels.perf.results import Results, Row, Standalone, Timing
 
 GPU, TIMES = "Imaginary GPU", "\N{MULTIPLICATION SIGN}"
@@ -118,3 +119,19 @@ def test_other_rows_are_stored_without_the_field(tmp_path):
 )
 def test_a_file_that_mixes_benchmarks_is_refused(tkernels_on, rows):
     assert "standalone" in str(tkernels_on("compare", [run(1, *rows)]).exception)
+
+
+@pytest.mark.parametrize(("instructions", "word", "status"), [(6_000_000, "met", 0), (4_000_000, "missed", 1)])
+def test_the_executors_benchmark_saves_cpu_times_and_exits_1_on_a_missed_goal(
+    monkeypatch, tmp_path, capsys, instructions, word, status
+):
+    pytest.importorskip("triton")
+    from tkernels.perf import executor_speed
+
+    one_second = executor_speed.Execution(Timing.on_host([1e6]), instructions)
+    monkeypatch.setattr(executor_speed, "time_call", lambda *args, **kwargs: one_second)
+    monkeypatch.setattr("torch.set_num_threads", lambda count: None)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    assert executor_speed.main(tmp_path / "run.json") == status
+    assert f"The goal of 5 million is {word}." in capsys.readouterr().out
+    assert not read_results(tmp_path / "run.json").is_gpu

@@ -1,38 +1,22 @@
-"""`tkernels bench`."""
+"""`tkernels bench`, which times the ops against torch, or CPU sampling against pyg-lib."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from tkernels.bridge.op import Op
 from tkernels.bridge.registry import select_ops
 from tkernels.cli.common import Columns, Modules, OpNames, console
 from tkernels.perf.demo.graphs import Dataset, load_graph
 from tkernels.perf.measuring import bench as benchmark
 from tkernels.perf.measuring import bounds
-from tkernels.perf.results import Results, Row
+from tkernels.perf.reporting import report_rows
+from tkernels.perf.results import Results
 from tkernels.perf.units import counted
 from tkernels.testing.standin.device import check_target
-
-
-def _measure(results: Results, rows: Iterable[Row], out: Path) -> None:
-    for row in rows:
-        results.rows.append(row)
-        results.save(out)
-        console.print(benchmark.line_for(row), soft_wrap=True)
-
-
-def _against_pyg_lib(python: Path, graph: Dataset | None, quick: bool, only: str, out: Path) -> Results:
-    from tkernels.perf.rivals.pyg_lib import measuring
-
-    results = Results.for_this_machine(on_cpu=True)
-    results.notes += [graph.columns] if graph and graph.columns else []
-    console.print(results.device, soft_wrap=True)
-    _measure(results, measuring.rows(results, python, graph, quick, only), out)
-    console.print(*results.notes, f"Saved {out}", sep="\n", soft_wrap=True)
-    return results
 
 
 def bench(
@@ -52,24 +36,31 @@ def bench(
     """Time every workload against torch. Exits 1 if a result is wrong or a kernel fails."""
     if graph is None and columns is not None:
         raise ValueError("--columns needs --graph")
+
     if pyg_lib is not None:
         if op or module or with_compile:
             raise ValueError("--pyg-lib times sampling alone, and takes no --op, --module or --compile")
         dataset = None if graph is None else load_graph(graph, columns)
-        rows = _against_pyg_lib(pyg_lib, dataset, quick, only, out).rows
-        raise typer.Exit(1 if any(row.failure for row in rows) else 0)
-    if graph is not None:
-        raise ValueError("--graph needs --pyg-lib")
-    check_target(target)
-    ops = select_ops(op, module)
-    settings = benchmark.Settings(quick, target, with_compile, only)
+        results = _against_pyg_lib(pyg_lib, dataset, quick=quick, only=only, out=out)
+    else:
+        if graph is not None:
+            raise ValueError("--graph needs --pyg-lib")
+        check_target(target)
+        settings = benchmark.Settings(quick=quick, target=target, with_compile=with_compile, only=only)
+        results = _against_torch(select_ops(op, module), settings, out)
+
+    raise typer.Exit(1 if any(row.failure for row in results.rows) else 0)
+
+
+def _against_torch(ops: Sequence[Op], settings: benchmark.Settings, out: Path) -> Results:
     if not settings.workloads(ops):
-        if only:
-            raise ValueError(f"no workload or sweep has {only!r} in its name")
-        raise ValueError(f"{', '.join(each.name for each in ops)} declares no examples= to benchmark")
+        if settings.only:
+            raise ValueError(f"no workload or sweep has {settings.only!r} in its name")
+        raise ValueError(f"{', '.join(op.name for op in ops)} declares no examples= to benchmark")
+
     results = benchmark.start_results(settings)
-    console.print(results.device, *results.notes, sep="\n", soft_wrap=True)
-    _measure(results, benchmark.rows(ops, settings), out)
+    report_rows(results, benchmark.rows(ops, settings), out)
+
     speedups = [row.speedup for row in results.rows if row.group == "workload" and row.speedup]
     if speedups:
         mean = statistics.geometric_mean(speedups)
@@ -77,4 +68,19 @@ def bench(
         console.print(f"Geometric mean over {workloads}: {mean:.2f}x torch. Saved {out}", soft_wrap=True)
     if any(row.bound for row in results.rows):
         console.print(bounds.LEGEND, soft_wrap=True)
-    raise typer.Exit(1 if any(row.failure for row in results.rows) else 0)
+    return results
+
+
+def _against_pyg_lib(python: Path, graph: Dataset | None, *, quick: bool, only: str, out: Path) -> Results:
+    from tkernels.perf.rivals.pyg_lib import measuring, peer
+
+    kinds = measuring.kinds_matching(only)
+    results = Results.for_this_machine(on_cpu=True)
+    if graph is not None and graph.columns:
+        results.notes.append(graph.columns)
+
+    with peer.started(python) as pyg_lib:
+        results.notes.append(f"Medians of CPU time on one thread, in turns with {pyg_lib.versions}.")
+        report_rows(results, measuring.rows(pyg_lib, graph, kinds, quick=quick), out)
+    console.print(f"Saved {out}", soft_wrap=True)
+    return results

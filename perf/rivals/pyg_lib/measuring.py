@@ -1,16 +1,14 @@
-"""The comparison's rows, measured in turns."""
+"""Measures the contests against pyg-lib. The two sides take turns, so that a load on the machine slows both alike."""
 
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
-from tkernels.core.measuring.timers import Samples
 from tkernels.perf.demo.graphs import Dataset
-from tkernels.perf.results import AUTO, Results, Row, Timing
+from tkernels.perf.results import AUTO, Row, Timing
 from tkernels.perf.rivals.pyg_lib import contests
-from tkernels.perf.rivals.pyg_lib.peer import PygLib, started
-from tkernels.perf.rivals.pyg_lib.turns import take_turn
+from tkernels.perf.rivals.pyg_lib.peer import PygLib
+from tkernels.perf.rivals.pyg_lib.turns import Turn, take_turn
 
 PEER = "pyg-lib"
 _QUICK_SCALE = 1 / 256
@@ -18,33 +16,45 @@ _QUICK_SCALE = 1 / 256
 _SIZE_TOLERANCE = 0.1
 
 
-def measure(contest: contests.Contest, peer: PygLib) -> Row:
-    row = Row(name=contest.name, op=contest.op, shapes=contest.shapes, route="cpu")
-    peer.prepare(contest.job)
-    turns = [
-        (take_turn(contest.ours, turn, contest.warms_up), peer.take_turn(turn, contest.warms_up))
-        for turn in range(contest.rounds)
-    ]
-    # For each side: its times, its exact counts and its sizes.
-    ours, theirs = ([*map(list, zip(*side, strict=True))] for side in zip(*turns, strict=True))
-    if ours[1] != theirs[1] or abs(sum(ours[2]) - sum(theirs[2])) > _SIZE_TOLERANCE * sum(theirs[2]):
-        row.failure = f"the two sides did not do the same work: we counted {turns[0][0][1:]}, {PEER} {turns[0][1][1:]}"
-    else:
-        row.timings = {name: Timing.of(Samples(side[0], side[0])) for name, side in ((AUTO, ours), (PEER, theirs))}
-    return row
-
-
-def rows(results: Results, python: Path, graph: Dataset | None, quick: bool, only: str) -> Iterator[Row]:
-    """On the graph if there is one, else on generated graphs. It notes the method in `results`."""
+def kinds_matching(only: str) -> list[str]:
+    """Return the kinds of contest that the option `--only` selects."""
     kinds = [kind for kind in contests.KINDS if only in kind]
     if not kinds:
         raise ValueError(f"with --pyg-lib, --only takes one of {', '.join(contests.KINDS)}, not {only!r}")
+    return kinds
+
+
+def rows(peer: PygLib, graph: Dataset | None, kinds: Collection[str], *, quick: bool) -> Iterator[Row]:
+    """Measure the contests on `graph`, or on generated graphs if it is None. `quick` shrinks only generated ones."""
     torch.set_num_threads(1)
     scale = _QUICK_SCALE if quick and graph is None else 1.0
     chosen = contests.on_generated_graphs(scale, kinds) if graph is None else contests.on_a_file(graph, kinds)
-    with started(python) as peer:
-        results.notes.append(f"Medians of CPU time on one thread, in turns with {peer.versions}.")
-        for contest in chosen:
-            row = measure(contest, peer)
-            row.scale = scale
-            yield row
+    for contest in chosen:
+        row = measure(contest, peer)
+        row.scale = scale
+        yield row
+
+
+def measure(contest: contests.Contest, peer: PygLib) -> Row:
+    """Time one contest. The row fails, and has no times, unless both sides did the same work."""
+    peer.prepare(contest.job)
+    ours, theirs = [], []
+    for turn in range(contest.rounds):
+        ours.append(take_turn(contest.ours, turn, contest.warms_up))
+        theirs.append(peer.take_turn(turn, contest.warms_up))
+
+    row = Row(name=contest.name, op=contest.op, shapes=contest.shapes, route="cpu")
+    if _is_same_work(ours, theirs):
+        row.timings[AUTO] = Timing.on_host([turn.cpu_us for turn in ours])
+        row.timings[PEER] = Timing.on_host([turn.cpu_us for turn in theirs])
+    else:
+        row.failure = f"the two sides did not do the same work: we counted {ours[0].counts}, {PEER} {theirs[0].counts}"
+    return row
+
+
+def _is_same_work(ours: Sequence[Turn], theirs: Sequence[Turn]) -> bool:
+    if [turn.exact_count for turn in ours] != [turn.exact_count for turn in theirs]:
+        return False
+    our_size = sum(turn.size for turn in ours)
+    their_size = sum(turn.size for turn in theirs)
+    return abs(our_size - their_size) <= _SIZE_TOLERANCE * their_size

@@ -11,15 +11,14 @@ import tomllib
 import zipfile
 from importlib.util import find_spec
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from tkernels.core.tables import table_files
-from tkernels.perf.collect import __main__ as supervisor
 from tkernels.perf.collect import kernel_checks, outcomes, ship, summary, wheels
-from tkernels.perf.collect.__main__ import Collection
 from tkernels.perf.collect.job import parse
+from tkernels.perf.collect.supervisor import checks, schedule, timings
+from tkernels.perf.collect.supervisor.collection import Collection
 from tkernels.perf.reading import read_results
 from tkernels.perf.results import Results, Row, Timing
 from tkernels.testing import KernelFacts
@@ -112,9 +111,7 @@ def time_runs_out(monkeypatch):
 
     def when(condition):
         now = time.time()
-        monkeypatch.setattr(
-            supervisor, "time", SimpleNamespace(time=lambda: now + 3600 * condition(), sleep=time.sleep)
-        )
+        monkeypatch.setattr(Collection, "now", lambda self: now + 3600 * condition())
 
     return when
 
@@ -122,7 +119,7 @@ def time_runs_out(monkeypatch):
 def test_it_refuses_to_resume_on_code_that_has_changed(tmp_path):
     def start(source):
         (tmp_path / "mine.py").write_text(source)
-        script = "import sys; from tkernels.perf.collect import __main__ as m; m.Collection.collect = lambda self: 0; "
+        script = "import sys; from tkernels.perf.collect import __main__ as m; m.schedule.collect = lambda _: 0; "
         command = [sys.executable, "-B", "-c", script + "sys.exit(m.main(sys.argv[1:]))", "--tiny"]
         command += ["--out", tmp_path / "out", "--module", tmp_path / "mine.py"]
         return subprocess.run(command, capture_output=True, text=True)
@@ -176,9 +173,9 @@ def test_a_run_that_is_cut_short_keeps_the_order_and_the_next_goes_on(
     tmp_path, time_runs_out, monkeypatch, capsys, own_ops
 ):
     (tmp_path / "cut_ops.py").write_text(OPS)
-    monkeypatch.setattr(Collection, "test", lambda *_: deeper.append("tests"))
-    for stage in ("sanitize", "tune"):
-        monkeypatch.setattr(Collection, stage, lambda *_, stage=stage: deeper.append(stage))
+    monkeypatch.setattr(checks, "run_tests", lambda *_, folder: deeper.append("tests"))
+    for module, stage in ((checks, "sanitize"), (timings, "tune")):
+        monkeypatch.setattr(module, stage, lambda *_, stage=stage: deeper.append(stage))
     deeper, steps = [], tmp_path / "steps"
 
     def run(cut_at):
@@ -187,7 +184,7 @@ def test_a_run_that_is_cut_short_keeps_the_order_and_the_next_goes_on(
         time_runs_out(lambda: cut_at in steps.read_text())
         collecting = collection(tmp_path, "--module", str(tmp_path / "cut_ops.py"))
         collecting.processes = 1
-        collecting.collect()
+        schedule.collect(collecting)
         assert collecting.problems == []
         return " ".join(dict.fromkeys(steps.read_text().split())), capsys.readouterr().out
 
@@ -248,8 +245,8 @@ def test_tests_that_are_cut_off_keep_their_failures_and_resume(tmp_path, capsys,
     time_runs_out(is_hanging)
     first = collection(tmp_path)
     first.processes = 1
-    first.test(folder, first.end)
-    first.summarize()
+    checks.run_tests(first, first.end, folder)
+    schedule.summarize(first)
     said = capsys.readouterr().out
     assert "Tests: 1 passed, 2 FAILED, 1 cut off, 1 not run; out of time." in said
     assert "test_some.py::test_fails: AssertionError: the third row differs" in said
@@ -259,7 +256,7 @@ def test_tests_that_are_cut_off_keep_their_failures_and_resume(tmp_path, capsys,
     monkeypatch.setenv("MENDED", "yes")
     time_runs_out(lambda: False)
     second = collection(tmp_path)
-    second.test(folder, second.end)
+    checks.run_tests(second, second.end, folder)
     assert "Tests: passed. 4 passed." in capsys.readouterr().out
     assert (second.problems, (folder / "runs").read_text()) == ([], "x")
 
@@ -272,7 +269,7 @@ def test_a_device_fault_fails_one_test_and_files_take_turns(tmp_path, capsys):
     (folder / "test_last.py").write_text("import pytest\n@pytest.mark.on_device\ndef test_newest(): pass")
     collecting = collection(tmp_path)
     collecting.processes = 1
-    collecting.test(folder, collecting.end)
+    checks.run_tests(collecting, collecting.end, folder)
     assert "Tests: 6 passed, 1 FAILED, 1 skipped." in capsys.readouterr().out
     (problem,) = collecting.problems
     assert problem.endswith("test_kernel[1]: RuntimeError: CUDA error: an illegal memory access was encountered")
@@ -282,16 +279,16 @@ def test_a_device_fault_fails_one_test_and_files_take_turns(tmp_path, capsys):
 
 def test_an_outcome_that_was_half_written_costs_no_other(tmp_path):
     path = tmp_path / "checks.jsonl"
-    outcomes.append(path, outcomes.Outcome("first", "passed"), outcomes.Outcome("second", "passed"))
+    outcomes.append(path, outcomes.CheckOutcome("first", "passed"), outcomes.CheckOutcome("second", "passed"))
     path.write_bytes(path.read_bytes()[:-9])
-    outcomes.append(path, outcomes.Outcome("third", "passed"))
+    outcomes.append(path, outcomes.CheckOutcome("third", "passed"))
     assert outcomes.left_to_do(path, ["first", "second", "third"]) == ["second"]
 
 
 def test_what_failed_or_was_cut_off_twice_goes_last(tmp_path):
     histories = {"failed": ["started", "failed"], "hangs": ["started"] * 2, "cut off": ["started"], "new": ["selected"]}
     for name, states in histories.items():
-        outcomes.append(tmp_path / "checks", *(outcomes.Outcome(name, state) for state in states))
+        outcomes.append(tmp_path / "checks", *(outcomes.CheckOutcome(name, state) for state in states))
     assert outcomes.left_to_do(tmp_path / "checks", histories) == ["cut off", "new", "failed", "hangs"]
 
 
@@ -323,8 +320,10 @@ def sanitized(tmp_path, monkeypatch, capsys):
             (folder / f"{tool}.status").write_text(str(status))
             (folder / f"{tool}.jsonl").write_text("")
             left = outcomes.left_to_do(collecting.job.checks, kernel_checks.checks_of(collecting.job, tool))
-            outcomes.append(folder / f"{tool}.jsonl", *(outcomes.Outcome(name, "passed") for name in left[:reached]))
-        collecting.sanitize(collecting.end)
+            outcomes.append(
+                folder / f"{tool}.jsonl", *(outcomes.CheckOutcome(name, "passed") for name in left[:reached])
+            )
+        checks.sanitize(collecting, collecting.end)
         return capsys.readouterr().out, collecting.problems, sorted((folder / "calls").read_text().splitlines())
 
     return sanitize

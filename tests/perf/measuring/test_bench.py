@@ -11,6 +11,7 @@ from tkernels.core.measuring.timers import time_on_cpu
 from tkernels.perf import host_time
 from tkernels.perf.measuring import bench, runner
 from tkernels.perf.reading import read_results
+from tkernels.perf.reporting import describe_row
 from tkernels.perf.workloads import sweeps
 from tkernels.perf.workloads.cases import Case
 from tkernels.perf.workloads.catalogue import WORKLOADS
@@ -42,7 +43,7 @@ def test_a_workload_shrinks_to_fit_and_says_so():
     assert case.scale < 1
     assert 2**20 < case.args[0].nbytes <= 2**24
     row = runner.measure(case, rounds=2, target=None)
-    assert "shrunk to 1/" in bench.line_for(row) or torch.cuda.is_available()
+    assert "shrunk to 1/" in describe_row(row) or torch.cuda.is_available()
 
 
 def test_a_wrong_result_is_never_timed(device):
@@ -89,4 +90,4 @@ def test_an_unknown_op_gets_one_line():
 def test_rows_can_be_chosen_by_name():
     (row,) = bench.rows(built_in_ops(), bench.Settings(quick=True, only="of 200 ids"))
     assert (row.name, row.failure) == ("factorize of 200 ids", None)
-    assert "x torch.unique]" in bench.line_for(row) or torch.cuda.is_available()
+    assert "x torch.unique]" in describe_row(row) or torch.cuda.is_available()

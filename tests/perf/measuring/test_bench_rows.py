@@ -3,6 +3,7 @@ import torch
 from helpers.declared import declare, example
 
 from tkernels.perf.measuring import bench, runner
+from tkernels.perf.reporting import describe_row
 from tkernels.perf.workloads import sweeps
 
 pytestmark = pytest.mark.usefixtures("own_ops")
@@ -22,7 +23,7 @@ def test_an_op_that_writes_in_place_gets_a_row_at_the_size_of_its_example():
 def test_flops_are_reported():
     row = row_of(example("matmul_kernel").matmul)
     assert row.flops == 2 * 200 * 168 * 136
-    assert "GFLOP/s" in bench.line_for(row)
+    assert "GFLOP/s" in describe_row(row)
 
 
 @pytest.mark.parametrize(("largest", "failure"), [(1, None), (0, "verify= raised")])

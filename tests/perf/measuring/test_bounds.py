@@ -9,6 +9,7 @@ import tkernels as tk
 from tkernels.ops.searches import search_kernel
 from tkernels.perf.measuring import bench, runner
 from tkernels.perf.measuring.bounds import bound_of
+from tkernels.perf.reporting import describe_row
 from tkernels.perf.results import Bound
 from tkernels.perf.workloads.catalogue import WORKLOADS
 from tkernels.testing import assert_same, execute
@@ -62,7 +63,7 @@ def test_there_is_no_bound_where_the_code_cannot_be_run(monkeypatch):
 def test_a_quick_bench_shows_the_bound_of_the_real_workload():
     row = bench.measure_workload(BY_NAME["Dense click features"], bench.Settings(quick=True))
     assert row.bound.ratio <= 1.25
-    assert f"bound on paper for {row.bound.target}: {row.bound.ratio:.2f} [1.00] of memory time" in bench.line_for(row)
+    assert f"bound on paper for {row.bound.target}: {row.bound.ratio:.2f} [1.00] of memory time" in describe_row(row)
 
 
 def test_a_result_that_goes_wrong_on_replay_is_never_timed(device):

@@ -29,7 +29,7 @@ class Echo:
         assert job is self.contest.job
 
     def take_turn(self, turn, warms_up):
-        return self.change(*turns.take_turn(self.contest.ours, turn, warms_up))
+        return turns.Turn(*self.change(*turns.take_turn(self.contest.ours, turn, warms_up)))
 
 
 @pytest.fixture
