@@ -232,10 +232,13 @@ def test_a_table_on_the_meta_device_is_allocated_later(ranks):
     ranks(2).run(state_jobs.create_on_the_meta_device)
 
 
-def test_the_benchmark_reports_each_rank(torchrun):
-    report = torchrun("-m", "tkernels.perf.sharded", "--rows=1000", "--ids=100", "--rounds=1")
-    assert len(re.findall(r"(?m)^\D+ [01] +[\d.,]+ .s +[\d.]+ k?B +[\d.]+ k?B$", report)) == 6
-    assert re.findall(r"with (\w+): .* [\d.]+x that on a tenth", report) == SPARSE_OPTIMIZERS
+def test_the_benchmark_reports_each_rank(torchrun, tmp_path):
+    out = tmp_path / "sharded.json"
+    report = torchrun("-m", "tkernels.perf.sharded", "--rows=1000", "--ids=100", "--rounds=1", f"--out={out}")
+    assert len(re.findall(r"Rank [01], \D+: [\d.,]+ .s, [\d.]+ k?B sent, [\d.]+ k?B of peak memory", report)) == 6
+    assert re.search(r"torch's embedding: .* a speed-up of [\d.]+x", report)
+    assert re.findall(r"with (\w+): .*\n +a tenth of the rows: .* [\d.]+x as long", report) == SPARSE_OPTIMIZERS
+    assert out.read_text().count('"benchmark": "sharded tables"') == 4
 
 
 def test_the_recommender_example_learns_on_sharded_tables(torchrun):

@@ -172,4 +172,4 @@ def test_other_edges_that_run_back_need_no_times(pyg):
 
 def test_the_benchmark_reports_a_ratio(pyg, capsys):
     runpy.run_module("tkernels.perf.link_batches")["main"](purchases=2000, rounds=1)
-    assert re.fullmatch(r".* a batch, and .* with exclude_labels: [\d.]+x\n", capsys.readouterr().out)
+    assert re.search(r"with exclude_labels: .*\n +without exclude_labels: .* [\d.]+x as long", capsys.readouterr().out)

@@ -211,4 +211,4 @@ def test_sparse_gradients_survive_the_compiler(name):
 @pytest.mark.ecosystem
 def test_the_benchmark_of_compiled_pooling_runs(capsys):
     compiled_pooling.main(bags=8, rounds=1)
-    assert "compiled: " in capsys.readouterr().out
+    assert "eager gather_cat: " in capsys.readouterr().out

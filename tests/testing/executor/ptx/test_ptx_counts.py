@@ -60,5 +60,6 @@ def test_counts_add_up_over_warps_and_programs():
 
 
 def test_the_benchmarks_cases_run_and_are_right():
-    assert all(executor_speed.speed(call, races=True, rounds=1) > 0 for call in executor_speed.cases(64).values())
-    assert executor_speed.matmul_seconds("sm_90", races=True, size=128, rounds=1) > 0
+    for call in executor_speed.cases(64).values():
+        assert executor_speed.time_call(call, races=True, rounds=1).instructions_a_second > 0
+    assert executor_speed.time_matmul("sm_90", races=True, size=128, rounds=1).seconds > 0
