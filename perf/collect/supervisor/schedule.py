@@ -27,7 +27,7 @@ class Stage(NamedTuple):
 
 def stages_of(job: Job) -> list[Stage]:
     """List the stages, the most important first. The first two may use all the time, so nothing starts before them."""
-    tests = _CHECKOUT / ("tests/ops/gathers" if job.tiny else "tests")
+    tests = _CHECKOUT / ("tests/ops/numbering" if job.tiny else "tests")
     stages = [
         Stage(checks.KERNELS, 1, checks.check_kernels),
         Stage(timings.benchmark_title("default"), 1, partial(timings.benchmark, stage="default")),
