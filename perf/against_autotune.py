@@ -157,7 +157,7 @@ def rows_of_size(size: Size, shapes: str, tuning: dict[str, Timing], running: di
     row = partial(Row, op="matmul", group="standalone", shapes=shapes)
     standalone = partial(Standalone, benchmark="autotune contest")
     return [
-        row(name=f"{_TUNING} {matmul}", timings=tuning, standalone=standalone(clock="wall")),
+        row(name=f"{_TUNING} {matmul}", timings=tuning, standalone=standalone(clock="wall", remarks=["Timed once."])),
         row(name=f"{_RUNNING} {matmul}", timings=running, standalone=standalone(clock="device")),
     ]
 

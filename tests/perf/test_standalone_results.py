@@ -38,7 +38,7 @@ def sharded(day, us=1000):
 
 
 def contest(day):
-    return run(day, standalone("autotune contest", "device", "matmul", {"auto": 50, "triton.autotune": 40}))
+    return run(day, standalone("autotune contest", "device", "matmul", {"auto": 50, "triton.autotune": 49}))
 
 
 @pytest.fixture
@@ -82,7 +82,8 @@ def test_the_page_names_their_rivals_and_leaves_the_main_run_as_it_was(views_of,
     assert "A remark on gather_rows. wall time 1.00 ms" in shown
     assert f"embedding: 7.00 ms tkernels is 7.00{TIMES} as fast" in shown
     assert f"a tenth of the rows: 800 µs tkernels takes 1.25{TIMES} as long" in shown
-    assert "device time 50.0 µs IQR 0.0% triton.autotune: 40.0 µs" in shown
+    assert "device time 50.0 µs IQR 0.0% triton.autotune: 49.0 µs" in shown
+    assert shown.count("within the noise") == 1
 
 
 def test_alone_they_get_no_headline_and_cpu_times_stay_off_the_gpu(views_of):
