@@ -1,145 +1,194 @@
-"""The figures that the page derives from runs. Only workloads that passed their check count towards a mean."""
+"""Computes the numbers that the page shows: times, speed-ups, means and bandwidths.
 
-import math
+A function returns None where a time that it needs is missing. A row that failed has no times, so it counts towards
+nothing. `variants.py` explains the terms *variant* and *peer*.
+"""
+
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tkernels.autotune.storing.summary import StudySummary
 from tkernels.core.measuring.noise import Clock, Speedup, Time
+from tkernels.perf.dashboard.variants import peers_in
 from tkernels.perf.history.clocks import time_of
 from tkernels.perf.results import AUTO, DEFAULT, TORCH, TUNED, Results, Row
 
+# Times and speed-ups
 
-def clock_of(run: Results) -> Clock:
-    """That of the run's speed-ups."""
+
+def speedup_clock(run: Results) -> Clock:
+    """Return the clock from which the run's speed-ups are computed."""
     return "device" if run.is_gpu else "wall"
 
 
 def time_us(row: Row, variant: str, clock: Clock = "device") -> float | None:
     time = time_of(row, variant, clock)
-    return time.us if time else None
+    return None if time is None else time.us
 
 
-def speedup(row: Row, clock: Clock, of: str = AUTO, over: str = TORCH) -> Speedup | None:
-    clock = "wall" if row.waits else clock
-    ours, theirs = time_of(row, of, clock), time_of(row, over, clock)
-    return Speedup.of(ours, theirs, clock) if ours and theirs else None
-
-
-def peers_in(rows: Iterable[Row]) -> list[str]:
-    """The rivals other than torch eager."""
-    return sorted({name for row in rows for name in row.timings} - {AUTO, DEFAULT, TUNED, TORCH})
+def speedup(row: Row, clock: Clock, *, of: str = AUTO, over: str = TORCH) -> Speedup | None:
+    """Return the speed-up of one variant over another. A row that waits for the GPU is judged in wall time."""
+    if row.waits:
+        clock = "wall"
+    ours = time_of(row, of, clock)
+    theirs = time_of(row, over, clock)
+    if ours is None or theirs is None:
+        return None
+    return Speedup.of(ours, theirs, clock)
 
 
 def best_peer(row: Row) -> str | None:
-    timed = peers_in([row]) if time_us(row, AUTO) else []
-    return min(timed, key=lambda name: row.timings[name].device_us, default=None)
+    """Return the row's fastest peer, provided that tkernels has a time to compare with it."""
+    if not time_us(row, AUTO):
+        return None
+    return min(peers_in([row]), key=lambda peer: row.timings[peer].device_us, default=None)
 
 
 def rival_of(row: Row) -> str:
-    """Torch, or else the best peer."""
-    return TORCH if TORCH in row.timings else best_peer(row) or TORCH
+    """Return the variant that the row's bar compares tkernels with: torch if it was timed, or else the best peer."""
+    if TORCH in row.timings:
+        return TORCH
+    return best_peer(row) or TORCH
 
 
-def speedups(rows: Iterable[Row], clock: Clock) -> list[Speedup]:
-    return [found for row in rows if (found := speedup(row, clock, over=rival_of(row)))]
+def speedups_over_rivals(rows: Iterable[Row], clock: Clock) -> list[Speedup]:
+    speedups = [speedup(row, clock, over=rival_of(row)) for row in rows]
+    return [ratio for ratio in speedups if ratio is not None]
+
+
+def speedup_over_best_peer(row: Row, clock: Clock) -> Speedup | None:
+    peer = best_peer(row)
+    return speedup(row, clock, over=peer) if peer else None
 
 
 def lost_to_peers(rows: Iterable[Row], clock: Clock) -> list[Row]:
-    over_peers = ((row, speedup(row, clock, over=peer)) for row in rows if (peer := best_peer(row)))
-    return [row for row, found in over_peers if found and found.verdict == "loss"]
-
-
-def tuning_gains(rows: Iterable[Row], clock: Clock) -> list[tuple[Row, Speedup]]:
-    """The largest first."""
-    gains = [(row, gain) for row in rows if (gain := speedup(row, clock, TUNED, DEFAULT))]
-    return sorted(gains, key=lambda pair: -pair[1].value)
-
-
-def study_gain(study: StudySummary) -> Speedup | None:
-    """A study keeps no spreads, so only the least noise counts."""
-    best, default = study.best_cost, study.default_cost
-    return Speedup.of(Time(best), Time(default), "device") if best and default else None
-
-
-def gb_per_s(row: Row, variant: str = AUTO) -> float | None:
-    us = time_us(row, variant)
-    return row.bytes_moved / us / 1000 if us and row.bytes_moved else None
-
-
-def over_memory_time(row: Row, variant: str, run: Results) -> float | None:
-    """A measured time in the unit of a bound on paper: as a multiple of the time to copy the row's bytes."""
-    rate = gb_per_s(row, variant)
-    return run.copy_gb_per_s / rate if rate and run.copy_gb_per_s else None
-
-
-def _grouped(rows: Iterable[Row], name_of: Callable[[Row], str]) -> dict[str, list[Row]]:
-    grouped = defaultdict(list)
+    """Return the rows in which a peer is faster than tkernels by more than the noise."""
+    lost = []
     for row in rows:
-        grouped[name_of(row)].append(row)
-    return dict(grouped)
+        ratio = speedup_over_best_peer(row, clock)
+        if ratio is not None and ratio.verdict == "loss":
+            lost.append(row)
+    return lost
 
 
-def by_op(rows: Iterable[Row]) -> dict[str, list[Row]]:
-    return _grouped(rows, lambda row: row.op)
-
-
-def by_series(sweeps: Iterable[Row]) -> dict[str, list[Row]]:
-    """An op may have several sweeps, told apart by their names up to the comma."""
-    return _grouped(sweeps, lambda row: row.name.partition(", ")[0] if ", " in row.name else row.op)
+# Means over workloads
 
 
 @dataclass(frozen=True)
 class Score:
-    """The geometric mean of some workloads' speed-ups, and how many are a `win`, a `tie` and a `loss`."""
+    """The geometric mean of some workloads' speed-ups, and how many of them are a "win", a "tie" and a "loss"."""
 
     mean: Speedup
     verdicts: Counter[str]
 
 
-def score(rows: Iterable[Row], clock: Clock, over: str = TORCH) -> Score | None:
-    ratios = [ratio for row in rows if row.group == "workload" and (ratio := speedup(row, clock, over=over))]
-    return Score(Speedup.mean(ratios), Counter(ratio.verdict for ratio in ratios)) if ratios else None
+def score(rows: Iterable[Row], clock: Clock, *, over: str = TORCH) -> Score | None:
+    """Score the workloads among the rows. Other rows, such as sweeps, do not count."""
+    speedups = [speedup(row, clock, over=over) for row in rows if row.group == "workload"]
+    ratios = [ratio for ratio in speedups if ratio is not None]
+    if not ratios:
+        return None
+    return Score(mean=Speedup.mean(ratios), verdicts=Counter(ratio.verdict for ratio in ratios))
 
 
 def scores_by_op(run: Results) -> dict[str, Score]:
-    """The best first."""
-    scores = [(op, found) for op, rows in by_op(run.rows).items() if (found := score(rows, clock_of(run)))]
-    return dict(sorted(scores, key=lambda item: -item[1].mean.value))
+    """Return each op's score, with the highest mean first."""
+    scores = {}
+    for op, rows in group_by_op(run.rows).items():
+        op_score = score(rows, speedup_clock(run))
+        if op_score is not None:
+            scores[op] = op_score
+    best_first = sorted(scores, key=lambda op: scores[op].mean.value, reverse=True)
+    return {op: scores[op] for op in best_first}
+
+
+def group_by_op(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.op].append(row)
+    return dict(groups)
+
+
+# Bandwidth
+
+
+def gb_per_s(row: Row, variant: str = AUTO) -> float | None:
+    us = time_us(row, variant)
+    if not us or not row.bytes_moved:
+        return None
+    return row.bytes_moved / us / 1000
+
+
+def over_memory_time(row: Row, variant: str, run: Results) -> float | None:
+    """Return a measured time as a multiple of the time to copy the row's bytes. That is the unit of a `Bound`."""
+    bandwidth = gb_per_s(row, variant)
+    if not bandwidth or not run.copy_gb_per_s:
+        return None
+    return run.copy_gb_per_s / bandwidth
+
+
+# Size sweeps
+
+
+def group_by_sweep(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    """Group rows by the part of their name before the first comma, or by their op if the name has no comma.
+
+    The op alone is not enough, because one op may have several sweeps.
+    """
+    groups = defaultdict(list)
+    for row in rows:
+        prefix, comma, _ = row.name.partition(", ")
+        groups[prefix if comma else row.op].append(row)
+    return dict(groups)
 
 
 def overtakes_from(sweep: Sequence[Row], clock: Clock) -> Row | None:
-    """The smallest size from which the kernels beat torch at every larger one."""
-    first = None
-    for row in sorted(sweep, key=lambda row: -row.bytes_moved):
+    """Return the smallest row such that the kernels beat torch at its size and at every larger size."""
+    smallest_win = None
+    for row in sorted(sweep, key=lambda row: row.bytes_moved, reverse=True):
         ratio = speedup(row, clock, of=TUNED) or speedup(row, clock, of=DEFAULT)
         if ratio is None or ratio.verdict != "win":
             break
-        first = row
-    return first
+        smallest_win = row
+    return smallest_win
 
 
-def ranks(study: StudySummary) -> list[int | None]:
-    """Each trial's place, from 1 for the cheapest. It is all that an estimated cost may tell."""
-    places: dict[float | None, int] = {}
-    for place, cost in enumerate(sorted(trial.cost for trial in study.trials if trial.cost is not None), start=1):
-        places.setdefault(cost, place)
-    return [places.get(trial.cost) for trial in study.trials]
+# Tuning
 
 
-class RatioAxis:
-    """A logarithmic axis through 1, on which halving the speed is as long a bar as doubling it."""
+class TuningGain(NamedTuple):
+    """The speed-up of a row's tuned config over its default config."""
 
-    def __init__(self, ratios: Iterable[float]) -> None:
-        doublings = [math.log2(ratio) for ratio in ratios]
-        self._low, self._high = min([-1, *doublings]), max([1, *doublings])
+    row: Row
+    speedup: Speedup
 
-    def percent(self, ratio: float) -> float:
-        return round(100 * (math.log2(ratio) - self._low) / (self._high - self._low), 2)
 
-    @property
-    def ticks(self) -> list[float]:
-        powers = range(math.ceil(self._low), math.floor(self._high) + 1)
-        step = math.ceil(len(powers) / 7)
-        return [2.0**power for power in powers if power % step == 0]
+def tuning_gains(rows: Iterable[Row], clock: Clock) -> list[TuningGain]:
+    """Return the gain of each row that timed both configs, with the largest gain first."""
+    gains = []
+    for row in rows:
+        ratio = speedup(row, clock, of=TUNED, over=DEFAULT)
+        if ratio is not None:
+            gains.append(TuningGain(row, ratio))
+    return sorted(gains, key=lambda gain: gain.speedup.value, reverse=True)
+
+
+def study_gain(study: StudySummary) -> Speedup | None:
+    """Return the speed-up of a study's best config over the default.
+
+    A study stores no spreads, so only the noise rule's fixed minimum decides whether this is a tie.
+    """
+    if not study.best_cost or not study.default_cost:
+        return None
+    return Speedup.of(Time(study.best_cost), Time(study.default_cost), "device")
+
+
+def trial_ranks(study: StudySummary) -> list[int | None]:
+    """Return each trial's rank by cost, from 1 for the cheapest. Equal costs share a rank, and no cost gives None."""
+    costs = sorted(trial.cost for trial in study.trials if trial.cost is not None)
+    rank_of_cost: dict[float | None, int] = {}
+    for rank, cost in enumerate(costs, start=1):
+        rank_of_cost.setdefault(cost, rank)
+    return [rank_of_cost.get(trial.cost) for trial in study.trials]

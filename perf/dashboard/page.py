@@ -1,21 +1,26 @@
-"""Filling in the templates. Jinja and Plotly are imported on use: benchmarking needs neither."""
+"""Renders the templates into the page.
+
+Jinja and Plotly are imported only when a page is written, because benchmarking needs neither.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from tkernels.core.keys import describe
-from tkernels.core.measuring import noise
+from tkernels.core.measuring.noise import LEAST_SHARE
 from tkernels.perf import units
 from tkernels.perf.dashboard import charts, figures
-from tkernels.perf.dashboard.history import History
+from tkernels.perf.dashboard.history_section import HistorySection
+from tkernels.perf.dashboard.ratio_axis import RatioAxis
+from tkernels.perf.dashboard.variants import label_of, peers_in, variants_in
 from tkernels.perf.dashboard.views import views_of
-from tkernels.perf.history import clocks
+from tkernels.perf.history.clocks import time_of
 from tkernels.perf.history.runs import date_of, rows_in
 from tkernels.perf.results import Results
 
 
 def write_dashboard(runs: Sequence[Results], path: Path) -> None:
-    """Write a page that shows, for each device apart, its newest benchmark and the history of all its runs."""
+    """Write a page that shows each device's newest benchmark and the history of all its runs."""
     try:
         import jinja2
         from plotly.offline import get_plotlyjs
@@ -29,27 +34,43 @@ def write_dashboard(runs: Sequence[Results], path: Path) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.globals.update(
         charts=charts,
         figures=figures,
-        History=History,
+        HistorySection=HistorySection,
+        RatioAxis=RatioAxis,
+        LEAST_SHARE=LEAST_SHARE,
         counted=units.counted,
-        noise=noise,
-        clocks=clocks,
+        peers_in=peers_in,
         rows_in=rows_in,
+        time_of=time_of,
+        variants_in=variants_in,
     )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters.update(
         best_peer=figures.best_peer,
-        date=lambda results: date_of(results).strftime("%Y-%m-%d %H:%M %Z"),
+        date=_format_date,
         describe=describe,
-        label=charts.label,
+        duration=_format_duration,
+        factor=_format_factor,
+        label=label_of,
         significant=units.significant,
         size=units.size,
-        duration=lambda us: units.duration(us).replace("us", "µs").replace(" ", "\N{NO-BREAK SPACE}"),
-        factor=lambda ratio: units.factor(ratio).replace("x", "\N{MULTIPLICATION SIGN}"),
     )
+
     page = environment.get_template("page.html").render(views=views_of(runs), plotly=get_plotlyjs())
     path.parent.mkdir(parents=True, exist_ok=True)
-    # JSON can hold half a surrogate pair, which UTF-8 cannot.
+    # A string from a JSON file can hold half of a surrogate pair, which UTF-8 cannot encode.
     path.write_bytes(page.encode(errors="replace"))
+
+
+def _format_date(results: Results) -> str:
+    return date_of(results).strftime("%Y-%m-%d %H:%M %Z")
+
+
+def _format_duration(us: float) -> str:
+    return units.duration(us).replace("us", "µs").replace(" ", "\N{NO-BREAK SPACE}")
+
+
+def _format_factor(ratio: float) -> str:
+    return units.factor(ratio).replace("x", "\N{MULTIPLICATION SIGN}")

@@ -1,26 +1,53 @@
-"""Which runs the page shows, and in what order."""
+"""Chooses the runs that the page shows, and their order.
+
+The page shows one *view* at a time, and has a button for each. Every device has a main view, which shows its main run.
+Each of the device's other current runs, such as a newer demo, gets a view of its own. `history/runs.py` decides which
+runs are current, and which is the main one.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tkernels.autotune.storing.summary import StudySummary
 from tkernels.perf.dashboard.figures import best_peer
-from tkernels.perf.history.runs import KINDS, NEVER_SUPERSEDED, Run, by_device, current, date_of, numbered
-from tkernels.perf.results import STANDALONE_NAMES, Results
+from tkernels.perf.history.runs import (
+    KINDS,
+    NEVER_SUPERSEDED,
+    Run,
+    current_runs,
+    date_of,
+    group_by_device,
+    number_runs,
+)
+from tkernels.perf.results import STANDALONE_NAMES, Results, Row
+
+# The kind of a view whose device has tuning studies but no run.
+_ONLY_STUDIES = "studies"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class View:
-    """What one button at the top of the page shows. `shown` is None if the device has only studies."""
+    """What one button at the top of the page shows."""
 
     name: str
+    # What the sections display. A main view adds the device's studies and peer rows to the results of `shown`.
     results: Results
+    # It is None if the device has no run.
     shown: Run | None
+    # All of the device's runs, oldest first.
     runs: Sequence[Run]
-    # The device's views of newer runs.
+    # A main view links to the views of the device's newer runs.
     newer: Sequence["View"] = ()
-    # The newest run of each standalone benchmark that the view lists. No figure of the view counts their rows.
+    # The runs that the Standalone section lists. Their rows count towards none of the view's means.
     standalone: Sequence[Run] = ()
+
+    @property
+    def kind(self) -> str:
+        return _ONLY_STUDIES if self.shown is None else self.shown.kind
+
+    @property
+    def is_main(self) -> bool:
+        return self.name == self.results.device
 
     @property
     def is_standalone_only(self) -> bool:
@@ -28,60 +55,87 @@ class View:
         return self.kind in STANDALONE_NAMES and not self.results.studies
 
     @property
-    def is_main(self) -> bool:
-        return self.name == self.results.device
-
-    @property
-    def kind(self) -> str:
-        return self.shown.kind if self.shown else "studies"
-
-    @property
     def has_history(self) -> bool:
-        """The main view's holds every run, and has the trends of the partial ones."""
+        """Whether the view has a history of its own to show."""
         if self.is_main:
             return len(self.runs) > 1
-        return self.kind != "partial run" and sum(run.kind == self.kind for run in self.runs) > 1
-
-
-def _newest_studies(files: Iterable[Results]) -> list[StudySummary]:
-    studies = (study for results in files for study in results.studies)
-    return list({(each.kind, each.device, each.op, *sorted(each.key.items())): each for each in studies}.values())
-
-
-def _with_peer_runs(main: Run, runs: Sequence[Run]) -> Results:
-    """The newest row of each name from the peer runs joins the main run's, and a note says where it is from."""
-    newest = {row.name: (run, row) for run in runs if run.kind == "peer run" for row in run.results.rows}
-    joined = [(run, row) for run, row in newest.values() if run is not main]
-    rows = [replace(row, name=f"{row.name}, against {best_peer(row) or 'a peer'}") for _, row in joined]
-    notes = [
-        " ".join([f"The rows with no time of torch's are from {run.label}.", *run.results.notes])
-        for run in dict.fromkeys(run for run, _ in joined)
-    ]
-    return replace(main.results, rows=[*main.results.rows, *rows], notes=[*main.results.notes, *notes])
-
-
-def _standalone(*runs: Run) -> list[Run]:
-    return [run for run in runs if run.kind in STANDALONE_NAMES]
-
-
-def _views_of_device(files: Sequence[Results]) -> list[View]:
-    runs, device = numbered(files), files[-1].device
-    # `tkernels tune` saves studies in files of their own.
-    studies = _newest_studies(files)
-    if not runs:
-        return [View(device, replace(files[-1], studies=studies), None, runs)]
-    main, *others = current(runs)
-    lesser = [View(f"{device}, {run.kind}", run.results, run, runs, standalone=_standalone(run)) for run in others]
-    newer = [view for view in lesser if view.kind not in NEVER_SUPERSEDED]
-    joined = replace(_with_peer_runs(main, runs), studies=studies)
-    return [View(device, joined, main, runs, newer, standalone=_standalone(main, *others)), *lesser]
+        if self.kind == "partial run":
+            return False  # The main view's history covers the partial runs.
+        return sum(run.kind == self.kind for run in self.runs) > 1
 
 
 def views_of(files: Iterable[Results]) -> list[View]:
-    """A device with a benchmark comes before one with only a demo, then a GPU before a CPU, then the newer first."""
+    """Return the views of all devices, in the order of their buttons. The page opens on the first."""
+    devices = [_views_of_device(device_files) for device_files in group_by_device(files)]
+    devices.sort(key=lambda views: _sort_key(views[0]))
+    return [view for views in devices for view in views]
 
-    def rank(views: Sequence[View]) -> tuple[int, bool, float]:
-        main = views[0]
-        return (*KINDS, "studies").index(main.kind), not main.results.is_gpu, -date_of(main.results).timestamp()
 
-    return [view for views in sorted(map(_views_of_device, by_device(files)), key=rank) for view in views]
+def _sort_key(main_view: View) -> tuple[int, bool, float]:
+    """Order devices by the kind of their main run. Among equals, a GPU comes before a CPU, and then the newer run."""
+    kind_rank = (*KINDS, _ONLY_STUDIES).index(main_view.kind)
+    is_cpu = not main_view.results.is_gpu
+    return kind_rank, is_cpu, -date_of(main_view.results).timestamp()
+
+
+def _views_of_device(files: Sequence[Results]) -> list[View]:
+    """Return one device's views, with the main view first."""
+    device = files[-1].device
+    runs = number_runs(files)
+    studies = _newest_studies(files)
+    if not runs:
+        return [View(name=device, results=replace(files[-1], studies=studies), shown=None, runs=runs)]
+
+    main, *others = current_runs(runs)
+    other_views = [
+        View(name=f"{device}, {run.kind}", results=run.results, shown=run, runs=runs, standalone=_standalone([run]))
+        for run in others
+    ]
+    main_view = View(
+        name=device,
+        results=replace(_with_peer_rows(main, runs), studies=studies),
+        shown=main,
+        runs=runs,
+        newer=[view for view in other_views if view.kind not in NEVER_SUPERSEDED],
+        standalone=_standalone([main, *others]),
+    )
+    return [main_view, *other_views]
+
+
+def _standalone(runs: Iterable[Run]) -> list[Run]:
+    return [run for run in runs if run.kind in STANDALONE_NAMES]
+
+
+def _newest_studies(files: Iterable[Results]) -> list[StudySummary]:
+    """Collect the newest study of each key from all the files, since `tkernels tune` saves files of its own."""
+    newest = {}
+    for results in files:
+        for study in results.studies:
+            subject = (study.kind, study.device, study.op, *sorted(study.key.items()))
+            newest[subject] = study
+    return list(newest.values())
+
+
+def _with_peer_rows(main: Run, runs: Sequence[Run]) -> Results:
+    """Return the main run's results, plus the newest row of each name from the peer runs and notes on their origin."""
+    newest: dict[str, tuple[Run, Row]] = {}
+    for run in runs:
+        if run.kind == "peer run":
+            for row in run.results.rows:
+                newest[row.name] = (run, row)
+
+    rows = list(main.results.rows)
+    source_runs = []
+    for run, row in newest.values():
+        if run is main:
+            continue
+        # The main run may have a row of the same name.
+        rows.append(replace(row, name=f"{row.name}, against {best_peer(row) or 'a peer'}"))
+        if run not in source_runs:
+            source_runs.append(run)
+
+    notes = list(main.results.notes)
+    for run in source_runs:
+        origin = f"The rows with no time of torch's are from {run.label}."
+        notes.append(" ".join([origin, *run.results.notes]))
+    return replace(main.results, rows=rows, notes=notes)

@@ -1,4 +1,8 @@
-"""The times of a benchmark's rows, in the form that the rule for noise takes."""
+"""Reads a row's times as `Time` values, which the noise rule in `core/measuring/noise.py` can compare.
+
+A *clock* is "device" for the time on the GPU, or "wall" for the elapsed time, which includes the host's work.
+A *variant* is a name in `Row.timings`, such as "auto" or "torch".
+"""
 
 import math
 
@@ -6,21 +10,29 @@ from tkernels.core.measuring.noise import Clock, Time
 from tkernels.perf.results import Row
 
 
-def clocks_of(is_gpu: bool, *rows: Row) -> tuple[Clock, ...]:
-    """Those on which all the rows were timed. Speed-ups are taken from the first."""
-    has_device_times = is_gpu and not any(row.group == "host" or row.waits for row in rows)
-    return ("device", "wall") if has_device_times else ("wall",)
+def clocks_of(*rows: Row, is_gpu: bool) -> tuple[Clock, ...]:
+    """Return the clocks on which all of the rows were timed. Speed-ups are computed from the first one."""
+    if not is_gpu or any(row.group == "host" or row.waits for row in rows):
+        return ("wall",)
+    return ("device", "wall")
 
 
 def time_of(row: Row, variant: str, clock: Clock) -> Time | None:
-    if row.failure is not None or (timing := row.timings.get(variant)) is None:
+    """Return one time of a row, or None if the row failed or the variant was not timed."""
+    timing = row.timings.get(variant)
+    if row.failure is not None or timing is None:
         return None
     if clock == "device":
         return Time(timing.device_us, timing.device_spread_us)
     return Time(timing.wall_us, timing.wall_spread_us)
 
 
-def net_of(time: Time, rival: Time, earlier_rival: Time) -> Time:
-    """`time`, had the machine been as fast as when the rival took `earlier_rival`. It is as uncertain as both."""
+def adjust_for_machine_speed(time: Time, *, rival: Time, earlier_rival: Time) -> Time:
+    """Scale `time` to the speed that the machine had in an earlier run.
+
+    The rival serves as the measure of that speed: it took `rival` in this run, and `earlier_rival` in the earlier one.
+    The spread of the result combines the relative spreads of `time` and `rival`.
+    """
     us = time.us * earlier_rival.us / rival.us
-    return Time(us, us * math.hypot(time.spread_us / time.us, rival.spread_us / rival.us))
+    relative_spread = math.hypot(time.spread_us / time.us, rival.spread_us / rival.us)
+    return Time(us, us * relative_spread)

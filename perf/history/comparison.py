@@ -1,26 +1,43 @@
-"""Two runs on one device, with each change judged against the noise that the runs measured."""
+"""Compares two runs on one device, row by row. A change counts only if it exceeds the noise that the runs measured."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tkernels.core.measuring.noise import Clock, Speedup, Time
-from tkernels.perf.history.clocks import clocks_of, net_of, time_of
+from tkernels.perf.history.clocks import adjust_for_machine_speed, clocks_of, time_of
 from tkernels.perf.results import AUTO, DEFAULT, TORCH, TUNED, Results, Row
 
+# The first three judge a pair of times. The others say why a row has no such pair.
 Verdict = Literal[
     "slower", "faster", "same", "fails", "fixed", "still fails", "added", "removed", "other shapes", "no torch time"
 ]
 
+# Only these are judged. A rival that gets slower is not a regression of tkernels.
 OUR_VARIANTS = (AUTO, DEFAULT, TUNED)
-_VERDICTS: dict[str, Verdict] = {"win": "faster", "tie": "same", "loss": "slower"}
-# A host row has no time of torch's. Its rival is a bare allocation and launch.
+
+_VERDICT_OF_SPEEDUP: dict[str, Verdict] = {"win": "faster", "tie": "same", "loss": "slower"}
+# The rival in a host row, where torch is not timed: one allocation and one plain Triton launch.
 _BARE = "bare"
 
 
+class Work(NamedTuple):
+    """What a row timed. The times of two rows can be compared only if their work is equal."""
+
+    name: str
+    op: str
+    group: str
+    shapes: str
+    scale: float
+
+
+def work_of(row: Row) -> Work:
+    return Work(row.name, row.op, row.group, row.shapes, row.scale)
+
+
 @dataclass(frozen=True)
-class Figure:
-    """One time of a row, earlier and later."""
+class TimeChange:
+    """An old and a new time of one variant on one clock."""
 
     variant: str
     clock: Clock
@@ -28,32 +45,36 @@ class Figure:
     new: Time
 
     @property
-    def _speedup(self) -> Speedup:
-        return Speedup.of(self.new, self.old, self.clock)
-
-    @property
-    def change(self) -> float:
+    def growth(self) -> float:
+        """The increase as a share of the old time. It is 0.5 for a time that went from 100 to 150."""
         return self.new.us / self.old.us - 1
 
     @property
     def noise(self) -> float:
-        """As a share of the old time, as the change is."""
+        """The largest difference that still counts as "same", as a share of the old time."""
+        # `Speedup.noise` is a share of the shorter of the two times.
         return self._speedup.noise * min(self.new.us / self.old.us, 1)
 
     @property
     def verdict(self) -> Verdict:
-        return _VERDICTS[self._speedup.verdict]
+        return _VERDICT_OF_SPEEDUP[self._speedup.verdict]
+
+    @property
+    def _speedup(self) -> Speedup:
+        return Speedup.of(self.new, self.old, self.clock)
 
 
 @dataclass(frozen=True)
-class Change:
-    """`figure` is None where times cannot be compared. `control` is torch's: if it moved too, so did the machine."""
+class RowChange:
+    """The verdict on one time of a row, or on the whole row if its times cannot be compared."""
 
     row: Row
     verdict: Verdict
-    figure: Figure | None = None
-    control: Figure | None = None
-    # Whether it is of the time that speed-ups are taken from.
+    # The two times that were judged. It is None for a verdict on the whole row.
+    figure: TimeChange | None = None
+    # If torch's time moved as well, the cause may be the machine.
+    torch_change: TimeChange | None = None
+    # Whether this is the time from which the row's speed-up is computed.
     is_headline: bool = False
 
     @property
@@ -61,57 +82,89 @@ class Change:
         return self.verdict in ("slower", "fails")
 
 
-def compare_runs(old: Results, new: Results, *, relative: bool = False) -> list[Change]:
-    """A change for each time of tkernels that both runs hold, and one for each row that has none.
+def compare_runs(old: Results, new: Results, *, relative: bool = False) -> list[RowChange]:
+    """Judge every time of tkernels that both runs hold. A row that cannot be compared gets a verdict that says why.
 
-    If `relative`, a time is judged by its ratio to torch's in the same run, which a load on the machine moves less.
+    Args:
+        relative: Judge each time by its ratio to torch's time in the same run. A busy machine affects that ratio
+            less than it affects the time itself.
+
+    Raises:
+        ValueError: The runs are from different devices, or they have nothing to compare.
     """
     if (old.device, old.is_gpu) != (new.device, new.is_gpu):
         raise ValueError(f"the runs were measured on different devices, {old.device!r} and {new.device!r}")
-    old_rows, new_names = {row.name: row for row in old.rows}, {row.name for row in new.rows}
-    changes = [change for row in new.rows for change in _changes(old_rows.get(row.name), row, new.is_gpu, relative)]
+
+    old_rows = {row.name: row for row in old.rows}
+    changes: list[RowChange] = []
+    for row in new.rows:
+        changes += _compare_rows(old_rows.get(row.name), row, is_gpu=new.is_gpu, relative=relative)
+
     if not any(change.figure or change.verdict in ("fails", "fixed") for change in changes):
-        raise ValueError(
-            "the runs have no timed row with the same name and shapes" + (", and a time of torch's" if relative else "")
-        )
-    return changes + [Change(row, "removed") for row in old.rows if row.name not in new_names]
+        message = "the runs have no timed row with the same name and shapes"
+        if relative:
+            message += ", and a time of torch's"
+        raise ValueError(message)
+
+    new_names = {row.name for row in new.rows}
+    removed = [RowChange(row, "removed") for row in old.rows if row.name not in new_names]
+    return changes + removed
 
 
-def _changes(old: Row | None, new: Row, is_gpu: bool, relative: bool) -> Iterator[Change]:
+def _compare_rows(old: Row | None, new: Row, *, is_gpu: bool, relative: bool) -> Iterator[RowChange]:
     if new.failure is not None:
-        yield Change(new, "still fails" if old is not None and old.failure is not None else "fails")
+        failed_before = old is not None and old.failure is not None
+        yield RowChange(new, "still fails" if failed_before else "fails")
     elif old is None:
-        yield Change(new, "added")
+        yield RowChange(new, "added")
     elif old.failure is not None:
-        yield Change(new, "fixed")
+        yield RowChange(new, "fixed")
     elif work_of(old) != work_of(new):
-        yield Change(new, "other shapes")
+        yield RowChange(new, "other shapes")
     elif relative and not all(_rival_of(row) in row.timings for row in (old, new)):
-        yield Change(new, "no torch time")
+        yield RowChange(new, "no torch time")
     else:
-        clocks = clocks_of(is_gpu, old, new)
-        for variant in OUR_VARIANTS:
-            for clock in clocks:
-                if figure := figure_of(old, new, variant, clock, relative):
-                    is_headline = (variant, clock) == (AUTO, clocks[0])
-                    yield Change(new, figure.verdict, figure, figure_of(old, new, TORCH, clock), is_headline)
+        yield from _compare_our_times(old, new, is_gpu=is_gpu, relative=relative)
 
 
-def work_of(row: Row) -> tuple[object, ...]:
-    """What must be equal for the times of two rows to be comparable."""
-    return row.name, row.op, row.group, row.shapes, row.scale
+def _compare_our_times(old: Row, new: Row, *, is_gpu: bool, relative: bool) -> Iterator[RowChange]:
+    clocks = clocks_of(old, new, is_gpu=is_gpu)
+    for variant in OUR_VARIANTS:
+        for clock in clocks:
+            change = compare_time(old, new, variant, clock, relative=relative)
+            if change is None:
+                continue
+            yield RowChange(
+                row=new,
+                verdict=change.verdict,
+                figure=change,
+                torch_change=compare_time(old, new, TORCH, clock),
+                is_headline=variant == AUTO and clock == clocks[0],
+            )
+
+
+def compare_time(old: Row, new: Row, variant: str, clock: Clock, *, relative: bool = False) -> TimeChange | None:
+    """Pair one time of two rows, or return None if either row lacks it.
+
+    With `relative`, the new time is corrected for the change in the rival's time, so both rows need that time too.
+    """
+    old_time = time_of(old, variant, clock)
+    new_time = time_of(new, variant, clock)
+    if old_time is None or new_time is None:
+        return None
+
+    if relative:
+        rival = compare_time(old, new, _rival_of(new), clock)
+        if rival is None:
+            return None
+        # The old time keeps its value, but its spread grows by that of the rival.
+        old_time = adjust_for_machine_speed(old_time, rival=rival.old, earlier_rival=rival.old)
+        new_time = adjust_for_machine_speed(new_time, rival=rival.new, earlier_rival=rival.old)
+    return TimeChange(variant, clock, old_time, new_time)
 
 
 def _rival_of(row: Row) -> str:
-    return _BARE if row.group == "host" and TORCH not in row.timings else TORCH
-
-
-def figure_of(old: Row, new: Row, variant: str, clock: Clock, relative: bool = False) -> Figure | None:
-    """If `relative`, the new time is net of the change in its rival's."""
-    before, after = (time_of(row, variant, clock) for row in (old, new))
-    if before is None or after is None:
-        return None
-    if not relative:
-        return Figure(variant, clock, before, after)
-    rival = figure_of(old, new, _rival_of(new), clock)
-    return rival and Figure(variant, clock, net_of(before, rival.old, rival.old), net_of(after, rival.new, rival.old))
+    """Return the variant that a relative comparison measures the row against."""
+    if row.group == "host" and TORCH not in row.timings:
+        return _BARE
+    return TORCH

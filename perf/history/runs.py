@@ -1,4 +1,8 @@
-"""Results files in order, device by device. A demo, a quick run or a part never takes the benchmark's place."""
+"""Groups results files by device, puts them in order, and tells what kind of run each one is.
+
+The kind matters because only runs that did the same work can be compared. It also keeps a newer demo or quick run from
+being taken for the device's benchmark.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -9,33 +13,49 @@ from typing import Literal, get_args
 from tkernels.perf.results import STANDALONE_NAMES, TORCH, Results, Row, StandaloneName
 from tkernels.perf.workloads.catalogue import WORKLOADS
 
-# The best first. A peer run times other libraries and not torch, as `bench --pyg-lib` does.
+# The kinds of run, in order of preference as a device's main run:
+#   benchmark:   a run that is of no other kind, normally a whole `tkernels bench`.
+#   partial run: it lacks many workloads of the benchmark before it, or it shrank most of them.
+#   quick run:   a run whose notes call it that.
+#   peer run:    it times other libraries and not torch, as `tkernels bench --pyg-lib` does.
+#   demo:        a run of `tkernels demo`.
 # Each standalone benchmark is a kind of its own, so that its runs are compared only with one another.
 Kind = Literal["benchmark", "partial run", "quick run", "peer run", "demo", StandaloneName]
-# A newer run of the main benchmark does not make these out of date, because they time other work.
-NEVER_SUPERSEDED = ("peer run", *STANDALONE_NAMES)
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
-# A run that lacks more than this share of the last benchmark's workloads did not merely retire a few.
-_MOST_RETIRED = 0.1
+# A newer run of the main benchmark does not make these out of date, because they time other work.
+NEVER_SUPERSEDED = ("peer run", *STANDALONE_NAMES)
+
+# A run may lack this share of the last benchmark's workloads and still be a benchmark, since workloads get retired.
+_MAX_RETIRED_SHARE = 0.1
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """One of a device's results files, numbered from its oldest."""
+    """A results file that holds rows, with its place among the runs of its device."""
 
+    # The device's oldest run is number 1.
     number: int
     results: Results
     kind: Kind
-    # Names the run in the page's address, and stays the same when the page is written again with more files.
-    address: str
+    # Names the run in the dashboard's URL. It comes from the date, so links still work when older files are added.
+    url_id: str
 
     @property
     def label(self) -> str:
-        details = [self.results.commit, None if self.kind == "benchmark" else self.kind]
-        return f"run {self.number}" + (f" ({', '.join(filter(None, details))})" if any(details) else "")
+        """The run's name for the reader, such as "run 3 (c0ffee3, quick run)"."""
+        details = []
+        if self.results.commit:
+            details.append(self.results.commit)
+        if self.kind != "benchmark":
+            details.append(self.kind)
 
-    def is_like(self, other: "Run") -> bool:
+        if not details:
+            return f"run {self.number}"
+        return f"run {self.number} ({', '.join(details)})"
+
+    def is_comparable_with(self, other: "Run") -> bool:
+        """Whether the two runs belong in one history. A partial run shares the history of the benchmark."""
         return self.kind == other.kind or {self.kind, other.kind} == {"benchmark", "partial run"}
 
 
@@ -47,55 +67,84 @@ def rows_in(results: Results, group: str) -> list[Row]:
     return [row for row in results.rows if row.group == group]
 
 
-def by_device(files: Iterable[Results]) -> list[list[Results]]:
-    """Each device's files, the oldest first. A file that is given twice counts once."""
-    grouped: dict[tuple[bool, str], list[Results]] = defaultdict(list)
+def group_by_device(files: Iterable[Results]) -> list[list[Results]]:
+    """Return a list of files for each device, oldest first. A file that is given twice counts once."""
+    by_device: dict[tuple[bool, str], list[Results]] = defaultdict(list)
     for results in sorted(files, key=date_of):
-        if results not in grouped[results.is_gpu, results.device]:
-            grouped[results.is_gpu, results.device].append(results)
-    return list(grouped.values())
+        device_files = by_device[results.is_gpu, results.device]
+        if results not in device_files:
+            device_files.append(results)
+    return list(by_device.values())
 
 
-def _is_part_of(results: Results, benchmark: Results) -> bool:
-    ours, theirs = rows_in(results, "workload"), rows_in(benchmark, "workload")
-    scales = {row.name: row.scale for row in ours}
-    shrunk = sum(scales.get(row.name, row.scale) < row.scale for row in theirs)
-    missing = sum(row.name not in scales for row in theirs)
-    lacks_much = missing > _MOST_RETIRED * len(theirs) or bool({row.op for row in theirs} - {row.op for row in ours})
-    # The earlier run may also have timed a user's own ops.
-    is_whole = all(workload.name in scales for workload in WORKLOADS)
-    return (len(ours) < len(theirs) and lacks_much and not is_whole) or shrunk > len(theirs) / 2
+def number_runs(files: Iterable[Results]) -> list[Run]:
+    """Turn one device's files, oldest first, into runs. A file with no rows, such as one of studies, is not a run."""
+    runs: list[Run] = []
+    last_benchmark = None
+    runs_at: Counter[str] = Counter()
+    for results in files:
+        if not results.rows:
+            continue
+
+        kind = _kind_of(results, last_benchmark)
+        if kind == "benchmark":
+            last_benchmark = results
+
+        timestamp = date_of(results).strftime("%Y%m%d-%H%M%S")
+        runs_at[timestamp] += 1
+        url_id = timestamp if runs_at[timestamp] == 1 else f"{timestamp}-{runs_at[timestamp]}"
+
+        runs.append(Run(number=len(runs) + 1, results=results, kind=kind, url_id=url_id))
+    return runs
+
+
+def current_runs(runs: Sequence[Run]) -> list[Run]:
+    """Return the runs of a device that are up to date, with its main run first.
+
+    The *main run* is the newest run of the most preferred kind. The newest run of each other kind follows, unless it
+    is older than the main run and so is superseded by it.
+    """
+    newest_of_kind = {run.kind: run for run in runs}
+    newest = [newest_of_kind[kind] for kind in KINDS if kind in newest_of_kind]
+    if not newest:
+        return []
+    main = newest[0]
+    return [run for run in newest if run.number >= main.number or run.kind in NEVER_SUPERSEDED]
 
 
 def _kind_of(results: Results, last_benchmark: Results | None) -> Kind:
-    """The format has no field for it, but the demo and a quick run each leave a note."""
-    if (standalone := results.rows[0].standalone) is not None:
+    """Infer the kind of a run from its rows and notes. The file format has no field for it."""
+    standalone = results.rows[0].standalone
+    if standalone is not None:
         return standalone.benchmark
     if any("Sampled " in note and " batches of " in note for note in results.notes):
         return "demo"
     if any(note.startswith("A quick run") for note in results.notes):
         return "quick run"
-    timed = {variant for row in rows_in(results, "workload") for variant in row.timings}
-    if len(timed) > 1 and TORCH not in timed:
+
+    variants = {variant for row in rows_in(results, "workload") for variant in row.timings}
+    if len(variants) > 1 and TORCH not in variants:
         return "peer run"
-    return "partial run" if last_benchmark and _is_part_of(results, last_benchmark) else "benchmark"
+    if last_benchmark is not None and _is_partial(results, last_benchmark):
+        return "partial run"
+    return "benchmark"
 
 
-def numbered(files: Iterable[Results]) -> list[Run]:
-    """The runs among one device's files. A file may also hold studies alone."""
-    runs: list[Run] = []
-    last_benchmark = None
-    seen: Counter[str] = Counter()
-    for results in (each for each in files if each.rows):
-        kind = _kind_of(results, last_benchmark)
-        last_benchmark = results if kind == "benchmark" else last_benchmark
-        moment = date_of(results).strftime("%Y%m%d-%H%M%S")
-        seen[moment] += 1
-        runs.append(Run(len(runs) + 1, results, kind, moment if seen[moment] == 1 else f"{moment}-{seen[moment]}"))
-    return runs
+def _is_partial(results: Results, benchmark: Results) -> bool:
+    """Whether a run did much less work than an earlier benchmark: smaller workloads, or fewer of them."""
+    rows = rows_in(results, "workload")
+    benchmark_rows = rows_in(benchmark, "workload")
+    scales = {row.name: row.scale for row in rows}
 
+    shrunk = [row for row in benchmark_rows if row.name in scales and scales[row.name] < row.scale]
+    if len(shrunk) > len(benchmark_rows) / 2:
+        return True
 
-def current(runs: Sequence[Run]) -> list[Run]:
-    """The newest run of the best kind, then the newest of each other kind, unless that run has superseded it."""
-    newest = sorted({run.kind: run for run in runs}.values(), key=lambda run: KINDS.index(run.kind))
-    return [run for run in newest if run.number >= newest[0].number or run.kind in NEVER_SUPERSEDED]
+    # A run of the whole catalogue is complete, even if the earlier benchmark also timed a user's own ops.
+    has_whole_catalogue = all(workload.name in scales for workload in WORKLOADS)
+    if has_whole_catalogue or len(rows) >= len(benchmark_rows):
+        return False
+
+    missing_rows = [row for row in benchmark_rows if row.name not in scales]
+    missing_ops = {row.op for row in benchmark_rows} - {row.op for row in rows}
+    return len(missing_rows) > _MAX_RETIRED_SHARE * len(benchmark_rows) or bool(missing_ops)

@@ -1,146 +1,121 @@
-"""How each time moved over a device's runs. The dashboard and `tkernels compare` both take their slowdowns from here.
+"""Follows each time of each row over a device's runs.
 
-A time is judged against its *level*, not against the run before: so a slowdown lasts until it is undone, and small
-steps add up. The level is the median of the first runs at it, which a drift cannot carry along nor one lucky run set.
+The dashboard and `tkernels compare FOLDER` both take their slowdowns from here. `levels.py` has the rule that decides
+what a slowdown is.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import pairwise
-from statistics import median_low
 
-from tkernels.core.measuring.noise import Clock, Time
+from tkernels.core.measuring.noise import Clock
 from tkernels.perf.history.clocks import clocks_of
-from tkernels.perf.history.comparison import OUR_VARIANTS, Figure, figure_of, work_of
+from tkernels.perf.history.comparison import OUR_VARIANTS, compare_time, work_of
+from tkernels.perf.history.levels import LevelTracker, Point, Slowdown
 from tkernels.perf.history.runs import Run
-from tkernels.perf.results import AUTO, TORCH, Row
+from tkernels.perf.results import AUTO, Row
 
-_RUNS_IN_A_LEVEL = 3
-
-
-@dataclass(frozen=True)
-class Point:
-    run: Run
-    row: Row
-    time: Time
-
-
-@dataclass(frozen=True)
-class Slowdown:
-    """It came between `before` and `after`: neighbours, unless it is a drift. `row` and `now` are the newest."""
-
-    row: Row
-    before: Point
-    after: Point
-    is_drift: bool
-    now: Figure
-    # Torch's change since `before`: if it moved too, so did the machine.
-    control: Figure | None
+# The rows of one name in the runs that hold it, oldest first.
+RowHistory = dict[Run, Row]
 
 
 class Trend:
-    """One time of one row. `changes` holds each run's time against the level, and `gaps` why a run has no time."""
+    """One time of one row, such as the device time of `auto`, over many runs.
 
-    def __init__(self, row: Row, history: dict[Run, Row], variant: str, clock: Clock, relative: bool) -> None:
-        self.row, self.variant, self.clock = row, variant, clock
+    Attributes:
+        row: The row whose work is followed. Runs that timed it at another size have no point.
+        points: The time in each run that has a comparable one.
+        gaps: Why a run that holds the row has no point, in words for the dashboard.
+        changes: Each point after the first, compared with the level.
+        slowdown: The slowdown that still holds at the last point, if any.
+    """
+
+    def __init__(self, row: Row, history: RowHistory, variant: str, clock: Clock, *, relative: bool) -> None:
+        self.row = row
+        self.variant = variant
+        self.clock = clock
         self.points: dict[Run, Point] = {}
-        self.changes: dict[Run, Figure] = {}
         self.gaps: dict[Run, str] = {}
-        first = None
-        for run, each in history.items():
-            if each.failure is not None:
-                self.gaps[run] = "failed"
-            elif work_of(each) != work_of(row):
-                self.gaps[run] = "other size"
-            elif clock not in clocks_of(run.results.is_gpu, each):
-                self.gaps[run] = "wall time only"
-            elif figure := figure_of(first or each, each, variant, clock, relative):
-                first = first or each
-                self.points[run] = Point(run, each, figure.new)
-        self.slowdown = self._follow_levels(list(self.points.values()))
+        self._collect_points(history, relative=relative)
+
+        tracker = LevelTracker(variant, clock)
+        for point in self.points.values():
+            tracker.add(point)
+        self.changes = tracker.changes
+        self.slowdown = tracker.slowdown()
 
     @property
     def is_headline(self) -> bool:
-        """Whether it is the time that a workload's speed-up is taken from."""
+        """Whether this is the time from which a workload's speed-up is computed."""
         is_gpu = any(run.results.is_gpu for run in self.points)
-        return (self.row.group, self.variant, self.clock) == ("workload", AUTO, clocks_of(is_gpu, self.row)[0])
+        speedup_clock = clocks_of(self.row, is_gpu=is_gpu)[0]
+        return self.row.group == "workload" and self.variant == AUTO and self.clock == speedup_clock
 
-    def _against(self, level: Sequence[Point], time: Time) -> Figure:
-        first = [point.time for point in level[:_RUNS_IN_A_LEVEL]]
-        return Figure(self.variant, self.clock, Time(*map(median_low, zip(*first, strict=True))), time)
-
-    def _follow_levels(self, points: Sequence[Point]) -> Slowdown | None:
-        level = list(points[:1])
-        left_behind: list[Point] = []
-        # The last point at the level and all since, once one of them is slower.
-        slow: list[Point] = []
-        for point in points[1:]:
-            if len(level) == 1 and left_behind and len(slow) == 2:
-                times = slow[1].time, point.time
-                if all(self._against(left_behind, time).verdict == "same" for time in times):
-                    level, left_behind, slow = left_behind, [], []  # One fast run between equal ones was no level.
-            change = self.changes[point.run] = self._against(level, point.time)
-            # A run can hide a slowdown in a wide spread of its own, and that is no recovery.
-            steadied = replace(change, new=Time(point.time.us, min(point.time.spread_us, change.old.spread_us)))
-            if change.verdict == "faster":
-                level, left_behind, slow = [point], level, []
-            elif steadied.verdict != "slower":
-                level.append(point)
-                slow = []
-            elif slow or change.verdict == "slower":
-                slow = [*(slow or level[-1:]), point]
-        return self._slowdown(level, slow) if slow else None
-
-    def _slowdown(self, level: Sequence[Point], slow: Sequence[Point]) -> Slowdown:
-        """It is put down to the largest step that still holds, or to a drift if that explains under a third of it."""
-        newest = slow[-1]
-        now = self.changes[newest.run]
-        steps = [
-            (step.change, before, after)
-            for before, after in pairwise(slow)
-            if (step := self._against([before], after.time)).verdict == "slower"
-            and (1 + step.change) ** 3 > 1 + now.change
-            and (before is slow[0] or self._against([before], newest.time).verdict == "slower")
-        ]
-        if steps:
-            _, before, after = max(steps, key=lambda step: step[0])
-        else:  # A drift is under way in the level's own runs already.
-            before, after = min(level[:_RUNS_IN_A_LEVEL], key=lambda point: point.time.us), newest
-            now = self._against([before], newest.time)
-        control = figure_of(before.row, newest.row, TORCH, self.clock)
-        return Slowdown(newest.row, before, after, not steps, now, control)
+    def _collect_points(self, history: RowHistory, *, relative: bool) -> None:
+        # With `relative`, every time is scaled to the speed that the machine had at the first point.
+        first_row = None
+        for run, row in history.items():
+            if row.failure is not None:
+                self.gaps[run] = "failed"
+            elif work_of(row) != work_of(self.row):
+                self.gaps[run] = "other size"
+            elif self.clock not in clocks_of(row, is_gpu=run.results.is_gpu):
+                self.gaps[run] = "wall time only"
+            else:
+                baseline = first_row or row
+                change = compare_time(baseline, row, self.variant, self.clock, relative=relative)
+                if change is not None:
+                    first_row = baseline
+                    self.points[run] = Point(run, row, change.new)
 
 
-def histories_of(runs: Sequence[Run], shown: Run) -> list[dict[Run, Row]]:
-    """For each row of `shown` or of a later run like it, that row in all such runs."""
-    histories: dict[str, dict[Run, Row]] = defaultdict(dict)
-    alike = [run for run in runs if run.is_like(shown)]
-    for run in alike:
+def row_histories(runs: Sequence[Run], shown: Run) -> list[RowHistory]:
+    """Return the history of each row, over the runs that are comparable with `shown`.
+
+    A row that was last seen before `shown` has been retired, and is left out.
+    """
+    histories: dict[str, RowHistory] = defaultdict(dict)
+    current_names = []
+    for run in runs:
+        if not run.is_comparable_with(shown):
+            continue
         for row in run.results.rows:
             histories[row.name][run] = row
-    names = {row.name: None for run in alike if run.number >= shown.number for row in run.results.rows}
-    return [histories[name] for name in names]
+            if run.number >= shown.number:
+                current_names.append(row.name)
+    return [histories[name] for name in dict.fromkeys(current_names)]
 
 
 def trends_of(runs: Sequence[Run], shown: Run, *, relative: bool = False) -> list[Trend]:
-    """One for each time that `tkernels compare` judges, at the size that it has in `shown`."""
+    """Return a trend for each time of tkernels in each row, at the size that the row has in `shown`."""
     trends = []
-    for history in histories_of(runs, shown):
-        # A row that failed may not know its size, so another run's speaks for it.
-        timed = {run: row for run, row in history.items() if row.failure is None}
-        if row := timed.get(shown) or next(reversed(timed.values()), None):
-            newest = next(each for each in reversed(timed.values()) if work_of(each) == work_of(row))
-            clocks = clocks_of(shown.results.is_gpu, newest)
-            variants = [variant for variant in OUR_VARIANTS if variant in row.timings | newest.timings]
-            trends += [Trend(newest, history, variant, clock, relative) for variant in variants for clock in clocks]
+    for history in row_histories(runs, shown):
+        trends += _trends_of_row(history, shown, relative=relative)
     return [trend for trend in trends if trend.points]
 
 
+def _trends_of_row(history: RowHistory, shown: Run, *, relative: bool) -> list[Trend]:
+    passed = {run: row for run, row in history.items() if row.failure is None}
+    if not passed:
+        return []
+
+    # A row that failed may not record its size. If it did not pass in `shown`, its newest pass gives the size.
+    newest_first = list(reversed(passed.values()))
+    shown_row = passed.get(shown, newest_first[0])
+    newest_row = next(row for row in newest_first if work_of(row) == work_of(shown_row))
+
+    trends = []
+    for variant in OUR_VARIANTS:
+        if variant in shown_row.timings or variant in newest_row.timings:
+            for clock in clocks_of(newest_row, is_gpu=shown.results.is_gpu):
+                trends.append(Trend(newest_row, history, variant, clock, relative=relative))
+    return trends
+
+
 def slowdowns_in(trends: Sequence[Trend]) -> list[Slowdown]:
-    """One for each row that is still slower, of its headline time if that is. The worst workloads come first."""
+    """Return one slowdown for each row that is still slower. Workloads come first, and the worst of them leads."""
     by_row: dict[str, Slowdown] = {}
     for trend in trends:
-        if trend.slowdown:
+        # `trends_of` lists a row's headline time first, so that is the one kept if several times have slowed.
+        if trend.slowdown is not None:
             by_row.setdefault(trend.row.name, trend.slowdown)
-    return sorted(by_row.values(), key=lambda each: (each.row.group != "workload", -each.now.change))
+    return sorted(by_row.values(), key=lambda slowdown: (slowdown.row.group != "workload", -slowdown.change.growth))

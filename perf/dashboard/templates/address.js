@@ -1,30 +1,35 @@
-// The address holds the view. A control only changes the address, and `render` makes the page agree with it.
+// Keeps the page in step with its address, so that a link, a reload and the Back button all restore what was shown.
+//
+// The address holds the reader's *choices* after its "#", such as `view=...&section=rows&op=cat`. A control only
+// changes the address, and `render` then makes the page agree with it. The templates take part through attributes:
+//
+//   data-state="NAME"                  A control whose value is the choice NAME.
+//   data-default="VALUE"               That control's value when the address has none.
+//   data-when="NAME" data-is="VALUE"   A panel that is shown only while the choice NAME has this value.
+//   data-go="JSON"                     A link that makes these choices.
+//   data-table="NAME"                  A table that is sorted by the choice `sort.NAME`.
 
+// There is one article for each view.
 const articles = all("article");
+
+// The choices in the address that this page can satisfy. Only these are carried over to the next address.
+let validChoices = {};
+
 const readAddress = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 const shownArticle = () => articles.find((article) => !article.hidden);
 const sectionNamed = (name) => all("section", shownArticle()).find((section) => section.dataset.section === name);
 
-// The address's choices that this page can meet. Only those are handed on to the next address.
-let met = {};
-
-// Another view has its own runs and ops, so it starts with no choice made. An empty choice is left out.
+// Returns the current address with some choices changed. A choice that is set to an empty value is removed.
 function addressWith(changes) {
   const view = shownArticle().dataset.view;
-  const kept = (changes.view ?? view) === view ? met : {};
+  // Another view has its own runs and ops, so no choice is carried over to it.
+  const staysInView = (changes.view ?? view) === view;
+  const kept = staysInView ? validChoices : {};
   const choices = Object.entries({ ...kept, view, ...changes });
   return `#${new URLSearchParams(choices.filter(([, value]) => value))}`;
 }
 
-// Gives a select, a switch or a text field the wanted value if it offers that, and otherwise its default.
-function setControl(control, wanted) {
-  const offered = all("option, button", control).map((choice) => choice.value);
-  const fallback = control.dataset.default ?? offered[0] ?? "";
-  const value = wanted !== undefined && (!offered.length || offered.includes(wanted)) ? wanted : fallback;
-  if (control.value !== value) control.value = value;
-  for (const button of all("button", control)) button.setAttribute("aria-pressed", button.value === value);
-  return value;
-}
+// From the address to the page
 
 function render() {
   const wanted = readAddress();
@@ -32,74 +37,145 @@ function render() {
   for (const each of articles) each.hidden = each !== article;
   document.title = `${article.dataset.view}: tkernels performance`;
 
-  const shown = { view: article.dataset.view };
-  for (const control of [...all(".masthead [data-state]"), ...all("[data-state]", article)]) {
-    shown[control.dataset.state] = setControl(control, wanted[control.dataset.state]);
+  const applied = applyChoices(article, wanted);
+  const unmet = Object.keys(wanted).filter((name) => wanted[name] && wanted[name] !== applied[name]);
+  validChoices = Object.fromEntries(Object.entries(wanted).filter(([name]) => !unmet.includes(name)));
+  warnOfAbsent(unmet.map((name) => wanted[name]));
+
+  for (const panel of all("[data-when]", article)) {
+    panel.hidden = applied[panel.dataset.when] !== panel.dataset.is;
+  }
+  all(".filters", article).forEach(filterRows);
+  all(".comparison", article).forEach(showComparison);
+
+  // Each link gets its full address, so that it can be copied or opened in a new tab.
+  for (const link of all("a[data-go]", article)) {
+    link.href = addressWith(JSON.parse(link.dataset.go));
+  }
+}
+
+// Sets the controls and sorts the tables of a view. Returns the choices that are now in effect.
+function applyChoices(article, wanted) {
+  const applied = { view: article.dataset.view };
+  const controls = [...all(".masthead [data-state]"), ...all("[data-state]", article)];
+  for (const control of controls) {
+    const name = control.dataset.state;
+    applied[name] = setControl(control, wanted[name]);
   }
   for (const table of all("table[data-table]", article)) {
     const name = `sort.${table.dataset.table}`;
-    shown[name] = sortTable(table, wanted[name] ?? "");
+    applied[name] = sortTable(table, wanted[name] ?? "");
   }
-  shown.section = sectionNamed(wanted.section)?.dataset.section;
-  const absent = Object.keys(wanted).filter((name) => wanted[name] && wanted[name] !== shown[name]);
-  met = Object.fromEntries(Object.entries(wanted).filter(([name]) => !absent.includes(name)));
-  const notice = document.getElementById("absent");
-  notice.hidden = !absent.length;
-  notice.textContent = `The link asks for ${absent.map((name) => `“${wanted[name]}”`).join(" and ")}, which this page does not hold.`;
+  applied.section = sectionNamed(wanted.section)?.dataset.section;
+  return applied;
+}
 
-  for (const panel of all("[data-when]", article)) panel.hidden = shown[panel.dataset.when] !== panel.dataset.is;
-  all(".filters", article).forEach(filterRows);
-  all(".comparison", article).forEach(showComparison);
-  for (const link of all("a[data-go]", article)) link.href = addressWith(JSON.parse(link.dataset.go));
+// Sets a select, a row of buttons or a text field to the wanted value, or to its default if it has no such value.
+// Returns the value that was set.
+function setControl(control, wanted) {
+  const offered = all("option, button", control).map((choice) => choice.value);
+  const takesAnyValue = offered.length === 0;
+  const isValid = wanted !== undefined && (takesAnyValue || offered.includes(wanted));
+  const value = isValid ? wanted : (control.dataset.default ?? offered[0] ?? "");
+
+  if (control.value !== value) control.value = value;
+  for (const button of all("button", control)) {
+    button.setAttribute("aria-pressed", button.value === value);
+  }
+  return value;
+}
+
+// Tells the reader which values in the address the page does not have. With none, it hides the notice.
+function warnOfAbsent(values) {
+  const quoted = values.map((value) => `“${value}”`).join(" and ");
+  const notice = document.getElementById("absent");
+  notice.hidden = values.length === 0;
+  notice.textContent = `The link asks for ${quoted}, which this page does not hold.`;
 }
 
 function scrollToSection() {
-  if (!document.getElementById("absent").hidden) return scrollTo(0, 0);
-  const section = sectionNamed(met.section);
+  // The notice is at the top of the page, and the reader must see it first.
+  if (!document.getElementById("absent").hidden) {
+    scrollTo(0, 0);
+    return;
+  }
+
+  const section = sectionNamed(validChoices.section);
   if (!section) return;
+  // Moving the focus lets the Tab key continue from this section.
   section.tabIndex = -1;
   section.focus({ preventScroll: true });
   section.scrollIntoView();
 }
 
-function go(changes, method = "pushState") {
+// From the controls to the address
+
+// Changes some choices. This adds a step to the browser's history, unless `replacesStep` is set or nothing changes.
+function navigate(changes, { replacesStep = false } = {}) {
   const address = addressWith(changes);
-  history[address === location.hash ? "replaceState" : method]({}, "", address);
+  if (replacesStep || address === location.hash) {
+    history.replaceState({}, "", address);
+  } else {
+    history.pushState({}, "", address);
+  }
   render();
 }
 
-const sectionOf = (control) => ({ section: control.closest("section")?.dataset.section });
+// Makes one choice. The address also names the control's section, so that a copied link opens there.
+function choose(control, name, value, options) {
+  const section = control.closest("section")?.dataset.section;
+  navigate({ section, [name]: value }, options);
+}
 
 document.addEventListener("input", ({ target }) => {
-  // A word that is being typed is one step back, not one for each letter.
-  const isTyping = target.matches("input") && readAddress()[target.dataset.state] && target.value;
-  go({ ...sectionOf(target), [target.dataset.state]: target.value }, isTyping ? "replaceState" : "pushState");
+  const name = target.dataset.state;
+  // Typing a word adds one step to the browser's history, and not one for each letter.
+  const continuesTyping = Boolean(target.matches("input") && readAddress()[name] && target.value);
+  choose(target, name, target.value, { replacesStep: continuesTyping });
 });
 
 document.addEventListener("click", (event) => {
-  const [link, button, heading] = ["a[data-go]", ".switch button", "[data-table] thead th"].map((kind) => event.target.closest(kind));
-  if (link && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
+  const link = event.target.closest("a[data-go]");
+  const button = event.target.closest(".switch button");
+  const heading = event.target.closest("[data-table] thead th");
+  const opensElsewhere = event.ctrlKey || event.metaKey || event.shiftKey;
+
+  if (link && !opensElsewhere) {
     event.preventDefault();
-    go(JSON.parse(link.dataset.go));
+    navigate(JSON.parse(link.dataset.go));
     scrollToSection();
   } else if (button) {
-    go({ ...sectionOf(button), [button.parentElement.dataset.state]: button.value });
+    choose(button, button.parentElement.dataset.state, button.value);
   } else if (heading) {
-    const order = (heading.getAttribute("aria-sort") === "ascending" ? "-" : "") + heading.textContent;
-    go({ ...sectionOf(heading), [`sort.${heading.closest("table").dataset.table}`]: order });
+    const sign = heading.getAttribute("aria-sort") === "ascending" ? "-" : "";
+    choose(heading, `sort.${heading.closest("table").dataset.table}`, sign + heading.textContent);
   }
 });
 
-function arrive() {
-  // An address may also be a section's id, as in the links of a page that an earlier version wrote.
+// Opening an address
+
+// Handles an address that comes from outside the page. It may hold choices, or just the id of a section.
+function openAddress() {
   const section = all("section").find((each) => `#${each.id}` === location.hash);
-  const view = (section?.closest("article") ?? articles[0]).dataset.view;
-  const choices = section ? { view, section: section.dataset.section } : { view, ...readAddress() };
+  let choices;
+  if (section) {
+    choices = { view: section.closest("article").dataset.view, section: section.dataset.section };
+  } else {
+    choices = { view: articles[0].dataset.view, ...readAddress() };
+  }
   history.replaceState({}, "", `#${new URLSearchParams(choices)}`);
   render();
   scrollToSection();
 }
 
-// Going back, the browser restores the scroll position itself. An address that was typed or pasted has no state.
-addEventListener("popstate", (event) => (event.state ? render() : arrive()));
-if (articles.length) arrive();
+addEventListener("popstate", (event) => {
+  if (event.state) {
+    // The reader went back or forward, and the browser restores the scroll position itself.
+    render();
+  } else {
+    // An address that was typed or pasted has no state.
+    openAddress();
+  }
+});
+
+if (articles.length) openAddress();

@@ -1,13 +1,29 @@
-// Draws the charts in the page's theme.
+// Draws the charts in the page's theme. Each `.chart` element holds the Plotly JSON that `charts.py` made for it.
+
+const chartJson = new Map(all(".chart").map((chart) => [chart, chart.querySelector("script").textContent]));
 
 const cssValue = (name) => getComputedStyle(document.body).getPropertyValue(name);
 
-function themed(layout) {
-  const axis = (own) => ({
-    gridcolor: cssValue("--rule"), zeroline: false, automargin: true, fixedrange: true,
-    minorloglabels: "complete", ticklabelstandoff: 4,
-    ...own, title: { ...own.title, standoff: 8, font: { size: 12 } },
-  });
+// A reviver for `JSON.parse`. It replaces a colour that names a CSS variable with the current theme's value.
+function resolveColour(key, value) {
+  const isVariable = key === "color" && value.startsWith("--");
+  return isVariable ? cssValue(value) : value;
+}
+
+function themedAxis(axis) {
+  return {
+    gridcolor: cssValue("--rule"),
+    zeroline: false,
+    automargin: true,
+    fixedrange: true,
+    minorloglabels: "complete",
+    ticklabelstandoff: 4,
+    ...axis,
+    title: { ...axis.title, standoff: 8, font: { size: 12 } },
+  };
+}
+
+function themedLayout(layout) {
   return {
     showlegend: true,
     ...layout,
@@ -17,21 +33,27 @@ function themed(layout) {
     margin: { l: 8, r: 16, t: 8, b: 8 },
     legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom" },
     hovermode: "closest",
-    xaxis: axis(layout.xaxis),
-    yaxis: axis(layout.yaxis),
+    xaxis: themedAxis(layout.xaxis),
+    yaxis: themedAxis(layout.yaxis),
   };
 }
 
-// Plotly cannot size a hidden chart, so each is drawn when it first has a width, and again when that changes.
-const figures = new Map(all(".chart").map((chart) => [chart, chart.querySelector("script").textContent]));
-function draw(chart) {
-  if (!chart.clientWidth || chart.closest("details:not([open])")) return;
-  const withColours = (key, value) => (key === "color" && value.startsWith("--") ? cssValue(value) : value);
-  const { data, layout } = JSON.parse(figures.get(chart), withColours);
+function drawChart(chart) {
+  const isHidden = !chart.clientWidth || chart.closest("details:not([open])");
+  if (isHidden) return;
+
+  const { data, layout } = JSON.parse(chartJson.get(chart), resolveColour);
   const size = { width: chart.clientWidth, height: chart.clientHeight };
-  Plotly.react(chart, data, { ...themed(layout), ...size }, { displayModeBar: false });
+  Plotly.react(chart, data, { ...themedLayout(layout), ...size }, { displayModeBar: false });
 }
-const resizes = new ResizeObserver((entries) => entries.forEach((entry) => draw(entry.target)));
-figures.forEach((_, chart) => resizes.observe(chart));
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => all(".chart").forEach(draw));
-for (const details of all("details")) details.addEventListener("toggle", () => all(".chart", details).forEach(draw));
+
+// Plotly cannot size a hidden chart. So a chart is drawn when it first has a size, and again when the size changes.
+const resizeObserver = new ResizeObserver((entries) => {
+  for (const entry of entries) drawChart(entry.target);
+});
+for (const chart of chartJson.keys()) resizeObserver.observe(chart);
+
+for (const details of all("details")) {
+  details.addEventListener("toggle", () => all(".chart", details).forEach(drawChart));
+}
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => all(".chart").forEach(drawChart));

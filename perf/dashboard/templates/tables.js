@@ -1,65 +1,125 @@
-// Sorts, filters and fills the tables.
+// Sorts and filters the tables, and fills in the comparison of two runs. `render` in address.js calls these functions.
 
-const unsorted = new Map(all("table[data-table]").map((table) => [table, [...table.tBodies[0].rows]]));
+// Sorting
 
-// `order` is a heading's text, after a minus sign for a descending order. Any other value restores the first order.
-// Returns the order that the table now has.
+const originalRows = new Map(all("table[data-table]").map((table) => [table, [...table.tBodies[0].rows]]));
+
+// Sorts a table. `order` is the text of a heading, with a minus sign in front for a descending order.
+// Returns `order` if the table has that heading. Otherwise it restores the original order and returns "".
 function sortTable(table, order) {
-  const sign = order.startsWith("-") ? -1 : 1;
+  const isDescending = order.startsWith("-");
+  const headingText = isDescending ? order.slice(1) : order;
   const headings = all("thead th", table);
-  const chosen = headings.find((heading) => heading.textContent === order.replace(/^-/, ""));
+  const chosen = headings.find((heading) => heading.textContent === headingText);
   for (const heading of headings) heading.removeAttribute("aria-sort");
-  chosen?.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
-  const compare = (first, second) => {
-    if (!("value" in first.dataset)) return sign * first.textContent.localeCompare(second.textContent, "en", { numeric: true });
-    const [a, b] = [first.dataset.value, second.dataset.value];
-    return a && b ? sign * (a - b) : !a - !b; // An empty cell goes last either way.
-  };
-  const rows = [...unsorted.get(table)];
-  if (chosen) rows.sort((a, b) => compare(a.cells[chosen.cellIndex], b.cells[chosen.cellIndex]));
-  if (rows.some((row, at) => row !== table.tBodies[0].rows[at])) table.tBodies[0].append(...rows);
+
+  const rows = [...originalRows.get(table)];
+  if (chosen) {
+    chosen.setAttribute("aria-sort", isDescending ? "descending" : "ascending");
+    const column = chosen.cellIndex;
+    rows.sort((first, second) => compareCells(first.cells[column], second.cells[column], isDescending));
+  }
+
+  const body = table.tBodies[0];
+  const hasMoved = rows.some((row, index) => row !== body.rows[index]);
+  if (hasMoved) body.append(...rows);
   return chosen ? order : "";
 }
 
+// Cells with a `data-value` are compared by that number, and other cells by their text.
+function compareCells(first, second, isDescending) {
+  const sign = isDescending ? -1 : 1;
+  if (!("value" in first.dataset)) {
+    return sign * first.textContent.localeCompare(second.textContent, "en", { numeric: true });
+  }
+
+  const firstValue = first.dataset.value;
+  const secondValue = second.dataset.value;
+  if (firstValue && secondValue) return sign * (firstValue - secondValue);
+  // An empty cell goes last in either direction.
+  if (firstValue) return -1;
+  if (secondValue) return 1;
+  return 0;
+}
+
+// Filtering
+
+// Hides the rows that lack one of the typed words, or that differ from a select. A select with `data-state="op"` is
+// compared with each row's `data-op`.
 function filterRows(filters) {
   const rows = all("tbody tr", filters.parentElement);
   const words = filters.querySelector("input").value.toLowerCase().split(/\s+/);
-  const choices = all("select", filters).filter((select) => select.value);
+  const activeSelects = all("select", filters).filter((select) => select.value);
+
   for (const row of rows) {
     const text = `${row.cells[0].textContent} ${row.dataset.op}`.toLowerCase();
-    row.hidden = !words.every((word) => text.includes(word)) || choices.some((select) => row.dataset[select.dataset.state] !== select.value);
+    const hasWords = words.every((word) => text.includes(word));
+    const matchesSelects = activeSelects.every((select) => row.dataset[select.dataset.state] === select.value);
+    row.hidden = !(hasWords && matchesSelects);
   }
-  filters.querySelector("output").textContent = `${rows.filter((row) => !row.hidden).length} of ${rows.length} rows`;
+
+  const shownCount = rows.filter((row) => !row.hidden).length;
+  filters.querySelector("output").textContent = `${shownCount} of ${rows.length} rows`;
 }
 
-const element = (tag, properties, ...children) => {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-};
+// Comparing two runs
 
-// The reports were made by the code of `tkernels compare` when the page was written.
+const CLASS_OF_VERDICT = { SLOWER: "loss", FAILS: "loss", faster: "win", fixed: "win" };
+
+// Shows the report on the two chosen runs. Nothing is computed here: `HistorySection.comparisons` stored the reports
+// in the page, with each string replaced by its index in `texts`.
 function showComparison(comparison) {
-  const { texts, reports } = (comparison.parsed ??= JSON.parse(comparison.querySelector(".reports").textContent));
-  const choices = all("select", comparison);
-  const [older, newer] = [...choices].sort((a, b) => a.selectedIndex - b.selectedIndex);
-  const report = reports[`${older.value} ${newer.value}`];
-  const spelled = (numbers) => numbers.map((number) => texts[number]);
-  let remarks = ["Choose two different runs."];
-  if (report) remarks = spelled(report.remarks).reverse();
-  else if (older.value !== newer.value) remarks = ["These two runs are too old for the page to hold their comparison. Run tkernels compare on their files."];
-  if (report && older !== choices[0]) remarks.push("The earlier of the two is taken as the old run.");
-  comparison.querySelector(".remarks").replaceChildren(...remarks.map((remark) => element("li", {}, remark)));
+  comparison.parsed ??= JSON.parse(comparison.querySelector(".reports").textContent);
+  const { texts, reports } = comparison.parsed;
+  const textsAt = (indices) => indices.map((index) => texts[index]);
 
-  const [headings = [], ...lines] = (report?.table ?? []).map(spelled);
-  const alignment = (column) => (column > 1 && column < headings.length - 1 ? "number" : "unbroken");
-  const row = ([name, ...cells]) => {
-    const className = { SLOWER: "loss", FAILS: "loss", faster: "win", fixed: "win" }[cells.at(-1)] ?? "";
-    const rest = cells.map((cell, at) => element("td", { className: alignment(at + 1) }, cell.replace(/ us$/, " µs")));
-    return element("tr", { className }, element("th", { scope: "row" }, name), ...rest);
-  };
-  const head = headings.map((heading, at) => element("th", { scope: "col", className: alignment(at) }, heading));
-  const table = comparison.querySelector("table");
-  table.replaceChildren(element("thead", {}, element("tr", {}, ...head)), element("tbody", {}, ...lines.map(row)));
-  table.parentElement.hidden = !lines.length;
+  // Both selects list the runs from oldest to newest.
+  const selects = all("select", comparison);
+  const [older, newer] = [...selects].sort((first, second) => first.selectedIndex - second.selectedIndex);
+  const report = reports[`${older.value} ${newer.value}`];
+
+  let remarks;
+  if (report) {
+    // A report ends with its conclusion, and the page starts with it.
+    remarks = textsAt(report.remarks).reverse();
+    if (older !== selects[0]) remarks.push("The earlier of the two is taken as the old run.");
+  } else if (older.value === newer.value) {
+    remarks = ["Choose two different runs."];
+  } else {
+    remarks = ["These two runs are too old for the page to hold their comparison. Run tkernels compare on their files."];
+  }
+  comparison.querySelector(".remarks").replaceChildren(...remarks.map((remark) => makeElement("li", {}, remark)));
+
+  const [headings = [], ...lines] = (report?.table ?? []).map(textsAt);
+  fillComparisonTable(comparison.querySelector("table"), headings, lines);
+}
+
+function fillComparisonTable(table, headings, lines) {
+  // The first two columns and the last one hold text.
+  const classOfColumn = (column) => (column > 1 && column < headings.length - 1 ? "number" : "unbroken");
+
+  function makeHeading(text, column) {
+    return makeElement("th", { scope: "col", className: classOfColumn(column) }, text);
+  }
+
+  function makeCell(text, column) {
+    if (column === 0) return makeElement("th", { scope: "row" }, text);
+    return makeElement("td", { className: classOfColumn(column) }, text.replace(/ us$/, " µs"));
+  }
+
+  function makeRow(line) {
+    const verdict = line.at(-1);
+    return makeElement("tr", { className: CLASS_OF_VERDICT[verdict] ?? "" }, ...line.map(makeCell));
+  }
+
+  const head = makeElement("thead", {}, makeElement("tr", {}, ...headings.map(makeHeading)));
+  const body = makeElement("tbody", {}, ...lines.map(makeRow));
+  table.replaceChildren(head, body);
+  table.parentElement.hidden = lines.length === 0;
+}
+
+function makeElement(tag, properties, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children);
+  return element;
 }

@@ -24,7 +24,8 @@ from typer.testing import CliRunner
 
 from tkernels.cli import build_app
 from tkernels.perf import units
-from tkernels.perf.dashboard import figures, history, write_dashboard
+from tkernels.perf.dashboard import figures, history_section, write_dashboard
+from tkernels.perf.dashboard.ratio_axis import RatioAxis
 from tkernels.perf.dashboard.views import views_of
 from tkernels.perf.history.comparison import compare_runs
 from tkernels.perf.results import Row
@@ -106,7 +107,7 @@ def test_a_loss_in_wall_time_alone_is_on_the_first_screen(page_of):
 def test_wins_and_losses_follow_the_rule_of_regressions(device, ours, theirs, spread):
     old, new = (run([row("a", us, theirs, spread=spread)], device) for us in (theirs, ours))
     expected = {"faster": "win", "same": "tie", "slower": "loss"}[compare_runs(old, new)[0].verdict]
-    score = figures.score(new.rows, figures.clock_of(new))
+    score = figures.score(new.rows, figures.speedup_clock(new))
     assert (score.verdicts, score.mean.verdict) == ({expected: 1}, expected)
 
 
@@ -130,7 +131,7 @@ def test_a_peer_run_alone_shows_its_figures(page_of):
 
 
 def test_a_loss_is_as_long_a_bar_as_the_same_win():
-    axis = figures.RatioAxis([0.25, 16])
+    axis = RatioAxis([0.25, 16])
     assert axis.percent(1) - axis.percent(0.25) == pytest.approx(axis.percent(4) - axis.percent(1), abs=0.02)
     assert (axis.percent(0.25), axis.percent(16)) == (0, 100)
 
@@ -225,9 +226,9 @@ def test_the_whole_benchmark_is_not_part_of_a_run_that_also_timed_a_users_op():
 
 
 def test_past_the_limit_the_comparisons_grow_only_as_the_runs_do(monkeypatch):
-    monkeypatch.setattr(history, "MOST_RUNS_IN_ALL_PAIRS", 4)
+    monkeypatch.setattr(history_section, "MAX_RUNS_IN_ALL_PAIRS", 4)
     (view,) = views_of([run([row("a", 9, 9)], day=day) for day in range(1, 21)])
-    assert len(history.History(view.runs, view.shown).comparisons()["reports"]) == 6 + 2 * 16
+    assert len(history_section.HistorySection(view.runs, view.shown).comparisons()["reports"]) == 6 + 2 * 16
 
 
 def test_the_ratio_to_the_best_peer_stands_beside_that_to_torch(page_of):

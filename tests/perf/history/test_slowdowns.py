@@ -8,7 +8,7 @@ from helpers.made_up_results import demo_run, row, run, runs_with, timing
 from typer.testing import CliRunner
 
 from tkernels.cli import build_app
-from tkernels.perf.history.runs import numbered
+from tkernels.perf.history.runs import number_runs
 from tkernels.perf.history.trends import slowdowns_in, trends_of
 from tkernels.perf.results import Row
 
@@ -16,9 +16,14 @@ DRIFT = [100 * 1.025**step for step in range(10)]
 
 
 def found_in(results):
-    runs = numbered(results)
+    runs = number_runs(results)
     return [
-        (each.before.run.number, each.after.run.number, "drift" if each.is_drift else "step", round(each.now.change, 2))
+        (
+            each.before.run.number,
+            each.after.run.number,
+            "drift" if each.is_drift else "step",
+            round(each.change.growth, 2),
+        )
         for each in slowdowns_in(trends_of(runs, runs[-1]))
     ]
 
