@@ -1,4 +1,4 @@
-"""One table's bags, pooled with torch's ops: the reference of the pooled gathers, and their path on a CPU."""
+"""Pooling one table with torch's own ops: the reference and the CPU path of `gather_reduce` and `pooled_gather_cat`."""
 
 import math
 
@@ -9,100 +9,144 @@ from tkernels.core.private import torch_internals
 from tkernels.ops.pooling import offsets as bag_offsets
 from tkernels.ops.pooling.bag_kernel import sum_dtype
 
+# The numbers by which torch's `embedding_bag` ops know the reductions.
 MODES = {"sum": 0, "mean": 1, "max": 2}
+
+
+# The reference
 
 
 def reference(
     table: Tensor, index: Tensor, offsets: Tensor, reduce: str, weights: Tensor | None, name: str = "offsets"
 ) -> Tensor:
-    """It holds a row for each index, and every transform of torch can follow it."""
-    count, bags = index.shape[0], offsets.shape[0] - 1
+    """Gather all the rows, and then reduce them. That takes memory, but all of torch's transforms can follow it.
+
+    `name` is what an error message calls `offsets`.
+    """
+    count = index.shape[0]
+    bags = offsets.shape[0] - 1
     bag_offsets.check(offsets, count, name)
+
+    # A position that lies in no bag picks row 0, and goes to a spare bag that is dropped at the end.
     bag = bag_offsets.bag_of_each(offsets, count)
     is_used = bag_offsets.in_a_bag(bag, offsets)
-    # Inductor would wrap a negative index. It does refuse one past the end.
-    picks = torch.where(is_used, torch.where(index < 0, table.shape[0], index), 0)
-    # Unused places go to a spare bag.
+    # Inductor would wrap a negative index around, so it is replaced by one past the end, which Inductor refuses.
+    never_negative = torch.where(index < 0, table.shape[0], index)
+    picks = torch.where(is_used, never_negative, 0)
     bag = torch.where(is_used, bag, bags)
-    rows = _rows_to_add(table, picks)
+
+    rows = _gather_in_sum_dtype(table, picks)
     if reduce == "max":
         return _first_maxima(rows, bag, bags).to(table.dtype)
+
     if weights is not None:
-        rows = torch.where(is_used[:, None], rows, 0) * torch.where(is_used, weights, 0).to(rows.dtype)[:, None]
-    zeros = rows.new_zeros((bags + 1, table.shape[1]))
-    if bag_offsets.is_for_another_runtime():  # The TorchScript exporter's `index_add` does not add up repeated places.
-        sums = zeros.scatter_add(0, bag[:, None].expand_as(rows), rows)[:-1]
-    else:  # Each is the form that adds in a fixed order on its device.
-        sums = (zeros.index_put((bag,), rows, accumulate=True) if rows.is_cuda else zeros.index_add(0, bag, rows))[:-1]
+        used_rows = torch.where(is_used[:, None], rows, 0)
+        used_weights = torch.where(is_used, weights, 0).to(rows.dtype)
+        rows = used_rows * used_weights[:, None]
+    sums = _sums(rows, bag, bags)
     if reduce == "mean":
-        sums = sums / (offsets[1:] - offsets[:-1]).clamp(min=1)[:, None]
+        lengths = offsets[1:] - offsets[:-1]
+        sums = sums / lengths.clamp(min=1)[:, None]
     return sums.to(table.dtype, copy=True)
 
 
-def _rows_to_add(table: Tensor, picks: Tensor) -> Tensor:
+def _gather_in_sum_dtype(table: Tensor, picks: Tensor) -> Tensor:
     wide = sum_dtype(table.dtype)
-    if table.requires_grad and torch.is_grad_enabled():  # So that the gradient adds up in the wide dtype too.
+    if table.requires_grad and torch.is_grad_enabled():  # Cast first, so that the gradient is summed in `wide` too.
         return table.to(wide).index_select(0, picks)
     return table.index_select(0, picks).to(wide)
 
 
+def _sums(rows: Tensor, bag: Tensor, bags: int) -> Tensor:
+    """Each bag's sum, without the spare bag."""
+    zeros = rows.new_zeros((bags + 1, rows.shape[1]))
+    if bag_offsets.is_for_another_runtime():  # The TorchScript exporter's `index_add` does not add up repeated indices.
+        return zeros.scatter_add(0, bag[:, None].expand_as(rows), rows)[:-1]
+
+    # Each device gets the op that adds in a fixed order there.
+    if rows.is_cuda:
+        return zeros.index_put((bag,), rows, accumulate=True)[:-1]
+    return zeros.index_add(0, bag, rows)[:-1]
+
+
 def _first_maxima(rows: Tensor, bag: Tensor, bags: int) -> Tensor:
-    """Picked from `rows`, so that the first of equal values gets the whole gradient."""
-    (count, width), values = rows.shape, rows.detach()
-    spread = bag[:, None].expand(count, width)
-    largest = values.new_full((bags + 1, width), -torch.inf).scatter_reduce(0, spread, values, "amax")
-    is_largest = (values == largest.gather(0, spread)) | values.isnan()
-    places = torch.where(is_largest, torch.arange(count, device=bag.device)[:, None], count)
-    first = places.new_full((bags + 1, width), count).scatter_reduce(0, spread, places, "amin")[:-1]
+    """Each bag's maxima, without the spare bag. They are gathered, so that the first of a tie gets all the gradient."""
+    count, width = rows.shape
+    values = rows.detach()
+    bag_of_element = bag[:, None].expand(count, width)
+
+    largest = values.new_full((bags + 1, width), -torch.inf).scatter_reduce(0, bag_of_element, values, "amax")
+    is_largest = (values == largest.gather(0, bag_of_element)) | values.isnan()
+
+    # Position `count` stands for "none". An empty bag keeps it, and so picks the row of zeros that is appended.
+    positions = torch.where(is_largest, torch.arange(count, device=bag.device)[:, None], count)
+    first = positions.new_full((bags + 1, width), count).scatter_reduce(0, bag_of_element, positions, "amin")[:-1]
     return torch.cat([rows, rows.new_zeros((1, width))]).gather(0, first)
 
 
-def on_cpu(
-    table: Tensor, index: Tensor, offsets: Tensor, reduce: str, weights: Tensor | None, name: str | None = "offsets"
-) -> Tensor:
-    """By torch's `embedding_bag`, which holds no row for each index, and trusts its offsets.
+# The CPU path
 
-    With no `name` to blame, they are known to rise from 0 to the end of the index.
+
+def on_cpu(
+    table: Tensor,
+    index: Tensor,
+    offsets: Tensor,
+    reduce: str,
+    weights: Tensor | None,
+    name: str = "offsets",
+    *,
+    offsets_are_whole: bool = False,
+) -> Tensor:
+    """Pool with torch's `embedding_bag`, which never stores the gathered rows. Where it would differ, use `reference`.
+
+    Args:
+        name: What an error message calls `offsets`.
+        offsets_are_whole: The caller has checked that the offsets rise from 0 to the end of the index. Otherwise they
+            are checked here, because torch trusts them.
     """
     count = index.shape[0]
-    used = slice(0, count) if name is None else bag_offsets.check_on_host(offsets, count, name)
-    if used.start == used.stop or not table.shape[1] or (weights is not None and weights.dtype != table.dtype):
+    used = slice(0, count) if offsets_are_whole else bag_offsets.check_on_host(offsets, count, name)
+    is_empty = used.start == used.stop or not table.shape[1]
+    if is_empty or (weights is not None and weights.dtype != table.dtype):
         return reference(table, index, offsets, reduce, weights)
+
+    # torch wants every index in a bag, and the index and the offsets in one dtype.
     if used.stop - used.start < count:
-        index, offsets, weights = index[used], offsets - used.start, None if weights is None else weights[used]
+        index = index[used]
+        offsets = offsets - used.start
+        weights = None if weights is None else weights[used]
     if index.dtype != offsets.dtype:
         index, offsets = index.long(), offsets.long()
+
     try:
         result = torch_internals.pooled_rows(table, index, offsets, MODES[reduce], weights)
     except RuntimeError:
-        check_index_on_host(index, table.shape[0])
+        _raise_if_out_of_range(index, table.shape[0])
         raise
-    if reduce == "max":  # torch drops most NaNs. A sum finds them faster than a search does.
-        is_small = table.shape[0] <= count
-        is_wrong = (table if is_small else torch_internals.pooled_rows(table, index, offsets, 0, None)).sum().isnan()
-        return reference(table, index, offsets, reduce, None) if is_wrong else result
-    if reduce == "mean" and table.itemsize == 2 and _is_spoilt_by_rounding(result, offsets):
-        if table.shape[0] <= count:
-            return on_cpu(table.float(), index, offsets, reduce, None).to(table.dtype)
-        return reference(table, index, offsets, reduce, None)
+
+    is_small_table = table.shape[0] <= count
+    if reduce == "max":
+        # torch's maximum drops most NaNs. A sum finds them faster than a search does.
+        summands = table if is_small_table else torch_internals.pooled_rows(table, index, offsets, MODES["sum"], None)
+        if summands.sum().isnan():
+            return reference(table, index, offsets, reduce, weights=None)
+    elif reduce == "mean" and table.itemsize == 2 and _is_spoilt_by_rounding(result, offsets):
+        if is_small_table:
+            return on_cpu(table.float(), index, offsets, reduce, weights=None).to(table.dtype)
+        return reference(table, index, offsets, reduce, weights=None)
     return result
 
 
 def _is_spoilt_by_rounding(means: Tensor, offsets: Tensor) -> bool:
-    """torch rounds both a bag's sum and its length to the narrow dtype before it divides."""
-    if int(offsets.diff().max()) > 2 / torch.finfo(means.dtype).eps:
+    """Whether torch's 16-bit means are wrong. It rounds a bag's sum and its length to 16 bits before it divides."""
+    longest_exact_length = 2 / torch.finfo(means.dtype).eps
+    if int(offsets.diff().max()) > longest_exact_length:
         return True
-    return means.dtype == torch.float16 and not all(math.isfinite(each) for each in means.aminmax())
+    # A sum may overflow float16 although the mean would not.
+    return means.dtype == torch.float16 and not all(math.isfinite(extreme) for extreme in means.aminmax())
 
 
-def check_index_on_host(index: Tensor, rows: int) -> None:
-    for value in map(int, index.aminmax()):
-        if not 0 <= value < rows:
-            raise IndexError(f"index out of range: {value} is no row of a table of {rows}") from None
-
-
-def spread(pooled: Tensor, offsets: Tensor, count: int) -> Tensor:
-    """For each place of an index, the row of its bag, and zeros if it lies in none."""
-    bounds = torch.cat([offsets.new_zeros(1), offsets, offsets.new_full((1,), count)])
-    places = torch.repeat_interleave(bounds[1:] - bounds[:-1], output_size=count)
-    return torch.nn.functional.pad(pooled, (0, 0, 1, 1)).index_select(0, places)
+def _raise_if_out_of_range(index: Tensor, rows: int) -> None:
+    for extreme in map(int, index.aminmax()):
+        if not 0 <= extreme < rows:
+            raise IndexError(f"index out of range: {extreme} is no row of a table of {rows}") from None

@@ -1,4 +1,7 @@
-"""Offsets on the torch route: their checks, and the bag that each place of an index lies in."""
+"""Offsets in plain torch: checking them, and finding the bag that each position of an index lies in.
+
+The kernel does both by itself. The references, the CPU paths and the gradients use these functions.
+"""
 
 from typing import Any
 
@@ -9,53 +12,74 @@ from torch import Tensor
 from tkernels.core.private import torch_internals
 from tkernels.core.private.torch_internals import is_traced
 
-
-def check_on_host(offsets: Tensor, count: int, name: str = "offsets", error: type[Exception] = ValueError) -> slice:
-    """Raise unless plain CPU offsets rise within `[0, count]`. Returns the places of the index that lie in a bag."""
-    # `offsets.numpy()` would forbid the caller ever to resize it. A copy of a few costs less than DLPack.
-    values: Any = offsets.clone().numpy() if offsets.numel() < 2**12 else np.from_dlpack(offsets.resolve_neg())
-    first, last = values.item(0), values.item(-1)
-    if first >= 0 and last <= count and not (values[1:] < values[:-1]).any():
-        return slice(first, last)
-    if values[at := values.argmin()] < 0:
-        raise error(f"{name} must not be negative, but {name}[{at}] is {values[at]}")
-    if values[at := values.argmax()] > count:
-        raise error(f"{name} overrun the index: {name}[{at}] is {values[at]}, but there are {count} indices")
-    at = (values[1:] < values[:-1]).argmax()
-    raise error(f"{name} must not fall, but {name}[{at}] is {values[at]} and the next is {values[at + 1]}")
+# Below this many offsets, a copy costs less than sharing them with NumPy through DLPack.
+_COPIED_BELOW = 2**12
 
 
 def check(offsets: Tensor, count: int, name: str = "offsets", error: type[Exception] = ValueError) -> slice | None:
-    """`check_on_host` where the values are at hand. Elsewhere it asserts on the device, and returns None."""
+    """Check that `offsets` never fall and lie within `[0, count]`, without waiting for a device.
+
+    For a plain CPU tensor this is `check_on_host`. Otherwise it asserts on the device, and returns None.
+    """
     if not torch.compiler.is_dynamo_compiling():
         if type(offsets) is Tensor and offsets.is_cpu and offsets.numel() and not is_traced():
             return check_on_host(offsets, count, name, error)
-        if torch_internals.is_exporting_for_another_runtime():  # Its graph could not hold an assert.
+        if torch_internals.is_exporting_for_another_runtime():  # The exported graph cannot hold an assert.
             return None
+
     faults = {
         "must not be negative": offsets < 0,
         "overrun the index": offsets > count,
         "must not fall": offsets[1:] < offsets[:-1],
     }
     for cause, is_wrong in faults.items():
-        if not torch.compiler.is_dynamo_compiling():  # `vmap` has no rule for an assert, so it gets the whole batch.
+        if not torch.compiler.is_dynamo_compiling():  # `vmap` has no rule for an assert, so check its whole batch.
             is_wrong = torch.func.debug_unwrap(is_wrong)
         torch_internals.assert_on_device(~is_wrong.any(), f"offsets {cause}")
     return None
 
 
-def is_for_another_runtime() -> bool:
-    return not torch.compiler.is_dynamo_compiling() and torch_internals.is_exporting_for_another_runtime()
+def check_on_host(offsets: Tensor, count: int, name: str = "offsets", error: type[Exception] = ValueError) -> slice:
+    """Raise `error` unless the CPU tensor `offsets` never falls and lies within `[0, count]`.
+
+    Returns:
+        The positions of the index that lie in a bag.
+    """
+    # `offsets.numpy()` would forbid the caller ever to resize the tensor.
+    values: Any = offsets.clone().numpy() if offsets.numel() < _COPIED_BELOW else np.from_dlpack(offsets.resolve_neg())
+    first, last = values.item(0), values.item(-1)
+    falls = values[1:] < values[:-1]
+    if first >= 0 and last <= count and not falls.any():
+        return slice(first, last)
+
+    at = values.argmin()
+    if values[at] < 0:
+        raise error(f"{name} must not be negative, but {name}[{at}] is {values[at]}")
+    at = values.argmax()
+    if values[at] > count:
+        raise error(f"{name} overrun the index: {name}[{at}] is {values[at]}, but there are {count} indices")
+    at = falls.argmax()
+    raise error(f"{name} must not fall, but {name}[{at}] is {values[at]} and the next is {values[at + 1]}")
 
 
 def bag_of_each(offsets: Tensor, count: int) -> Tensor:
-    """For each place of an index, its bag: -1 before the first offset, and the number of bags from the last on."""
-    if is_for_another_runtime():  # ONNX has no search, so count the offsets up to each place.
-        at = offsets.long()
-        return at.new_zeros(count + 1).scatter_add(0, at, torch.ones_like(at)).cumsum(0)[:-1] - 1
-    places = torch.arange(count, device=offsets.device)
-    return torch.searchsorted(offsets.contiguous(), places, right=True) - 1
+    """The bag of each of an index's `count` positions.
+
+    A position before the first offset gets -1. One at or after the last offset gets the number of bags.
+    """
+    if is_for_another_runtime():  # ONNX has no `searchsorted`, so count the offsets up to each position.
+        starts = offsets.long()
+        starts_at_each = starts.new_zeros(count + 1).scatter_add(0, starts, torch.ones_like(starts))
+        return starts_at_each.cumsum(0)[:-1] - 1
+    positions = torch.arange(count, device=offsets.device)
+    return torch.searchsorted(offsets.contiguous(), positions, right=True) - 1
 
 
 def in_a_bag(bag: Tensor, offsets: Tensor) -> Tensor:
+    """Which results of `bag_of_each` name a real bag."""
     return (bag >= 0) & (bag < offsets.shape[0] - 1)
+
+
+def is_for_another_runtime() -> bool:
+    """Whether the call is being exported for a runtime such as ONNX's. Dynamo can trace this test."""
+    return not torch.compiler.is_dynamo_compiling() and torch_internals.is_exporting_for_another_runtime()
