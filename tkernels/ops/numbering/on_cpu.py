@@ -1,4 +1,7 @@
-"""`reindex` and `factorize` on CPU tensors that have passed their shape rules."""
+"""`factorize` and `reindex` on a CPU. This allocates the outputs and calls the compiled loops in `loops/`.
+
+The arguments have already passed their shape rules.
+"""
 
 from collections.abc import Sequence
 
@@ -8,66 +11,89 @@ from tkernels.cpu.loading import loops
 from tkernels.cpu.vectors import Vector, new_vector, part, vector
 from tkernels.ops.numbering.tables import SALT, new_table
 
+# Vectors of ids that are numbered one after another, each with the vector that gets its codes.
 IdsAndCodes = list[tuple[Vector, Vector]]
 
 
 def factorize(ids: Tensor) -> tuple[Tensor, Tensor, int]:
-    """The codes, room for as many uniques as there are ids, and how many of those were written."""
-    length, is_flat = ids.numel(), ids.ndim == 1
-    codes, uniques = ids.new_empty(length) if is_flat else ids.new_empty(ids.shape), ids.new_empty(length)
-    flat = vector(ids if is_flat else ids.reshape(-1))
-    found = loops("numbering", "numbering").number(
-        flat, new_vector(codes), new_vector(uniques), 0, new_table(length), SALT
-    )
+    """`(codes, uniques, found)`. `uniques` is as long as `ids`, but only its first `found` entries are written."""
+    length = ids.numel()
+    if ids.ndim == 1:  # The usual case. Passing a shape and reshaping would both cost time.
+        codes = ids.new_empty(length)
+        flat_ids = ids
+    else:
+        codes = ids.new_empty(ids.shape)
+        flat_ids = ids.reshape(-1)
+    uniques = ids.new_empty(length)
+
+    number = loops("numbering", "numbering").number
+    found = number(vector(flat_ids), new_vector(codes), new_vector(uniques), 0, new_table(length), SALT)
     return codes, uniques, found
-
-
-def _number_by_hash(pieces: IdsAndCodes, uniques: Vector) -> int:
-    found, table = 0, new_table(uniques[1])
-    for ids, codes in pieces:
-        found = loops("numbering", "numbering").number(ids, codes, uniques, found, table, SALT)
-    return found
-
-
-def _number_in_buffer(pieces: IdsAndCodes, uniques: Vector, buffer: Tensor) -> int:
-    """Negative if an id lies outside the buffer."""
-    compiled, slots, found = loops("numbering", "numbering"), vector(buffer), 0
-    try:
-        for ids, codes in pieces:
-            found = compiled.number_in_buffer(ids, codes, uniques, found, slots)
-            if found < 0:
-                break
-        compiled.restore_buffer(uniques, max(found, ~found), slots)
-    except BaseException:  # An interrupt, which may have come before `found` was assigned.
-        buffer.data.fill_(-1)
-        raise
-    return found
 
 
 def reindex(
     x: Tensor, neighbors: Sequence[Tensor], count: Tensor, buffer: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, int] | None:
-    """`src`, `dst`, room for as many nodes as there are ids, and how many were written. None for bad counts or ids."""
-    seeds, seed_codes, counts = vector(x), new_vector(x.new_empty(x.numel())), vector(count)
+    """`(src, dst, nodes, found)`, or None for bad counts or ids. Only the first `found` of `nodes` are written.
+
+    `count` holds the counts of all edge types, one type after another.
+    """
     edges = sum(map(Tensor.numel, neighbors))
-    src, dst, nodes = x.new_empty(edges), x.new_empty(edges), x.new_empty(x.numel() + edges)
-    sources, targets, uniques = new_vector(src), new_vector(dst), new_vector(nodes)
-    pieces, repeats, start, entries = [(seeds, seed_codes)], [], 0, count.numel() // len(neighbors)
+    src = x.new_empty(edges)
+    dst = x.new_empty(edges)
+    nodes = x.new_empty(x.numel() + edges)
+
+    seed_codes = new_vector(x.new_empty(x.numel()))
+    counts = vector(count)
+    src_codes = new_vector(src)
+    dst_codes = new_vector(dst)
+    uniques = new_vector(nodes)
+
+    # Each edge type has its own stretch of `count`, `src` and `dst`.
+    to_number = [(vector(x), seed_codes)]
+    to_repeat = []
+    counts_per_type = count.numel() // len(neighbors)
+    first_edge = 0
     for edge_type, ids in enumerate(neighbors):
         length = ids.numel()
-        pieces.append((vector(ids), part(sources, start, length)))
-        repeats.append((part(counts, edge_type * entries, entries), part(targets, start, length)))
-        start += length
-    found = _number_by_hash(pieces, uniques) if buffer is None else _number_in_buffer(pieces, uniques, buffer)
+        own_counts = part(counts, edge_type * counts_per_type, counts_per_type)
+        to_number.append((vector(ids), part(src_codes, first_edge, length)))
+        to_repeat.append((own_counts, part(dst_codes, first_edge, length)))
+        first_edge += length
+
+    found = _number_by_hash(to_number, uniques) if buffer is None else _number_in_buffer(to_number, uniques, buffer)
     if found < 0:
         return None
-    for own_counts, own_targets in repeats:
-        if not loops("numbering", "numbering").repeat(seed_codes, own_counts, own_targets):
+
+    for own_counts, own_dst in to_repeat:
+        if not loops("numbering", "numbering").repeat(seed_codes, own_counts, own_dst):
             return None
     return src, dst, nodes, found
 
 
-def padded(uniques: Tensor, found: int) -> tuple[Tensor, Tensor]:
-    """As the ops give them: zeros after the uniques, and their number as a tensor."""
-    uniques[found:] = 0
-    return uniques, uniques.new_full((), found)
+def _number_by_hash(to_number: IdsAndCodes, uniques: Vector) -> int:
+    """Write the codes and `uniques`, and return the number of unique ids."""
+    most_ids = uniques[1]  # The vector's length.
+    table = new_table(most_ids)
+    found = 0
+    for ids, codes in to_number:
+        found = loops("numbering", "numbering").number(ids, codes, uniques, found, table, SALT)
+    return found
+
+
+def _number_in_buffer(to_number: IdsAndCodes, uniques: Vector, buffer: Tensor) -> int:
+    """`_number_by_hash` with the caller's buffer as the table. The result is negative if an id lies outside it."""
+    compiled = loops("numbering", "numbering")
+    slots = vector(buffer)
+    found = 0
+    try:
+        for ids, codes in to_number:
+            found = compiled.number_in_buffer(ids, codes, uniques, found, slots)
+            if found < 0:
+                break
+        written = found if found >= 0 else ~found
+        compiled.restore_buffer(uniques, written, slots)
+    except BaseException:  # An interrupt may come before `found` is assigned, so the written slots are not known.
+        buffer.data.fill_(-1)
+        raise
+    return found

@@ -1,6 +1,7 @@
-"""The hash table that numbers ids in order of first appearance.
+"""The CPU's hash table, which numbers ids in order of first appearance. Numbering and sampling both use it.
 
-A slot holds a code plus one, or 0 if it is empty. The id itself is `uniques[code]`, so no id is reserved.
+It has open addressing and linear probing. A slot holds a code plus one, or 0 if it is empty. The id itself is found at
+`uniques[code]`, so no id has to be reserved to mean "empty".
 """
 
 from typing import Any
@@ -11,57 +12,69 @@ from numpy import int64, uint32, uint64
 from tkernels.cpu.compiling import inlined
 from tkernels.cpu.memory import Vector, prefetch
 
+# numba's type of a table, and the annotation for one. `tables.new_table` makes one.
 TABLE = types.uint32[::1]
 Table = Any
 
 MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
-_FIRST, _SECOND = map(uint64, MULTIPLIERS)
-_HALF = uint64(32)
+_FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(uint64, MULTIPLIERS)
+_HALF_BITS = uint64(32)
 # A table of more slots than this does not stay in the cache.
 _CACHED_SLOTS = 2**17
+# How many ids ahead the loop prefetches.
 _AHEAD = 16
 
 
 @inlined
 def home_slot(node: Any, salt: Any, table: Table) -> Any:
-    """The salt is a secret of the process, so ids cannot be chosen to collide. No result depends on it."""
-    mixed = uint64(node ^ salt) * _FIRST
-    mixed = (mixed ^ (mixed >> _HALF)) * _SECOND
-    return ((mixed >> _HALF) * uint64(len(table))) >> _HALF
+    """The slot at which the search for an id starts. `salt` is `tables.SALT`."""
+    mixed = uint64(node ^ salt) * _FIRST_MULTIPLIER
+    mixed = (mixed ^ (mixed >> _HALF_BITS)) * _SECOND_MULTIPLIER
+    # Scale the top 32 bits to the table's length. Unlike a remainder, this needs no division.
+    return ((mixed >> _HALF_BITS) * uint64(len(table))) >> _HALF_BITS
 
 
 @inlined
 def code_in(table: Table, slot: Any, if_empty: Any) -> Any:
-    """An empty slot wraps round to the largest number, so there is no branch to mispredict."""
+    """The code in a slot, or `if_empty`, which must be at least as large as every code in the table."""
+    # Subtracting 1 turns an empty slot into the largest uint32, so there is no branch to mispredict.
     return min(int64(uint32(table[slot] - uint32(1))), if_empty)
 
 
 @inlined
 def next_slot(table: Table, slot: Any) -> Any:
+    """The slot to try next. The first slot follows the last."""
     following = slot + uint64(1)
     return following if following < uint64(len(table)) else uint64(0)
 
 
 @inlined
 def number_by_hash(ids: Vector, codes: Vector, uniques: Vector, found: Any, table: Table, salt: Any) -> Any:
-    """Write the codes of `ids`, append the new ones to the `found` in `uniques`, and return how many it then holds.
+    """Write the code of each id, append the new ids to `uniques`, and return how many ids `uniques` then holds.
 
-    `uniques` needs room for one more than `found` at every id, and the table a slot that stays empty. `codes` may be
-    `ids` itself.
+    Args:
+        codes: It may be `ids` itself.
+        uniques: Whenever an id is looked up, it must have room for one more entry, even if that id is not new.
+        found: How many ids `uniques` and `table` hold already.
+        table: At least one of its slots must stay empty.
     """
     prefetch_until = len(ids) - 2 * _AHEAD if len(table) > _CACHED_SLOTS else 0
     for at in range(len(ids)):
-        if at < prefetch_until:
+        if at < prefetch_until:  # A lookup misses the cache twice: for its slot, and for the id that the slot names.
             prefetch(table, home_slot(ids[at + 2 * _AHEAD], salt, table))
             prefetch(uniques, code_in(table, home_slot(ids[at + _AHEAD], salt, table), found))
+
+        # Append the id in case it is new. An empty slot then matches it, so new and known ids take the same path.
         node = ids[at]
-        uniques[found] = node  # With this an empty slot matches, and a new id takes the same path as a known one.
+        uniques[found] = node
+
         slot = home_slot(node, salt, table)
         code = code_in(table, slot, found)
         while uniques[code] != node:
             slot = next_slot(table, slot)
             code = code_in(table, slot, found)
+
         table[slot] = code + 1
         codes[at] = code
-        found += code == found
+        found += code == found  # Keep the appended id if it was new. An `if` here would often be mispredicted.
     return found

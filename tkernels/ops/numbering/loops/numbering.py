@@ -1,4 +1,4 @@
-"""The loops of `reindex` and `factorize`."""
+"""The compiled loops of `reindex` and `factorize`. `on_cpu.py` calls them."""
 
 from numba.types import int64
 
@@ -6,11 +6,13 @@ from tkernels.cpu.compiling import loop
 from tkernels.cpu.memory import VECTOR, Vector, as_dense, is_dense, prefetch
 from tkernels.ops.numbering.loops.hashing import TABLE, Table, number_by_hash
 
+# How many ids ahead the loops prefetch.
 _AHEAD = 32
 
 
 @loop(VECTOR, VECTOR, VECTOR, int64, TABLE, int64)
 def number(ids: Vector, codes: Vector, uniques: Vector, found: int, table: Table, salt: int) -> int:
+    """`number_by_hash`. It is compiled twice, so that contiguous int64 vectors get a faster copy."""
     if is_dense(ids) and is_dense(codes) and is_dense(uniques):
         return number_by_hash(as_dense(ids), as_dense(codes), as_dense(uniques), found, table, salt)
     return number_by_hash(ids, codes, uniques, found, table, salt)
@@ -18,15 +20,21 @@ def number(ids: Vector, codes: Vector, uniques: Vector, found: int, table: Table
 
 @loop(VECTOR, VECTOR, VECTOR, int64, VECTOR)
 def number_in_buffer(ids: Vector, codes: Vector, uniques: Vector, found: int, buffer: Vector) -> int:
-    """`number` with each id's code at `buffer[id]`. At an id outside the buffer it stops, and returns `~found`."""
+    """`number` without hashing: each id's code is kept at `buffer[id]`.
+
+    It stops at an id that lies outside the buffer. It then returns `~found`, which is negative, but still tells the
+    caller how many slots to restore.
+    """
     for at in range(len(ids)):
         if at + _AHEAD < len(ids):
             prefetch(buffer, ids[at + _AHEAD])
         node = ids[at]
         if not 0 <= node < len(buffer):
             return ~found
+
+        # A code is trusted only if it leads back to this id, so a buffer that did not hold -1 does no harm.
         code = buffer[node]
-        if not 0 <= code < found or uniques[code] != node:  # So a buffer that was left dirty does no harm.
+        if not 0 <= code < found or uniques[code] != node:
             code = found
             uniques[found] = node
             buffer[node] = code
@@ -37,6 +45,7 @@ def number_in_buffer(ids: Vector, codes: Vector, uniques: Vector, found: int, bu
 
 @loop(VECTOR, int64, VECTOR)
 def restore_buffer(uniques: Vector, found: int, buffer: Vector) -> None:
+    """Set the slots that `number_in_buffer` wrote back to -1."""
     for code in range(found):
         if code + _AHEAD < found:
             prefetch(buffer, uniques[code + _AHEAD])
@@ -45,12 +54,18 @@ def restore_buffer(uniques: Vector, found: int, buffer: Vector) -> None:
 
 @loop(VECTOR, VECTOR, VECTOR)
 def repeat(codes: Vector, counts: Vector, repeated: Vector) -> bool:
-    """Fill `repeated` with each code `counts` times, the codes starting over as they run out. False on bad counts."""
-    filled = seed = 0
+    """Fill `repeated` as `repeat_interleave(codes, counts)` would. If there are more counts, the codes start over.
+
+    It returns False if a count is negative, or if the counts do not sum to the length of `repeated`.
+    """
+    filled = 0
+    seed = 0
     for entry in range(len(counts)):
-        count, code = counts[entry], codes[seed]
+        count = counts[entry]
+        code = codes[seed]
         if not 0 <= count <= len(repeated) - filled:
             return False
+
         for at in range(filled, filled + count):
             repeated[at] = code
         filled += count
