@@ -1,4 +1,8 @@
-"""How a loop is compiled: once, for one signature, without the GIL, and into numba's cache if there is room for one."""
+"""The decorators that compile CPU loops with numba.
+
+A `loop` is a function that Python calls. It is compiled once, for one signature, and runs without the GIL. Its machine
+code is kept in numba's cache, if that can be written. The other decorators are for the functions that loops call.
+"""
 
 import hashlib
 import sys
@@ -13,54 +17,17 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 if numba.config.DISABLE_JIT:
     raise RuntimeError("the CPU loops need numba's compiler: unset NUMBA_DISABLE_JIT, or use backend('torch')")
 
-
-def _digest(files: Iterable[Path]) -> bytes:
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(files)))).digest()
-
-
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-_SOURCE_HASH = _digest([*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[1].glob("ops/**/loops/*.py")])
-_dispatchers: list[Any] = []  # They own the machine code.
 
-
-def inlined(function: Function) -> Function:
-    """A function that only loops call."""
-    compiled: Function = numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
-    return compiled
-
-
-def stage(function: Function) -> Function:
-    """A long step of a loop. Left a function of its own, it has the registers to itself."""
-    compiled: Function = numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
-    return compiled
-
-
-def vectorised(function: Function) -> Function:
-    """`inlined` before it is optimised, so that its loops are vectorised for the caller's `as_dense` vectors."""
-    compiled: Function = numba.njit(function, inline="always", **_OPTIONS)
-    return compiled
-
-
-def _compile_with_cache(dispatcher: Any, argument_types: tuple[Any, ...]) -> Any:
-    """numba trusts its files, and a damaged one raises or crashes in every run. So their checksum lies beside them."""
-    folder, name = Path(dispatcher.stats.cache_path), dispatcher.py_func.__qualname__
-    checksum, files = folder / f"{name}.sha256", f"*.{name}-*.nb[ic]"
-    if not checksum.exists() or checksum.read_bytes() != _digest(folder.glob(files)):
-        dispatcher.recompile()  # With nothing compiled yet, this only empties the cache.
-    entry = dispatcher.compile(argument_types)
-    if dispatcher.stats.cache_misses:
-        checksum.write_bytes(_digest(folder.glob(files)))
-    return entry
+# A loop is called through its compiled entry point alone. Its dispatcher owns the machine code, so it must stay alive.
+_dispatchers: list[Any] = []
 
 
 def loop(*argument_types: Any) -> Callable[[Function], Function]:
-    """A function that Python calls. Its arguments must have these types, which are not checked."""
+    """Compile a function that Python calls, at once. Its arguments must have these types, and are not checked."""
 
     def compile_now(function: Function) -> Function:
-        # numba names a cache file after the function. It would not notice a change in another file that it calls, and
-        # two processes that compile it for different types at once could each get the other's code.
-        variant = hashlib.sha256(repr((_SOURCE_HASH, sys.version, argument_types)).encode()).hexdigest()[:12]
-        function.__qualname__ = f"{function.__name__}_{variant}"
+        function.__qualname__ = _cache_name(function, argument_types)
         try:
             dispatcher = numba.njit(function, cache=True, **_OPTIONS)
             entry: Function = _compile_with_cache(dispatcher, argument_types)
@@ -71,3 +38,66 @@ def loop(*argument_types: Any) -> Callable[[Function], Function]:
         return entry
 
     return compile_now
+
+
+def inlined(function: Function) -> Function:
+    """Compile a helper that is inlined into the loops that call it. Python cannot call it."""
+    compiled: Function = numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+    return compiled
+
+
+def stage(function: Function) -> Function:
+    """Compile a long step of a loop. It is not forced inline, so that it has the registers to itself."""
+    compiled: Function = numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
+    return compiled
+
+
+def vectorised(function: Function) -> Function:
+    """Like `inlined`, but the helper is inlined before it is optimised.
+
+    Its loops can then be vectorised with the knowledge that the caller's vectors are `as_dense`.
+    """
+    compiled: Function = numba.njit(function, inline="always", **_OPTIONS)
+    return compiled
+
+
+# numba's cache
+
+
+def _digest(files: Iterable[Path]) -> bytes:
+    contents = [file.read_bytes() for file in sorted(files)]
+    return hashlib.sha256(b"".join(contents)).digest()
+
+
+# It covers every file whose code can be compiled into a loop.
+_SOURCE_HASH = _digest([*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[1].glob("ops/**/loops/*.py")])
+
+
+def _cache_name(function: Callable[..., Any], argument_types: tuple[Any, ...]) -> str:
+    """The name to give a loop. numba names the loop's cache files after it.
+
+    The name covers all the sources, because numba does not notice a change in another file that the loop calls. It
+    covers the types, because two processes that compile for different types at once could get each other's code.
+    """
+    variant = repr((_SOURCE_HASH, sys.version, argument_types))
+    return f"{function.__name__}_{hashlib.sha256(variant.encode()).hexdigest()[:12]}"
+
+
+def _compile_with_cache(dispatcher: Any, argument_types: tuple[Any, ...]) -> Any:
+    """Compile a loop, or load it from the cache if its files are intact. Return its entry point.
+
+    numba trusts its files, so a damaged one would raise or crash in every run. We keep their checksum beside them.
+    """
+    folder = Path(dispatcher.stats.cache_path)
+    name = dispatcher.py_func.__qualname__
+    checksum_file = folder / f"{name}.sha256"
+    cache_files = f"*.{name}-*.nb[ic]"
+
+    is_intact = checksum_file.exists() and checksum_file.read_bytes() == _digest(folder.glob(cache_files))
+    if not is_intact:
+        dispatcher.recompile()  # Nothing is compiled yet, so this only empties the cache.
+
+    entry = dispatcher.compile(argument_types)
+    if dispatcher.stats.cache_misses:
+        checksum_file.write_bytes(_digest(folder.glob(cache_files)))
+    return entry

@@ -1,9 +1,15 @@
-"""What `cpu.vectors.Vector` is inside a loop: `len(v)`, `v[at]` and `v[at] = value`, in int64 and with no range check.
+"""How a compiled loop reads and writes memory. This teaches numba the `Vector` that `vectors.py` makes.
 
-The element's size is a branch that the processor predicts, so one compiled loop serves int32, int64 and any stride.
+In a loop, a vector supports `len(v)`, `v[at]` and `v[at] = value`. Values are int64, and `at` is not range-checked.
+The stride and the element size are known only at run time, so one compiled loop serves int32, int64 and any stride.
+That costs a branch on each access, which the processor predicts.
+
+Most functions here are numba *intrinsics*. An intrinsic is called at compile time with the types of its arguments. It
+returns its signature, and a function `emit` that writes its LLVM code. A loop calls it without the first parameter.
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -11,77 +17,99 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import NativeValue, intrinsic, models, overload, register_model, unbox
 
-# For annotations. numba's own type is `VECTOR`.
-Vector = Any
+_INT32 = ir.IntType(32)
+_INT64 = ir.IntType(64)
+_BYTE = ir.IntType(8)
+_BYTE_POINTER = _BYTE.as_pointer()
 
-_FIELDS = ("address", "length", "step", "itemsize")
-_INT32, _INT64, _BYTES = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
+
+# The type
 
 
 class _VectorType(types.Type):
     pass
 
 
+# numba's type of a vector, and the annotation for one.
 VECTOR = _VectorType("tkernels_vector")
+Vector = Any
+
+# The first four items of the tuple that Python passes. The fifth only keeps the memory alive.
+_FIELDS = ("address", "length", "step", "itemsize")
 
 
 @register_model(_VectorType)
 class _VectorModel(models.StructModel):
-    def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, [(field, types.int64) for field in _FIELDS])
+    def __init__(self, manager: Any, vector_type: Any) -> None:
+        super().__init__(manager, vector_type, [(field, types.int64) for field in _FIELDS])
 
 
 @unbox(_VectorType)
-def _from_tuple(kind: Any, given: Any, unboxing: Any) -> Any:
-    fields = cgutils.create_struct_proxy(kind)(unboxing.context, unboxing.builder)
+def _from_tuple(vector_type: Any, python_tuple: Any, unboxing: Any) -> Any:
+    fields = cgutils.create_struct_proxy(vector_type)(unboxing.context, unboxing.builder)
     for at, field in enumerate(_FIELDS):
-        setattr(fields, field, unboxing.pyapi.long_as_longlong(unboxing.pyapi.tuple_getitem(given, at)))
+        item = unboxing.pyapi.tuple_getitem(python_tuple, at)
+        setattr(fields, field, unboxing.pyapi.long_as_longlong(item))
     return NativeValue(fields._getvalue())
+
+
+# LLVM code that the intrinsics share
 
 
 def _field(builder: Any, vector: Any, name: str) -> Any:
     return builder.extract_value(vector, _FIELDS.index(name))
 
 
-def pointer_to(builder: Any, vector: Any, at: Any, element: Any) -> Any:
-    offset = builder.mul(at, _field(builder, vector, "step"))
-    first = builder.inttoptr(_field(builder, vector, "address"), _BYTES)
-    return builder.bitcast(builder.gep(first, [offset]), element.as_pointer())
+def _field_is_8(builder: Any, vector: Any, name: str) -> Any:
+    return builder.icmp_signed("==", _field(builder, vector, name), _INT64(8))
 
 
-def _if_wide(builder: Any, vector: Any) -> Any:
-    return builder.if_else(builder.icmp_signed("==", _field(builder, vector, "itemsize"), _INT64(8)))
+def _pointer_to(builder: Any, vector: Any, at: Any, element_type: Any) -> Any:
+    byte_offset = builder.mul(at, _field(builder, vector, "step"))
+    first_byte = builder.inttoptr(_field(builder, vector, "address"), _BYTE_POINTER)
+    return builder.bitcast(builder.gep(first_byte, [byte_offset]), element_type.as_pointer())
 
 
-def _emit_load(builder: Any, vector: Any, at: Any, wide: Any, narrow: Any, widen: Any) -> Any:
-    value = cgutils.alloca_once(builder, wide)
-    with _if_wide(builder, vector) as (then, otherwise):
-        with then:
-            builder.store(builder.load(pointer_to(builder, vector, at, wide), align=1), value)
-        with otherwise:
-            builder.store(widen(builder.load(pointer_to(builder, vector, at, narrow), align=1), wide), value)
-    return builder.load(value)
+def _emit_load(builder: Any, vector: Any, at: Any, *, wide: Any, narrow: Any, widen: Callable[..., Any]) -> Any:
+    """Load an element of the 8-byte type `wide`, or load one of the 4-byte type `narrow` and `widen` it."""
+    result = cgutils.alloca_once(builder, wide)
+    with builder.if_else(_field_is_8(builder, vector, "itemsize")) as (if_wide, if_narrow):
+        with if_wide:
+            value = builder.load(_pointer_to(builder, vector, at, wide), align=1)
+            builder.store(value, result)
+        with if_narrow:
+            value = builder.load(_pointer_to(builder, vector, at, narrow), align=1)
+            builder.store(widen(value, wide), result)
+    return builder.load(result)
+
+
+# Length and elements
 
 
 @intrinsic
 def _length(typing: Any, vector: Any) -> Any:
-    return types.int64(VECTOR), lambda context, builder, signature, args: _field(builder, args[0], "length")
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _field(builder, args[0], "length")
+
+    return types.int64(VECTOR), emit
 
 
 @intrinsic
 def _load(typing: Any, vector: Any, at: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _emit_load(builder, args[0], args[1], _INT64, _INT32, builder.sext)
+        vector, at = args
+        return _emit_load(builder, vector, at, wide=_INT64, narrow=_INT32, widen=builder.sext)
 
     return types.int64(VECTOR, types.int64), emit
 
 
 @intrinsic
 def real_at(typing: Any, vector: Any, at: Any) -> Any:
-    """`vector[at]` for float32 or float64."""
+    """`vector[at]` as a float64, for a vector of float32 or float64."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _emit_load(builder, args[0], args[1], ir.DoubleType(), ir.FloatType(), builder.fpext)
+        vector, at = args
+        return _emit_load(builder, vector, at, wide=ir.DoubleType(), narrow=ir.FloatType(), widen=builder.fpext)
 
     return types.float64(VECTOR, types.int64), emit
 
@@ -90,13 +118,41 @@ def real_at(typing: Any, vector: Any, at: Any) -> Any:
 def _store(typing: Any, vector: Any, at: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         vector, at, value = args
-        with _if_wide(builder, vector) as (then, otherwise):
-            with then:
-                builder.store(value, pointer_to(builder, vector, at, _INT64), align=1)
-            with otherwise:
-                builder.store(builder.trunc(value, _INT32), pointer_to(builder, vector, at, _INT32), align=1)
+        with builder.if_else(_field_is_8(builder, vector, "itemsize")) as (if_wide, if_narrow):
+            with if_wide:
+                builder.store(value, _pointer_to(builder, vector, at, _INT64), align=1)
+            with if_narrow:
+                builder.store(builder.trunc(value, _INT32), _pointer_to(builder, vector, at, _INT32), align=1)
 
     return types.void(VECTOR, types.int64, types.int64), emit
+
+
+# These give the intrinsics above Python's syntax. An overload returns its implementation, or None for other types.
+_INLINED = {"jit_options": {"forceinline": True}, "strict": False}
+
+
+@overload(len, **_INLINED)
+def _len(vector: Any) -> Any:
+    if vector != VECTOR:
+        return None
+    return lambda vector: _length(vector)
+
+
+@overload(operator.getitem, **_INLINED)
+def _getitem(vector: Any, at: Any) -> Any:
+    if vector != VECTOR:
+        return None
+    return lambda vector, at: _load(vector, at)
+
+
+@overload(operator.setitem, **_INLINED)
+def _setitem(vector: Any, at: Any, value: Any) -> Any:
+    if vector != VECTOR:
+        return None
+    return lambda vector, at, value: _store(vector, at, value)
+
+
+# Making a loop faster
 
 
 @intrinsic
@@ -104,14 +160,16 @@ def prefetch(typing: Any, elements: Any, at: Any) -> Any:
     """Start to bring an element of a vector or an array into the cache. Any index is safe, because nothing is read."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        container, at = args
         if elements == VECTOR:
-            pointer = pointer_to(builder, args[0], args[1], ir.IntType(8))
+            pointer = _pointer_to(builder, container, at, _BYTE)
         else:
-            first = context.make_array(elements)(context, builder, args[0]).data
-            pointer = builder.bitcast(builder.gep(first, [args[1]]), _BYTES)
-        kind = ir.FunctionType(ir.VoidType(), [_BYTES, _INT32, _INT32, _INT32])
+            first_element = context.make_array(elements)(context, builder, container).data
+            pointer = builder.bitcast(builder.gep(first_element, [at]), _BYTE_POINTER)
+
+        function_type = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER, _INT32, _INT32, _INT32])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [_BYTE_POINTER], function_type)
         for_reading, into_every_cache, of_data = _INT32(0), _INT32(3), _INT32(1)
-        function = builder.module.declare_intrinsic("llvm.prefetch", [_BYTES], kind)
         builder.call(function, [pointer, for_reading, into_every_cache, of_data])
 
     return types.void(elements, types.int64), emit
@@ -119,39 +177,47 @@ def prefetch(typing: Any, elements: Any, at: Any) -> Any:
 
 @intrinsic
 def is_dense(typing: Any, vector: Any) -> Any:
-    """Whether it holds elements of 8 bytes, side by side."""
+    """Whether a vector is contiguous and has elements of 8 bytes."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        sizes = [builder.icmp_signed("==", _field(builder, args[0], name), _INT64(8)) for name in ("step", "itemsize")]
-        return builder.and_(*sizes)
+        (vector,) = args
+        return builder.and_(_field_is_8(builder, vector, "step"), _field_is_8(builder, vector, "itemsize"))
 
     return types.boolean(VECTOR), emit
 
 
-def _side_by_side(builder: Any, vector: Any, itemsize: int) -> Any:
-    stepped = builder.insert_value(vector, _INT64(itemsize), _FIELDS.index("step"))
-    return builder.insert_value(stepped, _INT64(itemsize), _FIELDS.index("itemsize"))
-
-
 @intrinsic
 def as_dense(typing: Any, vector: Any) -> Any:
-    """The same vector, which `is_dense`. Code that is inlined on it has no branches on sizes and no multiplications."""
-    return VECTOR(VECTOR), lambda context, builder, signature, args: _side_by_side(builder, args[0], 8)
+    """The same vector, with its stride and element size made constants. The caller must know that it `is_dense`.
+
+    Inlined code that uses the result has no branch on the element size, and no multiplication by the stride.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        (vector,) = args
+        vector = builder.insert_value(vector, _INT64(8), _FIELDS.index("step"))
+        return builder.insert_value(vector, _INT64(8), _FIELDS.index("itemsize"))
+
+    return VECTOR(VECTOR), emit
 
 
 @intrinsic
 def elements(typing: Any, vector: Any, first: Any, like: Any) -> Any:
-    """A pointer to a vector's elements from `first` on. They lie side by side, and have the type of `like`."""
+    """A plain pointer to element `first` of a contiguous vector, whose elements have the type of the value `like`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return pointer_to(builder, args[0], args[1], context.get_data_type(like))
+        vector, first, _ = args
+        return _pointer_to(builder, vector, first, context.get_data_type(like))
 
     return types.CPointer(like)(VECTOR, types.int64, like), emit
 
 
 @intrinsic(prefer_literal=True)
 def on_stack(typing: Any, count: Any, like: Any) -> Any:
-    """A pointer to room for a constant `count` of numbers. LLVM knows that it overlaps nothing, and so vectorises."""
+    """A pointer to room on the stack for a constant `count` of numbers, which have the type of the value `like`.
+
+    LLVM knows that this memory overlaps no other, so it can vectorise the loops that use it.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return cgutils.alloca_once(builder, context.get_data_type(like), size=count.literal_value)
@@ -161,27 +227,10 @@ def on_stack(typing: Any, count: Any, like: Any) -> Any:
 
 @intrinsic
 def prefer_wide_vectors(typing: Any) -> Any:
-    """Let the calling function use AVX-512's full width, where LLVM would stop at half."""
+    """Let the calling function use the full width of AVX-512. By default LLVM stops at half of it."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # llvmlite's own `add` does not know it.
+        # llvmlite's own `add` refuses attributes that it does not know.
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
 
     return types.void(), emit
-
-
-_INLINED = {"jit_options": {"forceinline": True}, "strict": False}
-
-
-@overload(len, **_INLINED)
-def _len(vector: Any) -> Any:
-    return (lambda vector: _length(vector)) if vector == VECTOR else None
-
-
-@overload(operator.getitem, **_INLINED)
-def _getitem(vector: Any, at: Any) -> Any:
-    return (lambda vector, at: _load(vector, at)) if vector == VECTOR else None
-
-
-@overload(operator.setitem, **_INLINED)
-def _setitem(vector: Any, at: Any, value: Any) -> Any:
-    return (lambda vector, at, value: _store(vector, at, value)) if vector == VECTOR else None
