@@ -1,6 +1,4 @@
-"""Which rows a rank owns, and the conversions between those rows and the whole table."""
-
-import hashlib
+"""Which rows of a table a rank owns, and the conversions between its shard and the whole table."""
 
 import torch
 import torch.distributed as dist
@@ -8,11 +6,17 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from tkernels.distributed.reports import Problem, Report, Step, exchange_reports
+from tkernels.distributed.reports import Problem, RankReport, Step, digest_of, exchange_reports
 from tkernels.language import ceil_div
+
+_FINGERPRINT_ROWS = 4
+
+
+# Meshes
 
 
 def check_mesh(mesh: object) -> None:
+    """Raise unless `mesh` is a 1-D mesh that includes this rank."""
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh must be a DeviceMesh, not {type(mesh).__name__}")
     if mesh.ndim != 1:
@@ -22,6 +26,7 @@ def check_mesh(mesh: object) -> None:
 
 
 def ranks_of(mesh: DeviceMesh) -> tuple[int, ...]:
+    """The global ranks in a 1-D mesh."""
     with torch.device("cpu"):  # The mesh builds this tensor on demand, which must not happen on the meta device.
         return tuple(mesh.mesh.tolist())
 
@@ -35,47 +40,63 @@ def is_from_another_rank(mesh: DeviceMesh) -> bool:
     return coordinate[0] != mesh.get_local_rank() and ranks_of(mesh)[coordinate[0]] != dist.get_rank()
 
 
+# Shards
+
+
 def rows_per_rank(rows: int, mesh: DeviceMesh) -> int:
+    """The length of a full shard. The last ranks may have fewer rows, or none. It is never 0, so it can divide."""
     return max(ceil_div(rows, mesh.size()), 1)
 
 
 def own_rows(rows: int, mesh: DeviceMesh) -> range:
-    """What `Shard(0)` gives this rank."""
-    share = rows_per_rank(rows, mesh)
-    return range(rows)[mesh.get_local_rank() * share :][:share]
+    """The rows that `Shard(0)` gives this rank, of a table that has `rows` rows."""
+    shard_rows = rows_per_rank(rows, mesh)
+    start = mesh.get_local_rank() * shard_rows
+    return range(rows)[start : start + shard_rows]
 
 
 def fingerprint_of(shard: Tensor) -> int:
-    """A digest of the first rows, or 0 if they repeat, as zeros do. Ranks that drew with one seed get the same."""
-    first = shard.detach()[:4].cpu().contiguous()
-    if not first.numel() or len(first.view(torch.uint8).unique(dim=0)) < 4:
+    """A digest of a shard's first rows. Two ranks that drew their rows with the same seed get the same digest.
+
+    It is 0 if there are too few rows, or if some are equal. Equal rows, such as zeros, were not drawn at random.
+    """
+    first_rows = shard.detach()[:_FINGERPRINT_ROWS].cpu().contiguous()
+    if not first_rows.numel():
         return 0
-    digest = hashlib.blake2b(first.view(torch.uint8).numpy().tobytes(), digest_size=7).digest()
-    return int.from_bytes(digest, "little")
+    as_bytes = first_rows.view(torch.uint8)
+    if len(as_bytes.unique(dim=0)) < _FINGERPRINT_ROWS:
+        return 0
+    return digest_of(as_bytes.numpy().tobytes())
 
 
 def as_whole(shard: Tensor, rows: int, mesh: DeviceMesh) -> DTensor:
-    """`shard` as this rank's part of a tensor of `rows` rows. No copy."""
+    """A DTensor of `rows` rows, of which `shard` is this rank's part. Nothing is copied."""
     shape = torch.Size((rows, *shard.shape[1:]))
-    stride = tuple(shape[dim + 1 :].numel() for dim in range(len(shape)))
-    return DTensor.from_local(shard, mesh, [Shard(0)], shape=shape, stride=stride)
+    contiguous_strides = tuple(shape[dim + 1 :].numel() for dim in range(len(shape)))
+    return DTensor.from_local(shard, mesh, [Shard(0)], shape=shape, stride=contiguous_strides)
 
 
 def own_part(whole: Tensor, mesh: DeviceMesh) -> Tensor:
-    """This rank's rows of a saved tensor, perhaps as a view. For a DTensor it is a collective."""
+    """This rank's rows of a saved tensor. The result may be a view. For a DTensor, the call is a collective."""
     own = own_rows(len(whole), mesh)
     if not isinstance(whole, DTensor):
         return whole[own.start : own.stop]
 
-    # An unpickled DTensor claims the whole shape, but has only the part of the rank that saved it.
-    local, saved_on = whole.to_local(), whole.device_mesh
-    is_complete = local.shape == whole.shape and not any(each.is_partial() for each in whole.placements)
-    is_own = saved_on.shape == mesh.shape and saved_on.get_coordinate() == mesh.get_coordinate()
-    if whole.placements == (Shard(0),) and len(local) != len(own):
+    # An unpickled DTensor claims the whole shape, but holds only the part of the rank that saved it. That part is of
+    # use if it is the whole table, or if it was saved at this rank's place in a mesh of the same shape.
+    local = whole.to_local()
+    saved_on = whole.device_mesh
+    is_by_rows = whole.placements == (Shard(0),)
+    has_same_shape = saved_on.shape == mesh.shape
+    is_complete = local.shape == whole.shape and not any(placement.is_partial() for placement in whole.placements)
+    is_own = has_same_shape and saved_on.get_coordinate() == mesh.get_coordinate()
+    if is_by_rows and len(local) != len(own):
         is_own = False
-    exchange_reports(Report(Step.LOAD, Problem.NONE if is_complete or is_own else Problem.FOREIGN_SHARD), mesh)
 
-    if whole.placements != (Shard(0),) and saved_on.shape == mesh.shape:
+    problem = Problem.NONE if is_complete or is_own else Problem.FOREIGN_SHARD
+    exchange_reports(RankReport(Step.LOAD, problem), mesh)
+
+    if has_same_shape and not is_by_rows:
         on_mesh = DTensor.from_local(local, mesh, whole.placements, shape=whole.shape, stride=whole.stride())
         return on_mesh.redistribute(mesh, [Shard(0)]).to_local()
     return local[own.start : own.stop] if is_complete else local

@@ -1,0 +1,63 @@
+"""Sending rows between all the ranks at once, with and without a gradient."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from tkernels.distributed.reports import RankReport, Step, exchange_reports
+
+
+def exchange(rows: Tensor, *, sent: list[int], received: list[int], group: Any) -> Tensor:
+    """Send `sent[r]` of `rows` to each rank r in turn, and return the `received[r]` rows that come from each.
+
+    Any rows after those that are sent stay on this rank, and come last in the result.
+    """
+    leaving = sum(sent)
+    arriving = sum(received)
+    staying = len(rows) - leaving
+
+    rows = rows.resolve_conj().resolve_neg().contiguous()
+    result = rows.new_empty((arriving + staying, *rows.shape[1:]))
+    result[arriving:] = rows[leaving:]
+
+    row_bytes = rows.shape[1:].numel() * rows.itemsize
+    dist.all_to_all_single(
+        _as_bytes(result[:arriving]),
+        _as_bytes(rows[:leaving]),
+        output_split_sizes=[count * row_bytes for count in received],
+        input_split_sizes=[count * row_bytes for count in sent],
+        group=group,
+    )
+    return result
+
+
+def exchange_with_gradient(rows: Tensor, *, sent: list[int], received: list[int], mesh: DeviceMesh, tag: int) -> Tensor:
+    """`exchange`, whose backward pass sends the gradients back. All ranks give the `tag` of the same lookup."""
+    result: Tensor = _Exchange.apply(rows, sent, received, mesh, tag)
+    return result
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], mesh: DeviceMesh, tag: int) -> Tensor:
+        ctx.sent, ctx.received = sent, received
+        ctx.mesh = mesh
+        ctx.tag = tag
+        return exchange(rows, sent=sent, received=received, group=mesh.get_group())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # Ranks in the backward passes of different lookups would add each other's gradients to the wrong rows.
+        exchange_reports(RankReport(Step.BACKWARD, subject=ctx.tag), ctx.mesh)
+        rows_grad = exchange_with_gradient(grad, sent=ctx.received, received=ctx.sent, mesh=ctx.mesh, tag=ctx.tag)
+        return rows_grad, None, None, None, None
+
+
+def _as_bytes(rows: Tensor) -> Tensor:
+    """Backends differ in the dtypes that they take, but all of them take bytes."""
+    if not rows.numel():
+        return rows.new_empty(0, dtype=torch.uint8)
+    return rows.reshape(-1).view(torch.uint8)
