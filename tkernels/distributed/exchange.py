@@ -24,13 +24,9 @@ def exchange(rows: Tensor, *, sent: list[int], received: list[int], group: Any) 
     result[arriving:] = rows[leaving:]
 
     row_bytes = rows.shape[1:].numel() * rows.itemsize
-    dist.all_to_all_single(
-        _as_bytes(result[:arriving]),
-        _as_bytes(rows[:leaving]),
-        output_split_sizes=[count * row_bytes for count in received],
-        input_split_sizes=[count * row_bytes for count in sent],
-        group=group,
-    )
+    bytes_in = [count * row_bytes for count in received]
+    bytes_out = [count * row_bytes for count in sent]
+    dist.all_to_all_single(_as_bytes(result[:arriving]), _as_bytes(rows[:leaving]), bytes_in, bytes_out, group=group)
     return result
 
 
