@@ -17,6 +17,8 @@ from tkernels.autotune.storing.entries import entry_of, store
 from tkernels.autotune.storing.summary import StudySummary
 from tkernels.autotune.studying import DEFAULT_TIMEOUT, JOURNAL_NAME, Task, open_storage, run_study
 from tkernels.bridge.op import Op
+from tkernels.bridge.registry import op_behind
+from tkernels.core.declaration import Function
 from tkernels.core.devices import placement, real_gpu
 from tkernels.core.keys import Key
 from tkernels.core.private.optional_triton import HAS_TRITON
@@ -29,7 +31,7 @@ DEFAULT_TARGET = "sm_90"
 
 
 def tune(
-    jobs: Sequence[tuple[Op, Key]],
+    jobs: Sequence[tuple[Function, Key]],
     *,
     budget: int,
     minutes: float | None = None,
@@ -44,7 +46,8 @@ def tune(
     A key that cannot be tuned yields a summary with a `failure`, and the rest go on.
 
     Args:
-        jobs: The ops and keys, the most important first.
+        jobs: Pairs of an op and a key, the most important first. A function such as `tkernels.gather_nd` stands for
+            the op that it runs on.
         budget: The most configs for one key, those of earlier runs and of other workers included.
         minutes: No trial starts after this long. The key in progress is decided on the trials that it has.
         target: Estimate for this architecture. The default is to measure on the GPU, or with none to use sm_90.
@@ -61,6 +64,7 @@ def tune(
         check_target(target)
     if not HAS_TRITON:
         raise RuntimeError("tuning needs Triton, which is not installed; it is in the extra [triton]")
+    ops_and_keys = [(_op_of(function), key) for function, key in jobs]
 
     # This is a generator of its own so that the checks above run at once, and not at the first iteration.
     def studies() -> Iterator[StudySummary]:
@@ -68,7 +72,7 @@ def tune(
         with closing(_judge(target, seed, timeout)) as judge:
             _check_table(judge.device)
             with open_storage(storage) as opened:
-                for op, key in jobs:
+                for op, key in ops_and_keys:
                     if time.monotonic() >= deadline:
                         return
                     try:
@@ -87,6 +91,13 @@ def tune(
                     yield summary
 
     return studies()
+
+
+def _op_of(function: Function) -> Op:
+    op = op_behind(function)
+    if op is None:
+        raise TypeError(f"a job needs a function of tkernels, or one made by tkernels.op, not {function!r}")
+    return op
 
 
 def _check_positive(name: str, value: float | None) -> None:

@@ -28,6 +28,7 @@ from tkernels.ops.gathers.take_along_dim import take_along_dim as take_along_dim
 from tkernels.ops.numbering.factorize import factorize as factorize
 from tkernels.ops.numbering.reindex import reindex as reindex
 from tkernels.ops.numbering.reindex import reindex_padded as reindex_padded
+from tkernels.ops.pooling import embedding_bag_aten as _embedding_bag_aten  # noqa: F401 (It declares overrides.)
 from tkernels.ops.pooling.embedding_bag import embedding_bag as embedding_bag
 from tkernels.ops.pooling.gather_reduce import gather_reduce as gather_reduce
 from tkernels.ops.sampling import sample_typed as _sample_typed  # noqa: F401 (It declares the op of tk.pyg's loaders.)

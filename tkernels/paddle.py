@@ -13,7 +13,7 @@ from tkernels.core.private.torch_internals import hidden_from_dynamo
 from tkernels.ops.concats.cat import call_with_one_dtype, cat, cat_op
 from tkernels.ops.gathers.gather_nd import gather_nd_op
 from tkernels.ops.gathers.index_select import index_select_op
-from tkernels.ops.numbering.reindex import as_op, reindex, reindex_op
+from tkernels.ops.numbering.reindex import call_as_op, reindex, reindex_op
 from tkernels.ops.sampling.graph import unread_graph
 from tkernels.ops.sampling.sample_neighbors import draw_random_seed, sample_hop
 from tkernels.ops.sampling.sampling_op import sample_op
@@ -199,7 +199,7 @@ def _call_with_one_edge_type(function: Any, *op_args: Any) -> Any:
     def taking_lists(x: Tensor, neighbors: Sequence[Tensor], counts: Sequence[Tensor], **buffers: Any) -> Any:
         return function(x, *neighbors, *counts, **buffers)
 
-    return as_op(taking_lists, *op_args)
+    return call_as_op(taking_lists, *op_args)
 
 
 def _check_taking_every_edge(function: Any, graph: Any, seeds: Tensor, *_: object) -> None:
@@ -221,5 +221,5 @@ gather_nd_op.serves(gather_nd, checked_as=lambda function, input, index, batch_d
 cat_op.serves(concat, checked_as=call_with_one_dtype)
 bucketize_op.serves(bucketize, checked_as=_call_with_floats)
 reindex_op.serves(reindex_graph, checked_as=_call_with_one_edge_type)
-reindex_op.serves(reindex_heter_graph, checked_as=as_op)
+reindex_op.serves(reindex_heter_graph, checked_as=call_as_op)
 sample_op.serves(sample_neighbors, checked_as=_check_taking_every_edge)

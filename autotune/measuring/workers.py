@@ -22,6 +22,7 @@ import torch
 
 import tkernels
 from tkernels.core.tables.lookup import TableWarning
+from tkernels.testing.check.blame import root_cause
 
 T = TypeVar("T")
 
@@ -66,9 +67,7 @@ def has_lost_a_worker(failure: str) -> bool:
 
 def one_line(error: BaseException) -> str:
     """Describe an error in one short line."""
-    while error.__cause__ is not None and type(error).__module__.startswith("triton."):
-        error = error.__cause__  # Triton wraps the cause in a listing of each function on the way to it.
-
+    error = root_cause(error)
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
     # A compile error quotes the source first, and ends with the message.
     is_compile_error = any(base.__name__.startswith("Compil") for base in type(error).__mro__)

@@ -14,7 +14,7 @@ KEPT_TIMINGS = 8
 def entry_of(kernel: Tunable, study: StudySummary, verdict: Verdict) -> table_files.Entry:
     """Make the entry of a study. The costs of an estimated study are not times, so its entry has none."""
     is_measured = study.kind == "measured"
-    timings = [table_files.Timing(trial.config, trial.cost) for trial in study.trials if trial.cost is not None]
+    timings = [table_files.TimedConfig(trial.config, trial.cost) for trial in study.trials if trial.cost is not None]
     timings.sort(key=lambda timing: timing.us)
     # A trial that the next run will repeat does not count. Otherwise the key would pass for finished.
     conclusive = [trial for trial in study.trials if not may_not_recur(trial.failure or "")]

@@ -53,8 +53,8 @@ class Job:
         return self.tiny or self.rehearse
 
     @property
-    def settings(self) -> bench.Settings:
-        return bench.Settings(quick=self.is_shrunk)
+    def settings(self) -> bench.BenchSettings:
+        return bench.BenchSettings(quick=self.is_shrunk)
 
     def workloads(self, *groups: str) -> list[Workload]:
         """List the workloads of each group. Within a group the ops take turns, so a short run reaches every op."""

@@ -45,7 +45,7 @@ def checks_of(job: Job, watcher: str) -> dict[str, Callable[[], Case]]:
 
     The built-in ops' examples come first, because they reach every kernel. The workloads follow, at small sizes.
     """
-    settings = bench.Settings(quick=True)
+    settings = bench.BenchSettings(quick=True)
     checks: dict[str, Callable[[], Case]] = {}
 
     examples = []

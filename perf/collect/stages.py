@@ -72,7 +72,7 @@ def benchmark(job: Job, stage: str, deadline: float) -> None:
 
     if is_tuned and not any(row.group == "host" for row in results.rows):
         _exit_if_past(deadline)
-        results.rows += bench.host_rows(select_ops(job.op, job.module), bench.Settings(quick=job.tiny))
+        results.rows += bench.host_rows(select_ops(job.op, job.module), bench.BenchSettings(quick=job.tiny))
     results.save(path)
 
 

@@ -22,9 +22,9 @@ from tkernels.core.tables import table_files
 from tkernels.perf.demo import batches
 from tkernels.perf.demo.graphs import Dataset, generated_graph
 from tkernels.perf.measuring import runner
+from tkernels.perf.measuring.checking import RivalCheck
 from tkernels.perf.workloads.cases import Case
 from tkernels.testing.check.running import poisoned_outputs
-from tkernels.testing.comparing import assert_same
 from tkernels.testing.executor.device import execute
 
 
@@ -130,7 +130,7 @@ def check(case: Case) -> CheckedCall:
     with backend("triton"), execute(DEFAULT_TARGET) if gpu is None else poisoned_outputs(gpu):
         decision = explain(case.function, *case.args)
         try:
-            assert_same(case.function(*case.args), case.baseline(*case.args))
+            RivalCheck(lambda: case.baseline(*case.args)).assert_right(case.function(*case.args))
         except Exception as error:
             failure = runner.describe_failure(error)
 

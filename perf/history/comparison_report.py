@@ -21,7 +21,7 @@ _EMPTY_CELL = "-"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class ComparisonReport:
     """A comparison as text: a table of changes, and the remarks that follow it."""
 
     title: str
@@ -36,7 +36,7 @@ class Report:
 # Two runs
 
 
-def report_on(old: Results, new: Results, *, relative: bool = False) -> Report:
+def report_on(old: Results, new: Results, *, relative: bool = False) -> ComparisonReport:
     """Describe what changed between two runs. If they cannot be compared, raise a ValueError that says why."""
     changes = compare_runs(old, new, relative=relative)
     regressions = [change for change in changes if change.is_regression]
@@ -49,7 +49,7 @@ def report_on(old: Results, new: Results, *, relative: bool = False) -> Report:
         remarks += _busy_machine_remarks(regressions)
     remarks.append(_conclusion(len(regressions), detail=tally))
 
-    return Report(
+    return ComparisonReport(
         title=f"Measured on {new.device}",
         headings=("row", *_time_headings(baseline="old", relative=relative), "verdict"),
         lines=[_change_line(change) for change in changes if _is_listed(change)],
@@ -80,7 +80,7 @@ def _version_remarks(old: Results, new: Results) -> list[str]:
 # A folder of runs
 
 
-def reports_on_history(files: Sequence[Results], *, relative: bool = False) -> list[Report]:
+def reports_on_history(files: Sequence[Results], *, relative: bool = False) -> list[ComparisonReport]:
     """Describe what is still slower than its level, in one report for each device and kind of run.
 
     Raises:
@@ -111,7 +111,7 @@ def _runs_to_report_on(runs: Sequence[Run]) -> list[Run]:
     return [main] + [run for run in others if not run.is_comparable_with(main)]
 
 
-def _report_on_trends(runs: Sequence[Run], shown: Run, *, relative: bool) -> Report | None:
+def _report_on_trends(runs: Sequence[Run], shown: Run, *, relative: bool) -> ComparisonReport | None:
     """Report on the runs that are comparable with `shown`, or return None if there is nothing to judge."""
     run_count = sum(run.is_comparable_with(shown) for run in runs)
     trends = [trend for trend in trends_of(runs, shown, relative=relative) if trend.changes]
@@ -129,7 +129,7 @@ def _report_on_trends(runs: Sequence[Run], shown: Run, *, relative: bool) -> Rep
         remarks += _busy_machine_remarks(slowdowns)
     remarks.append(_conclusion(regressions, detail=f"{counted(row_count, 'row')} over {run_count} runs"))
 
-    return Report(
+    return ComparisonReport(
         title=_history_title(shown),
         headings=("row", "op", *_time_headings(baseline="level", relative=relative), "when", "verdict"),
         lines=[_slowdown_line(slowdown) for slowdown in slowdowns],
@@ -138,9 +138,9 @@ def _report_on_trends(runs: Sequence[Run], shown: Run, *, relative: bool) -> Rep
     )
 
 
-def _not_judged(shown: Run) -> Report:
+def _not_judged(shown: Run) -> ComparisonReport:
     remark = f"Not judged: no earlier run timed the work of {shown.label}."
-    return Report(title=_history_title(shown), headings=(), lines=[], remarks=[remark], regressions=0)
+    return ComparisonReport(title=_history_title(shown), headings=(), lines=[], remarks=[remark], regressions=0)
 
 
 def _history_title(shown: Run) -> str:

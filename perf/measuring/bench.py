@@ -25,7 +25,7 @@ _TUNING_COST_ROUNDS = 9
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class BenchSettings:
     """The options of a run of the main benchmark, and the sizes that follow from them on this machine."""
 
     # Use small sizes and few rounds.
@@ -80,7 +80,7 @@ class Settings:
         return workload.within(self.device, self.memory_bytes)
 
 
-def start_results(settings: Settings) -> Results:
+def start_results(settings: BenchSettings) -> Results:
     """Start a run: measure the copy bandwidth, and note what a reader must know about the figures."""
     results = Results.for_this_machine()
     results.copy_gb_per_s = runner.copy_bandwidth()
@@ -96,7 +96,7 @@ def start_results(settings: Settings) -> Results:
     return results
 
 
-def rows(ops: Sequence[Op], settings: Settings) -> Iterator[Row]:
+def rows(ops: Sequence[Op], settings: BenchSettings) -> Iterator[Row]:
     """Measure every row of the benchmark for `ops`."""
     for workload in settings.workloads(ops):
         yield measure_workload(workload, settings)
@@ -105,7 +105,7 @@ def rows(ops: Sequence[Op], settings: Settings) -> Iterator[Row]:
 
 
 def measure_workload(
-    workload: Workload, settings: Settings, *, with_facts: bool = True, with_bound: bool = True
+    workload: Workload, settings: BenchSettings, *, with_facts: bool = True, with_bound: bool = True
 ) -> Row:
     """Measure one row. A sweep's rows get no compiled facts, and a row without facts gets no bound on paper."""
     try:
@@ -127,7 +127,7 @@ def measure_workload(
     return row
 
 
-def _add_bound(row: Row, workload: Workload, timed_case: Case, settings: Settings) -> None:
+def _add_bound(row: Row, workload: Workload, timed_case: Case, settings: BenchSettings) -> None:
     case = timed_case if settings.device.type == "cpu" else case_to_count(workload)
     runner.add_bound(row, case, settings.target)
 
@@ -143,7 +143,7 @@ def case_to_count(workload: Workload, memory_bytes: int = _CPU_BYTES) -> Case:
     return workload.within(torch.device("cpu"), memory_bytes)
 
 
-def host_rows(ops: Sequence[Op], settings: Settings) -> Iterator[Row]:
+def host_rows(ops: Sequence[Op], settings: BenchSettings) -> Iterator[Row]:
     """Measure the host's share of a call. The rows about `triton.autotune` come only with all of `host_time.OPS`."""
     if settings.quick or not HAS_TRITON:
         return

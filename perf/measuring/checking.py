@@ -6,6 +6,7 @@ as a public function or several ops in a row, has no declared reference. It is c
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from tkernels.bridge.op import Op
@@ -16,7 +17,7 @@ from tkernels.perf.measuring.contenders import OUR_VARIANTS, Contender, ToCompar
 from tkernels.perf.workloads.cases import Case
 from tkernels.testing.check.oracle import Oracle
 from tkernels.testing.check.running import poisoned_outputs
-from tkernels.testing.comparing import assert_same, copy_of
+from tkernels.testing.comparing import assert_same
 
 # The second call with a signature records a replay. The third runs that replay, as every timed call will.
 _CHECKED_CALLS = ("result", "second result", "third result")
@@ -55,10 +56,12 @@ def _check_with_oracle(op: Op, case: Case, variants: list[str], gpu: Device | No
     oracle = Oracle(op, case.args)
     for name in variants:
         for _ in _CHECKED_CALLS:
-            args = copy_of(case.args)  # The op may write in place.
-            with context_with(**OUR_VARIANTS[name]), _poisoning(gpu):
-                result = op.apply(*args)
-            oracle.assert_right(result, args)
+            oracle.check_call(partial(_call_as_variant, op, name, gpu))
+
+
+def _call_as_variant(op: Op, variant: str, gpu: Device | None, *args: Any) -> Any:
+    with context_with(**OUR_VARIANTS[variant]), _poisoning(gpu):
+        return op.apply(*args)
 
 
 def _poisoning(gpu: Device | None) -> AbstractContextManager[object]:

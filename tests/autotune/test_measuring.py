@@ -201,7 +201,7 @@ def test_measured_studies_and_their_benchmark_reach_the_dashboard(tmp_path, tuni
         monkeypatch.setattr(runner, "this_gpu", lambda: gpu)
         monkeypatch.setattr(runner, "copy_bandwidth", lambda: 1000.0)
         monkeypatch.setattr(runner, "add_bound", lambda *_: None)
-        monkeypatch.setattr(bench.Settings, "device", torch.device("cpu"))
+        monkeypatch.setattr(bench.BenchSettings, "device", torch.device("cpu"))
         tkernels("tune --op add_one --budget 8 --out runs/studies.json")
         tkernels("bench --op add_one --out runs/bench.json")
     tkernels("report runs")

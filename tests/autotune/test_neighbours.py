@@ -27,7 +27,7 @@ def key_of(size):
 
 
 def entry(size, times):
-    timings = [table_files.Timing(CONFIGS[at], float(times[at])) for at in times.argsort()[:8]]
+    timings = [table_files.TimedConfig(CONFIGS[at], float(times[at])) for at in times.argsort()[:8]]
     about = {"op": KERNEL.name, "kernel_hash": KERNEL.kernel_hash, "triton": lookup.triton_version()}
     return table_files.Entry(
         key=key_of(size), device="GPU", kind="measured", config=timings[0].config, timings=timings, **about

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import tkernels as tk
-from tkernels.bridge.registry import load_module, registry, select_ops
+from tkernels.bridge.registry import load_module, op_behind, registry, select_ops
 from tkernels.core import keys
 
 SOURCE = '''
@@ -113,3 +113,9 @@ def test_a_space_lists_each_legal_config_once():
         tk.Space(BLOCK=64)
     with pytest.raises(ValueError, match="BLOCK has no choices"):
         tk.Space(BLOCK=())
+
+
+def test_a_public_function_stands_for_its_op():
+    assert [op_behind(each) for each in (tk.gather_nd, tk.stack, len)] == [registry["gather_nd"], registry["cat"], None]
+    with pytest.raises(TypeError, match="a job needs a function of tkernels"):
+        tk.autotune.tune([(len, {})], budget=1)

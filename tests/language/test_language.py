@@ -152,3 +152,25 @@ def test_strided_reads_and_the_search(length, device, kernels):
 def test_the_helpers_say_where_they_work():
     with pytest.raises(RuntimeError, match="only inside the launcher"):
         scratch(1, torch.int8, torch.ones(1))
+
+
+@pytest.mark.parametrize("option", [{}, {"num_stages": 2}])
+@pytest.mark.parametrize("by_position", range(6))
+def test_a_launch_takes_any_of_its_arguments_by_keyword(by_position, option, device, kernels):
+    def launcher(config, out, x):
+        arguments = [*zip(scale_kernel.arg_names, (out, x, x.numel(), 2.0, 128), strict=True)]
+        positional = [value for _, value in arguments[:by_position]]
+        launch(scale_kernel, 1, *positional, **dict(reversed(arguments[by_position:])), **option)
+
+    op, x = declare(launcher, lambda x: 2 * x), torch.arange(100.0, device=device)
+    with kernels():
+        assert_same(op(x), 2 * x)
+
+
+def test_a_launch_refuses_an_argument_that_is_given_twice():
+    def launcher(config, out, x):
+        named = dict(zip(scale_kernel.arg_names, (out, x, x.numel(), 2.0, 128), strict=True))
+        launch(scale_kernel, 1, out, **named)
+
+    with standin(), pytest.raises(TypeError, match="multiple values"):
+        declare(launcher, lambda x: 2 * x)(torch.ones(3))

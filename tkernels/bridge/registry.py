@@ -40,6 +40,13 @@ def built_in_ops() -> list[Op]:
     return [op for op in registry.values() if op.is_built_in]
 
 
+def op_behind(function: object) -> Op | None:
+    """The op that a public function such as `tkernels.stack` runs on. A user's op is its own public function."""
+    if isinstance(function, Op):
+        return function
+    return next((op for op in registry.values() for public in op.functions if public.call is function), None)
+
+
 def select_ops(names: Sequence[str] | None, modules: Sequence[str] | None = None) -> list[Op]:
     """The named ops; with no names, those that the modules declare; with neither, every declared op."""
     for module in modules or ():
@@ -49,11 +56,10 @@ def select_ops(names: Sequence[str] | None, modules: Sequence[str] | None = None
         if not chosen:
             raise ValueError(f"--module {', '.join(modules or ())} declares no op with @tkernels.op")
         return chosen
-    # A name may also be that of a public function, such as `stack`, which stands for its op.
-    by_function = {id(each.call): op.name for op in registry.values() for each in op.functions}
-    served_by = {name: by_function.get(id(value), name) for name, value in vars(sys.modules["tkernels"]).items()}
-    wanted = dict.fromkeys(name if name in registry else served_by.get(name, name) for name in names)
-    for name in wanted:
-        if name not in registry:
+    selected = []
+    for name in names:
+        op = registry.get(name) or op_behind(vars(sys.modules["tkernels"]).get(name))
+        if op is None:
             raise ValueError(f"there is no op named {name!r}; the ops are {', '.join(sorted(registry))}")
-    return [registry[name] for name in wanted]
+        selected.append(op)
+    return list(dict.fromkeys(selected))

@@ -46,13 +46,13 @@ def bench(
         if graph is not None:
             raise ValueError("--graph needs --pyg-lib")
         check_target(target)
-        settings = benchmark.Settings(quick=quick, target=target, with_compile=with_compile, only=only)
+        settings = benchmark.BenchSettings(quick=quick, target=target, with_compile=with_compile, only=only)
         results = _against_torch(select_ops(op, module), settings, out)
 
     raise typer.Exit(1 if any(row.failure for row in results.rows) else 0)
 
 
-def _against_torch(ops: Sequence[Op], settings: benchmark.Settings, out: Path) -> Results:
+def _against_torch(ops: Sequence[Op], settings: benchmark.BenchSettings, out: Path) -> Results:
     if not settings.workloads(ops):
         if settings.only:
             raise ValueError(f"no workload or sweep has {settings.only!r} in its name")

@@ -15,7 +15,7 @@ from tkernels.core import keys
 from tkernels.testing.check import checking
 from tkernels.testing.check.config_coverage import MOST_CONFIGS
 from tkernels.testing.check.forking import usable_processes
-from tkernels.testing.check.outcome import Outcome
+from tkernels.testing.check.outcome import ExampleOutcome
 from tkernels.testing.check.running import DEFAULT_TARGET, executed_target
 from tkernels.testing.standin.device import check_target
 
@@ -82,7 +82,7 @@ class _Progress:
             self._logged_at = time.monotonic()
             print(line, file=sys.stderr, flush=True)
 
-    def show_finished(self, done: int, outcome: Outcome) -> None:
+    def show_finished(self, done: int, outcome: ExampleOutcome) -> None:
         if sys.stderr.isatty():
             self._replace_line("")
         print(f"[{done}/{self._example_count}] {outcome.op}: {outcome.verdict}", file=sys.stderr, flush=True)
@@ -100,7 +100,7 @@ def _title(target: str | None) -> str:
     return f"No GPU: compiled for {compiled} at the declared sizes; the code for {executed} run on the CPU"
 
 
-def _row(outcome: Outcome) -> tuple[object, ...]:
+def _row(outcome: ExampleOutcome) -> tuple[object, ...]:
     facts = outcome.facts
     configs = f"{outcome.configs} of {outcome.legal_configs}" if outcome.configs else "-"
     registers = max((kernel.registers for kernel in facts), default="-")
@@ -110,10 +110,10 @@ def _row(outcome: Outcome) -> tuple[object, ...]:
     return outcome.op, key, configs, outcome.calls, registers, spilled, widest_load, outcome.verdict
 
 
-def _print_details(outcomes: list[Outcome]) -> None:
+def _print_details(outcomes: list[ExampleOutcome]) -> None:
     """Print the refusals, then the parts that were not checked, and last the failures."""
 
-    def print_line(outcome: Outcome, line: str) -> None:
+    def print_line(outcome: ExampleOutcome, line: str) -> None:
         console.print(f"{outcome.op} {keys.describe(outcome.key)}: {line}", soft_wrap=True)
 
     for outcome in outcomes:

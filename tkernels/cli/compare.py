@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tkernels.cli.common import console, print_table
-from tkernels.perf.history.comparison_report import Report, report_on, reports_on_history
+from tkernels.perf.history.comparison_report import ComparisonReport, report_on, reports_on_history
 from tkernels.perf.reading import read_all, read_results
 
 
@@ -31,7 +31,7 @@ def compare(
     raise typer.Exit(1 if has_regressions else 0)
 
 
-def _compare_history(folder: Path, relative: bool) -> list[Report]:
+def _compare_history(folder: Path, relative: bool) -> list[ComparisonReport]:
     runs = read_all([folder])
     try:
         return reports_on_history(runs, relative=relative)
@@ -39,7 +39,7 @@ def _compare_history(folder: Path, relative: bool) -> list[Report]:
         raise ValueError(f"cannot compare the runs in {folder}: {error}") from error
 
 
-def _compare_files(old: Path, new: Path, relative: bool) -> Report:
+def _compare_files(old: Path, new: Path, relative: bool) -> ComparisonReport:
     old_run = read_results(old)
     new_run = read_results(new)
     try:
@@ -48,7 +48,7 @@ def _compare_files(old: Path, new: Path, relative: bool) -> Report:
         raise ValueError(f"cannot compare {old} with {new}: {error}") from error
 
 
-def _print_report(report: Report) -> None:
+def _print_report(report: ComparisonReport) -> None:
     console.print(_escaped(report.title), soft_wrap=True)
     if report.lines:
         print_table(report.headings, [list(map(_escaped, line)) for line in report.lines])

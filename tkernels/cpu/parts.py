@@ -35,7 +35,7 @@ class _Job(NamedTuple):
 
 @intrinsic
 def in_parts(typing: Any, plan: Any, function: Any, args: Any) -> Any:
-    """Call `function(start, stop, *args)` on ranges that cover the plan's work, and return a `threads.Outcome`.
+    """Call `function(start, stop, *args)` on ranges that cover the plan's work, and return a `threads.LoopResult`.
 
     `function` must be `inlined`, and returns False if it fails. Its calls run at the same time and in any order, so
     each must write only what belongs to its own range.

@@ -17,7 +17,7 @@ from tkernels.core.processes.forks import at_fork
 # `(run_team, threads, units, units_per_part)`. `run_team` is the address of OpenMP's function that runs a team.
 Plan = tuple[int, int, int, int]
 # `(succeeded, workers)`: whether every part of the work succeeded, and how many threads took a part.
-Outcome = tuple[bool, int]
+LoopResult = tuple[bool, int]
 
 # With more than one part for each thread, a thread that is held up leaves its share to the others.
 _PARTS_A_THREAD = 4
@@ -31,7 +31,7 @@ _GRAINS_WORTH_A_STALL = 2**10
 _busy_until = 0.0
 
 
-def share(loop: Callable[..., Outcome], count: int, grain: int, *args: object) -> bool:
+def share(loop: Callable[..., LoopResult], count: int, grain: int, *args: object) -> bool:
     """Run `loop(plan, *args)`, on several threads if that pays. Return whether every part of the work succeeded.
 
     Args:

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -63,10 +63,12 @@ def address(tensor: torch.Tensor, offset: int = 0) -> int:
 def scratch(length: int, dtype: torch.dtype, like: torch.Tensor) -> torch.Tensor:
     """An uninitialised vector on the device of `like`, which lives until the call's launches have run."""
     context, meta = current_context(), TensorMeta((length,), dtype)
-    with _unwatched(context):
-        tensor = _device_in(context).empty(meta, like.device, scratch=True)
-    if context.trace is not None:
-        context.trace.note_allocation(tensor, meta)
+    device = _device_in(context)
+    if context.trace is None:
+        return device.empty(meta, like.device, scratch=True)
+    with context.trace.paused():
+        tensor = device.empty(meta, like.device, scratch=True)
+    context.trace.note_allocation(tensor, meta)
     return tensor
 
 
@@ -121,35 +123,48 @@ def _without_trace_marks(arg: Any) -> Any:
     return int(arg) if type(arg) is TracedAddress else arg
 
 
-def _all_by_position(kernel: Any, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[tuple[Any, ...], Options]:
+def _all_by_position(kernel: Any, args: tuple[Any, ...], named: Options) -> tuple[tuple[Any, ...], Options]:
     """All of the kernel's arguments in order, and what is left of `named`, which are Triton's options."""
-    names, pick = _remaining_parameters(kernel, len(args))
-    if len(named) == len(names) > 1:  # The usual call by keyword, which needs no defaults and has no options.
+    # Hashing a kernel is slow, so this is cached on the kernel itself.
+    parameters = getattr(kernel, "tkernels_parameters", None) or _parameters_of(kernel)
+    pick = parameters.pickers.get(len(args))
+    if pick is not None:
         try:
-            return args + pick(named), {}
-        except KeyError:
+            rest = pick(named)
+        except KeyError:  # An argument is left at its default, or is missing.
             pass
-    options = {name: value for name, value in named.items() if name not in kernel.arg_names}
+        else:
+            if len(rest) == len(named):
+                return args + rest, {}
+            options = {name: named[name] for name in sorted(named.keys() - parameters.names)}
+            if len(rest) + len(options) == len(named):  # Otherwise an argument is given twice.
+                return args + rest, options
+
+    options = {name: value for name, value in named.items() if name not in parameters.names}
     return tuple(triton_internals.bound_arguments(kernel, args, named).values()), options
 
 
-def _remaining_parameters(kernel: Any, given: int) -> tuple[list[str], Callable[[Options], Any]]:
-    """The names of a kernel's parameters after the first `given`, and a function that picks them out of a dict."""
-    # Hashing a kernel is slow, so the cache is on the kernel itself.
-    known: dict[int, Any] = vars(kernel).setdefault("tkernels_remaining_parameters", {})
-    if given not in known:
-        if triton_internals.python_function(kernel) is None:
-            raise TypeError("launch takes a plain Triton kernel; launch one with heuristics as kernel[grid](...)")
-        names = kernel.arg_names[given:]
-        known[given] = names, itemgetter(*names) if names else None
-    return known[given]  # type: ignore[no-any-return]
+class _KernelParameters(NamedTuple):
+    names: frozenset[str]
+    # For each count of positional arguments, a function that picks the remaining ones out of a dict, in order.
+    pickers: dict[int, Callable[[Options], tuple[Any, ...]]]
+
+
+def _parameters_of(kernel: Any) -> _KernelParameters:
+    if triton_internals.python_function(kernel) is None:
+        raise TypeError("launch takes a plain Triton kernel; launch one with heuristics as kernel[grid](...)")
+    names = kernel.arg_names
+    # For a single name, `itemgetter` would not give a tuple.
+    pickers: dict[int, Any] = {given: itemgetter(*names[given:]) for given in range(len(names) - 1)}
+    parameters = kernel.tkernels_parameters = _KernelParameters(frozenset(names), pickers)
+    return parameters
 
 
 def _launch(
     device: Device, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], num_warps: int, options: Options
 ) -> Callable[..., None] | None:
     # The cache is keyed on Triton's own specialisation of the arguments, so a hit is the kernel that Triton would pick.
-    identity = (id(kernel), num_warps, *options.items())
+    identity = (id(kernel), num_warps, *options.items()) if options else (id(kernel), num_warps)
     specialise, variants = device.compiled.get(identity, _NEVER_LAUNCHED)
     run: Callable[..., None] | None = variants.get(specialise(args)) if variants else None
     is_cached = run is not None

@@ -88,6 +88,6 @@ def test_an_unknown_op_gets_one_line():
 
 
 def test_rows_can_be_chosen_by_name():
-    (row,) = bench.rows(built_in_ops(), bench.Settings(quick=True, only="of 200 ids"))
+    (row,) = bench.rows(built_in_ops(), bench.BenchSettings(quick=True, only="of 200 ids"))
     assert (row.name, row.failure) == ("factorize of 200 ids", None)
     assert "x torch.unique]" in describe_row(row) or torch.cuda.is_available()

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.usefixtures("own_ops")
 
 def row_of(op):
     (workload,) = sweeps.examples_of(op)
-    return runner.measure(workload.within(bench.Settings().device, 2**10), rounds=1, target=None)
+    return runner.measure(workload.within(bench.BenchSettings().device, 2**10), rounds=1, target=None)
 
 
 def test_an_op_that_writes_in_place_gets_a_row_at_the_size_of_its_example():

@@ -61,7 +61,7 @@ def test_there_is_no_bound_where_the_code_cannot_be_run(monkeypatch):
 
 
 def test_a_quick_bench_shows_the_bound_of_the_real_workload():
-    row = bench.measure_workload(BY_NAME["Dense click features"], bench.Settings(quick=True))
+    row = bench.measure_workload(BY_NAME["Dense click features"], bench.BenchSettings(quick=True))
     assert row.bound.ratio <= 1.25
     assert f"bound on paper for {row.bound.target}: {row.bound.ratio:.2f} [1.00] of memory time" in describe_row(row)
 

@@ -26,7 +26,7 @@ Facts: TypeAlias = dict[str, str]
 
 
 @dataclass(frozen=True)
-class Timing:
+class TimedConfig:
     config: Config
     us: float
 
@@ -60,7 +60,7 @@ class Entry:
     # Since version 2: how many configs were tried, from which space, and the fastest of them in order.
     trials: int | None = None
     space_hash: str | None = None
-    timings: list[Timing] = field(default_factory=list)
+    timings: list[TimedConfig] = field(default_factory=list)
     # Since version 3. The config was found right for the calls that one of these describes.
     trusted: list[Facts] = field(default_factory=list)
     # The next two are only for a `triton.autotune` kernel. Its config may be borrowed only if results can be compared.

@@ -28,7 +28,7 @@ from tkernels.ops.concats.cat import random_pieces
 from tkernels.ops.concats.concat_kernel import ConcatPiece
 from tkernels.ops.gathers.gather_kernel import require_something_to_pick
 from tkernels.ops.gathers.index_select import index_select_op
-from tkernels.ops.pooling import gradients
+from tkernels.ops.pooling import gradients, sparse_gradients
 from tkernels.ops.pooling import pooled_gather_cat as pooled
 from tkernels.ops.pooling.gather_reduce import gather_reduce
 from tkernels.shapes.concats import listed_indices, listed_tensors
@@ -223,7 +223,9 @@ def _through_sparse_embeddings(tables: Tensors, indices: Tensors, offsets: Tenso
         if offsets is None:
             piece = torch.nn.functional.embedding(index, table, sparse=True)
         else:
-            picked = torch.nn.functional.embedding(pooled.used_rows(index, offsets[number]), table, sparse=True)
+            picked = torch.nn.functional.embedding(
+                sparse_gradients.used_rows(index, offsets[number]), table, sparse=True
+            )
             every_row = torch.arange(index.shape[0], device=index.device)
             piece = gather_reduce(picked, every_row, offsets[number], reduce)
         pieces.append(piece)
@@ -242,7 +244,7 @@ def _with_sparse_pooled_gradient(args: Sequence[Any], compute: Callable[[], Tens
 # Dynamo gets a pooled call as this one op. Compiled, `_through_sparse_embeddings` would hold a row for every index,
 # and take several times as long.
 _sparse_pooled_torch_op = library.define(
-    pooled.LIBRARY,
+    sparse_gradients.LIBRARY,
     "_sparse_pooled_gather_cat(Tensor[] tables, Tensor[] indices, Tensor[] offsets, str reduce) -> Tensor",
     implementation=_compute_pooled,
     rule=pooled.pooled_gather_cat_op.meta,

@@ -146,6 +146,6 @@ index_select_op.serves(
         rule=_torch_op_rule,
     ),
     gradient=bridge.Gradient(_backward, _save),
-    use_backward_kernel=gradients.is_ours,
+    use_backward_kernel=gradients.wants_backward_kernel,
     bytes_moved=_bytes_moved,
 )

@@ -197,7 +197,7 @@ index_select_op.serves(
     aten=["index_select"],
     torch_op=bridge.TorchOp("index_select(Tensor input, int dim, Tensor index) -> Tensor", rule=shapes.index_select),
     gradient=bridge.Gradient(_backward, _save),
-    use_backward_kernel=gradients.is_ours,
+    use_backward_kernel=gradients.wants_backward_kernel,
     bytes_moved=_bytes_moved,
     when_compiling=_as_dynamo_knows_it,
 )

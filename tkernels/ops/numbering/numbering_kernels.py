@@ -114,14 +114,14 @@ def _insert_kernel(
     live = position < total
     ids = _load_joined(id_addresses, id_layout, position, live, ID, POSITION)
     slots = tl.cast(table_slots, tl.uint32)
-    slot = _home_slot(ids, slots)
+    slot = home_slot(ids, slots)
 
     # Probe until each lane has claimed an empty slot, or has found the slot of its id.
     pending = live
     while tl.max(pending.to(tl.int32), 0) > 0:
         # Read before claiming. Atomics on the slot of a very frequent id would queue up, and plain reads do not.
         holder = tl.load(table_ptr + slot.to(tl.int64), mask=pending, other=0, volatile=True)
-        holder = _claim(table_ptr, slot, position, holder, total, HAS_PTX)
+        holder = claim_slot(table_ptr, slot, position, holder, total, HAS_PTX)
         pending &= holder != -1
 
         # Another lane may lower the position in the slot meanwhile, but only to another position of the same id.
@@ -135,7 +135,7 @@ def _insert_kernel(
 
 
 @device_function
-def _home_slot(ids: Value, slots: Value) -> Value:
+def home_slot(ids: Value, slots: Value) -> Value:
     """The slot at which the search for each id starts, in a table of `slots` slots."""
     # Two rounds of folding and multiplying carry every bit of the id into the top 32. So ids spread well whether they
     # are sequential, strided, or differ only in their high bits.
@@ -147,7 +147,9 @@ def _home_slot(ids: Value, slots: Value) -> Value:
 
 
 @device_function
-def _claim(table_ptr: Value, slot: Value, position: Value, holder: Value, total: Value, HAS_PTX: tl.constexpr) -> Value:
+def claim_slot(
+    table_ptr: Value, slot: Value, position: Value, holder: Value, total: Value, HAS_PTX: tl.constexpr
+) -> Value:
     """Try to put `position` in each slot that was seen empty, which is where `holder` is -1.
 
     It returns `holder`, updated to what each such slot held: still -1 if the claim succeeded, or else the position
@@ -340,7 +342,7 @@ def _write_kernel(
     if HAS_COUNTS:
         # An edge's `dst` is the code of its seed. The counts have an entry for each edge type and each seed.
         count_sums_ptr = sums_ptr + id_blocks + 1
-        entry = _entry_of(edge.to(POSITION), count_sums_ptr, ends_ptr, count_blocks, RANK_BLOCK)
+        entry = entry_of(edge.to(POSITION), count_sums_ptr, ends_ptr, count_blocks, RANK_BLOCK)
         entry = tl.minimum(entry, entries - 1)
         edge_type = entry // seeds
         seed = (entry - edge_type * seeds).to(tl.int32)
@@ -370,7 +372,7 @@ def _code_at(link_ptr: Value, sums_ptr: Value, position: Value, mask: Value, BLO
 
 
 @device_function
-def _entry_of(edge: Value, sums_ptr: Value, ends_ptr: Value, blocks: Value, BLOCK: tl.constexpr) -> Value:
+def entry_of(edge: Value, sums_ptr: Value, ends_ptr: Value, blocks: Value, BLOCK: tl.constexpr) -> Value:
     """The entry of the counts that each edge belongs to, by binary search.
 
     Each edge does its own search, so a seed with many edges does not slow down any one lane.

@@ -289,7 +289,9 @@ def _sweep(name: str, distribution: str, draw_indices: _DrawIndices) -> list[Swe
 # The declaration
 
 
-def as_op(function: Any, x: Tensor, neighbors: Tensors, counts: Tensors, buffer: Tensor | None, asserts: bool) -> Any:
+def call_as_op(
+    function: Any, x: Tensor, neighbors: Tensors, counts: Tensors, buffer: Tensor | None, asserts: bool
+) -> Any:
     """How `check` calls `reindex`, or a function like it, so that it can compare the result with the op's."""
     src, dst, nodes = function(x, neighbors, counts, value_buffer=buffer, index_buffer=buffer)
     return src, dst, *as_op_outputs(nodes, len(x) + len(src))
@@ -327,7 +329,7 @@ reindex_op = bridge.declare_built_in(
 )
 reindex_op.serves(
     reindex,
-    checked_as=as_op,
+    checked_as=call_as_op,
     torch_op=bridge.TorchOp(
         # The buffers end as they began, so the schema does not mark them as mutated.
         "reindex(Tensor x, Tensor[] neighbors, Tensor[] count, *, Tensor? value_buffer=None,"

@@ -38,7 +38,7 @@ from tkernels.language.addressing import (
 )
 from tkernels.language.casts import promoted, widened
 from tkernels.language.definitions import TRITON_DTYPES, Value, Values, device_function, kernel
-from tkernels.language.launching import Geometry, address, launch, scratch
+from tkernels.language.launching import address, launch, scratch
 
 # The number of rows in a piece. It sets the order of additions, so changing it changes the last bits of long sums.
 PIECE = 256
@@ -457,12 +457,16 @@ def _launch_once(
     tiles = [ceil_div(count, config["BLOCK"]) for count in lanes]
     *first_tiles, programs = accumulate(tiles, initial=0)
 
-    # `launch` binds keywords slowly when it is also given an option of Triton's, so they are put in order first.
-    in_order = Geometry.of(
-        _bag_kernel, first_tiles=hide(padded(first_tiles)), REDUCES_PIECES=reduces_pieces, REDUCE=reduce, **common
+    launch(
+        _bag_kernel,
+        programs,
+        **common,
+        first_tiles=hide(padded(first_tiles)),
+        REDUCES_PIECES=reduces_pieces,
+        REDUCE=reduce,
+        num_warps=config["num_warps"],
+        enable_fp_fusion=False,  # A fused multiply-add would round a weighted sum differently from the reference.
     )
-    # A fused multiply-add would round a weighted sum differently from the reference.
-    launch(_bag_kernel, programs, *in_order.args, num_warps=config["num_warps"], enable_fp_fusion=False)
 
 
 # Tuning

@@ -1,7 +1,6 @@
 """`tkernels.embedding_bag`, the drop-in for `torch.nn.functional.embedding_bag`, and its gradient.
 
-The op that it runs on is in `embedding_bag_op.py`. The overrides for `enable()` are in `embedding_bag_aten.py`, and
-importing this module declares them too.
+The parts of the op that it runs on are in `bag_lookup.py`. The overrides for `enable()` are in `embedding_bag_aten.py`.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,8 +18,8 @@ from tkernels.core.context import call_nested, current_context
 from tkernels.core.inference import listed
 from tkernels.core.private import torch_internals
 from tkernels.ops import sweeps
-from tkernels.ops.pooling import embedding_bag_aten, gradients, random_bags
-from tkernels.ops.pooling.embedding_bag_op import Lookup, embedding_bag_op, made_safe_for_torch
+from tkernels.ops.pooling import bag_kernel, bag_lookup, gradients, random_bags
+from tkernels.ops.pooling.bag_lookup import Lookup, made_safe_for_torch
 from tkernels.ops.pooling.in_torch import MODES
 from tkernels.ops.random_inputs import Draw
 
@@ -32,7 +31,7 @@ def _on_torch(*args: Any, **kwargs: Any) -> Tensor:
     # What torch's node saves depends on its kernel, and a checkpoint may recompute this call on our kernel.
     is_checkpointed = torch_internals.has_saved_tensor_hooks() and not torch_internals.is_under_func_or_forward_ad()
     weight = args[1] if len(args) > 1 else kwargs.get("weight")
-    if is_checkpointed or gradients.is_ours(weight):
+    if is_checkpointed or gradients.wants_backward_kernel(weight):
         return _torch_with_our_gradient(*args, **kwargs)
     return _torch_with_safe_offsets(*args, **kwargs)
 
@@ -242,9 +241,23 @@ def _swept_arguments(bags: int, draw: Draw) -> tuple[Tensor, Tensor, Tensor]:
     return index, table, offsets[:-1]
 
 
-embedding_bag_aten.declare_overrides()
-embedding_bag_op.serves(embedding_bag, checked_as=_call_with_op_arguments, when_compiling=_torch_with_safe_offsets)
-# The sweep times the public function, which does not exist yet when the op is declared.
-embedding_bag_op.sweep = sweeps.by_size(
-    embedding_bag, unit="means of 1..10 rows of 32 float32", unit_bytes=128, arguments=_swept_arguments
+embedding_bag_op = bridge.declare_built_in(
+    bag_lookup.launch,
+    bridge.Declaration(
+        name="embedding_bag",
+        meta=bag_lookup.meta,
+        reference=bag_lookup.reference,
+        rtol=random_bags.RTOL,
+        fusable=True,
+        space=bag_kernel.SPACE,
+        default=bag_kernel.default_config,
+        key=bag_lookup.key_of_call,
+        inputs=bag_lookup.inputs,
+        bytes_moved=bag_lookup.bytes_moved,
+        examples=[random_bags.example("bfloat16", "sum", rows=2**18, bags=2**15, picks=2**18, width=128)],
+        sweep=sweeps.by_size(
+            embedding_bag, unit="means of 1..10 rows of 32 float32", unit_bytes=128, arguments=_swept_arguments
+        ),
+    ),
 )
+embedding_bag_op.serves(embedding_bag, checked_as=_call_with_op_arguments, when_compiling=_torch_with_safe_offsets)

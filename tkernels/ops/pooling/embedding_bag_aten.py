@@ -15,7 +15,8 @@ from tkernels.core.dispatch import NOT_FOR_TORCH
 from tkernels.core.inference import listed
 from tkernels.core.private import torch_internals
 from tkernels.core.routing import LAUNCH_BOUND, TRIVIAL_BYTES
-from tkernels.ops.pooling.embedding_bag_op import Lookup, bytes_moved, embedding_bag_op
+from tkernels.ops.pooling.bag_lookup import Lookup, bytes_moved
+from tkernels.ops.pooling.embedding_bag import embedding_bag_op
 from tkernels.ops.pooling.in_torch import MODES
 
 
@@ -124,7 +125,5 @@ def _call_with_op_arguments(override: Any, *args: Any) -> Any:
     return override(table, index, offsets, scale_grad_by_freq, MODES[mode], sparse, weights, has_last_offset)[0]
 
 
-def declare_overrides() -> None:
-    """Make the overrides known to `enable()` and `check`. `embedding_bag.py` calls this when it is imported."""
-    embedding_bag_op.serves(_for_inference, aten=["_embedding_bag_forward_only"], checked_as=_call_with_op_arguments)
-    embedding_bag_op.serves(_for_training, aten=["_embedding_bag"], checked_as=_call_with_op_arguments)
+embedding_bag_op.serves(_for_inference, aten=["_embedding_bag_forward_only"], checked_as=_call_with_op_arguments)
+embedding_bag_op.serves(_for_training, aten=["_embedding_bag"], checked_as=_call_with_op_arguments)

@@ -17,7 +17,8 @@ from tkernels.core.space import Config
 from tkernels.ops import sweeps
 from tkernels.ops.pooling import bag_kernel, gradients, in_torch, random_bags
 from tkernels.ops.pooling.bag_kernel import Bags
-from tkernels.ops.pooling.embedding_bag_op import Lookup, embedding_bag_op
+from tkernels.ops.pooling.bag_lookup import Lookup
+from tkernels.ops.pooling.embedding_bag import embedding_bag_op
 from tkernels.ops.random_inputs import Draw
 
 

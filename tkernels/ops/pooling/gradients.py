@@ -48,7 +48,7 @@ def may_take_kernels(tensor: Tensor) -> bool:
     return torch.are_deterministic_algorithms_enabled() or bool(lookup.fresh_entries(gather_backward_op, device.model))
 
 
-def is_ours(table: object) -> bool:
+def wants_backward_kernel(table: object) -> bool:
     """Whether a gather from `table` should get our autograd node, even if torch computes the forward pass.
 
     Only our node can run the backward kernel.

@@ -19,9 +19,7 @@ from tkernels.ops import sweeps
 from tkernels.ops.pooling import bag_kernel, in_torch, random_bags, sparse_gradients
 from tkernels.ops.pooling.bag_kernel import TABLES_PER_LAUNCH, Bags
 from tkernels.ops.pooling.gather_reduce import table_gradient
-from tkernels.ops.pooling.sparse_gradients import LIBRARY as LIBRARY  # For `gather_cat`.
 from tkernels.ops.pooling.sparse_gradients import PooledTable
-from tkernels.ops.pooling.sparse_gradients import used_rows as used_rows  # For `gather_cat`.
 from tkernels.ops.random_inputs import Draw, dtypes_in
 
 Tensors = Sequence[Tensor]

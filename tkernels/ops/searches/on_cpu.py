@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tkernels.core.keys import dtype_name
 from tkernels.cpu.loading import load, loops
-from tkernels.cpu.threads import Outcome, share
+from tkernels.cpu.threads import LoopResult, share
 from tkernels.cpu.vectors import new_output, new_vector
 from tkernels.ops.searches.operands import UNKNOWN_TO_TORCH
 
@@ -123,7 +123,7 @@ def _readable(tensor: Tensor, common: torch.dtype) -> Tensor:
 
 
 @cache
-def _loop_for(dtype: torch.dtype) -> Callable[..., Outcome]:
+def _loop_for(dtype: torch.dtype) -> Callable[..., LoopResult]:
     """The loop for one dtype. It is compiled, or loaded from numba's cache, when it is first needed."""
-    search_for: Callable[[str], Callable[..., Outcome]] = loops("searches", "search").search_for
+    search_for: Callable[[str], Callable[..., LoopResult]] = loops("searches", "search").search_for
     return load(lambda: search_for(dtype_name(dtype)))

@@ -121,8 +121,8 @@ def _inputs(key: keys.Key, device: torch.device, seed: int) -> tuple[Tensor, Ten
     return sequence, input, out_int32, right
 
 
-def _bytes_moved(sequence: Tensor, input: Tensor, out_int32: bool = False, *_: object, **__: object) -> int:
-    return bucketize_op.bytes_moved(input, sequence, out_int32)
+def _bytes_moved(sorted_sequence: Tensor, input: Tensor, out_int32: bool = False, *_: object, **__: object) -> int:
+    return bucketize_op.bytes_moved(input, sorted_sequence, out_int32)
 
 
 def _swept_arguments(rows: int, draw: random_inputs.Draw) -> tuple[Tensor, Tensor]:

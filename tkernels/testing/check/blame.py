@@ -58,7 +58,7 @@ def errors_are_findings() -> Iterator[None]:
     except Exception as error:
         if is_beyond_this_machine(error) or type(error).__name__ in _UNSUITABLE_CONFIG_ERRORS:
             raise
-        raise AssertionError(one_line(error)) from error
+        raise AssertionError(describe_for_report(error)) from error
 
 
 def passed_through(error: BaseException, path: str) -> bool:
@@ -66,12 +66,16 @@ def passed_through(error: BaseException, path: str) -> bool:
     return any(path in frame.filename for frame in _frames(error))
 
 
-def one_line(error: BaseException) -> str:
-    """Describe an error in one line, for the report."""
-    # Triton wraps the cause in one error for each function on the way to it.
+def root_cause(error: BaseException) -> BaseException:
+    """Triton wraps the cause of an error in one more error for each function on the way to it. This unwraps it."""
     while error.__cause__ is not None and type(error).__module__.startswith("triton."):
         error = error.__cause__
+    return error
 
+
+def describe_for_report(error: BaseException) -> str:
+    """Describe an error in one line, for the report."""
+    error = root_cause(error)
     message = getattr(error, "error_message", None) or str(error)
     lines = message.strip().splitlines()
     # An error with no message, such as that of a bare `assert`, is described by its line of source.

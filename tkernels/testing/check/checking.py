@@ -32,7 +32,7 @@ from tkernels.testing.check.blame import WrongError
 from tkernels.testing.check.config_coverage import Candidate, Coverage, autotuners_steered, candidate_of
 from tkernels.testing.check.examiner import ArgumentMaker, Examiner
 from tkernels.testing.check.forking import in_processes
-from tkernels.testing.check.outcome import Outcome
+from tkernels.testing.check.outcome import ExampleOutcome
 from tkernels.testing.check.untouched import LargeTensorsUntouched
 from tkernels.testing.memory import SimulationError, UnwrittenError
 from tkernels.testing.standin.device import compile_for
@@ -51,7 +51,7 @@ def check(
     configs: int | Literal["all"] | None = None,
     processes: int = 1,
     progress: Callable[[str], None] = lambda step: None,
-) -> Iterator[Outcome]:
+) -> Iterator[ExampleOutcome]:
     """Check each example of one op or of several, and yield its outcome.
 
     Args:
@@ -92,9 +92,9 @@ class _CheckOptions:
     progress: Callable[[str], None]
 
 
-def _check_example(op: Op, example: Example | None, options: _CheckOptions) -> Outcome:
+def _check_example(op: Op, example: Example | None, options: _CheckOptions) -> ExampleOutcome:
     if example is None:
-        return Outcome(op.name, key={}, failure="it declares no examples= to check")
+        return ExampleOutcome(op.name, key={}, failure="it declares no examples= to check")
     return _ExampleCheck(op, example, options).run()
 
 
@@ -135,11 +135,11 @@ class _ExampleCheck:
         self.options = options
         self.seed = options.seed
         # The key of a function is not known until it has made its arguments.
-        self.outcome = Outcome(op.name, key={} if callable(example) else example)
+        self.outcome = ExampleOutcome(op.name, key={} if callable(example) else example)
         self.examiner = Examiner(op, self.outcome, options.target, self.seed, schedule_seed=1000 * self.seed)
         self.on_gpu = self.examiner.on_gpu
 
-    def run(self) -> Outcome:
+    def run(self) -> ExampleOutcome:
         outcome = self.outcome
         self.options.progress(f"{self.op.name}: the default config")
         with self.examiner.recording_failure():
@@ -157,14 +157,14 @@ class _ExampleCheck:
                 outcome.unchecked["several programs"] = "every launch had one; add a larger example"
         return outcome
 
-    def _in_parallel(self, what: str, tasks: Sequence[Callable[[Examiner], Any]]) -> list[tuple[Outcome, Any]]:
+    def _in_parallel(self, what: str, tasks: Sequence[Callable[[Examiner], Any]]) -> list[tuple[ExampleOutcome, Any]]:
         """Give each task an examiner of its own, perhaps in another process. Return each one's outcome and result.
 
         The outcomes are also added to the example's. `what` names the tasks in the lines of progress.
         """
 
-        def run_task(position: int) -> tuple[Outcome, Any]:
-            outcome = Outcome(self.op.name, self.outcome.key)
+        def run_task(position: int) -> tuple[ExampleOutcome, Any]:
+            outcome = ExampleOutcome(self.op.name, self.outcome.key)
             examiner = replace(self.examiner, outcome=outcome, schedule_seed=self.examiner.schedule_seed + position)
             result = None
             with examiner.recording_failure():
@@ -211,7 +211,7 @@ class _ExampleCheck:
         except Exception as error:
             if not blame.passed_through(error, "/triton/compiler/"):
                 raise
-            raise AssertionError(f"it does not compile: {blame.one_line(error)}") from error
+            raise AssertionError(f"it does not compile: {blame.describe_for_report(error)}") from error
 
     def _limit_work_to_memory(self, example_bytes: int) -> bool:
         """Give up the search for races if a CPU lacks the memory for it. Return whether the example can run at all."""

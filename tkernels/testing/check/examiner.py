@@ -19,12 +19,12 @@ from tkernels.core.arguments import map_tensors, tensors_in
 from tkernels.core.context import backend
 from tkernels.core.space import Config
 from tkernels.testing.check import blame, running
-from tkernels.testing.check.blame import WrongError, one_line
+from tkernels.testing.check.blame import WrongError, describe_for_report
 from tkernels.testing.check.config_coverage import Candidate, Coverage, autotuners_steered, candidate_of
 from tkernels.testing.check.function_check import ways_to_call
 from tkernels.testing.check.gradient_check import GradientCheck
 from tkernels.testing.check.oracle import Oracle
-from tkernels.testing.check.outcome import Outcome
+from tkernels.testing.check.outcome import ExampleOutcome
 from tkernels.testing.comparing import copy_of
 
 # With `replay=True` the first call of a signature launches, the second is recorded, and the third is replayed.
@@ -41,7 +41,7 @@ class Examiner:
     """Compares an op with its reference, and writes what it learns into `outcome`. A fault raises `WrongError`."""
 
     op: Op
-    outcome: Outcome
+    outcome: ExampleOutcome
     target: str | None
     seed: int
     # Seeds the order of programs on a CPU. Each run adds one to it.
@@ -59,7 +59,7 @@ class Examiner:
         try:
             yield
         except Exception as error:
-            self.outcome.failure = one_line(error)
+            self.outcome.failure = describe_for_report(error)
 
     @contextmanager
     def optional_part(self, name: str, *, fails_on: type[Exception] | None = None) -> Iterator[None]:
@@ -74,7 +74,7 @@ class Examiner:
         except Exception as error:
             if fails_on is not None and isinstance(error, fails_on) and not blame.is_beyond_this_machine(error):
                 raise
-            self.outcome.unchecked.setdefault(name, one_line(error))
+            self.outcome.unchecked.setdefault(name, describe_for_report(error))
 
     @contextmanager
     def refusable_part(self, name: str) -> Iterator[None]:
@@ -85,7 +85,7 @@ class Examiner:
             raise
         except Exception as error:
             notes = self.outcome.unchecked if blame.is_beyond_this_machine(error) else self.outcome.refused
-            notes.setdefault(name, one_line(error))
+            notes.setdefault(name, describe_for_report(error))
 
     @contextmanager
     def findings_fail(self, context: str, *, any_error: bool = False) -> Iterator[None]:

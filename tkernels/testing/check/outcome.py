@@ -8,7 +8,7 @@ from tkernels.testing.standin.kernel_facts import KernelFacts
 
 
 @dataclass
-class Outcome:
+class ExampleOutcome:
     """The result of checking one example, or of one part of that check."""
 
     op: str
@@ -46,7 +46,7 @@ class Outcome:
             return "unchecked"
         return "ok in part" if self.unchecked else "ok"
 
-    def add(self, part: "Outcome") -> None:
+    def add(self, part: "ExampleOutcome") -> None:
         """Merge in the outcome of one part of the check. Where both have a failure or a reason, the earlier stays."""
         self.key = self.key or part.key
         self.calls += part.calls

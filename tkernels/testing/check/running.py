@@ -85,7 +85,7 @@ def on_cpu(work: Callable[[], None], target: str | None, seed: int, *, races: bo
             work()
         return CpuRun([launch.grid for launch in execution.launches], why_simulated=None)
     except NotImplementedError as error:
-        why_simulated = blame.one_line(error)
+        why_simulated = blame.describe_for_report(error)
     return CpuRun(_in_simulator(work, seed), why_simulated)
 
 
@@ -101,7 +101,7 @@ def _in_simulator(work: Callable[[], None], seed: int) -> list[Grid]:
             # Any other error from inside a launch may be a gap in the simulator, so it is not held against the op.
             if not blame.passed_through(error, "/tkernels/testing/simulator/device.py"):
                 raise
-            raise NotImplementedError(f"the simulator stops with {blame.one_line(error)}") from error
+            raise NotImplementedError(f"the simulator stops with {blame.describe_for_report(error)}") from error
     return [launch.grid for launch in simulation.launches]
 
 

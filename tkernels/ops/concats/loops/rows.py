@@ -5,7 +5,7 @@ from numba import types
 from tkernels.cpu.compiling import inlined, loop, vectorised
 from tkernels.cpu.memory import VECTOR, Vector, as_dense, is_dense, prefetch
 from tkernels.cpu.parts import PLAN, in_parts
-from tkernels.cpu.threads import Outcome, Plan
+from tkernels.cpu.threads import LoopResult, Plan
 
 # How many picks before it is copied a row is prefetched.
 _PREFETCH_DISTANCE = 16
@@ -47,7 +47,7 @@ def _copy_part(
 @loop(PLAN, VECTOR, types.int64, types.int64, VECTOR, types.int64, VECTOR)
 def copy_rows(
     picks: Plan, out: Vector, column: int, out_width: int, table: Vector, width: int, index: Vector
-) -> Outcome:
+) -> LoopResult:
     """`out[:, column : column + width] = table[index]`. The outcome is a failure if an index is out of range.
 
     Both matrices are passed as flat vectors of words, and `column`, `out_width` and `width` count those words.

@@ -20,7 +20,7 @@ from __future__ import annotations
 
 from tkernels.core.private.optional_triton import tl
 from tkernels.language.definitions import Value, kernel
-from tkernels.ops.numbering.numbering_kernels import _claim, _home_slot
+from tkernels.ops.numbering.numbering_kernels import claim_slot, home_slot
 from tkernels.ops.sampling.gpu.picking_kernels import edges_of_hop
 
 
@@ -50,10 +50,10 @@ def _insert_hop_kernel(
         key = tl.load(keys_ptr + position, mask=pending, other=0)
 
         # Probe until the lane claims an empty slot, or finds one with its key. The smallest position keeps the slot.
-        slot = _home_slot(key, slots)
+        slot = home_slot(key, slots)
         while tl.max(pending.to(tl.int32), 0) > 0:
             holder = tl.load(table_ptr + slot.to(tl.int64), mask=pending, other=0, volatile=True)
-            holder = _claim(table_ptr, slot, position, holder, table_slots, HAS_PTX)
+            holder = claim_slot(table_ptr, slot, position, holder, table_slots, HAS_PTX)
             pending &= holder != -1
             matches = pending & (tl.load(keys_ptr + holder, mask=pending, other=0) == key)
             tl.atomic_min(table_ptr + slot.to(tl.int64), position, mask=matches & (position < holder), sem="relaxed")

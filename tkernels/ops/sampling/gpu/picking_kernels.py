@@ -20,7 +20,7 @@ from __future__ import annotations
 from tkernels.core.private.optional_triton import tl
 from tkernels.language.addressing import vector_ptrs
 from tkernels.language.definitions import Value, Values, device_function, kernel
-from tkernels.ops.numbering.numbering_kernels import _claim, _entry_of, _home_slot
+from tkernels.ops.numbering.numbering_kernels import claim_slot, entry_of, home_slot
 
 
 @device_function
@@ -233,7 +233,7 @@ def item_of_edge(
 ) -> Values:
     """For each edge of the hop, find the item that it belongs to, and its number among that item's edges."""
     frontier_size = (tl.load(totals_ptr + 2 * hop + 3) - tl.load(totals_ptr + 2 * hop + 1)).to(tl.int32)
-    item = _entry_of(edge, sums_ptr, ends_ptr, (frontier_size + BLOCK - 1) // BLOCK, BLOCK)
+    item = entry_of(edge, sums_ptr, ends_ptr, (frontier_size + BLOCK - 1) // BLOCK, BLOCK)
     before = tl.load(ends_ptr + item - 1, mask=item % BLOCK > 0, other=0)
     return item, edge - tl.load(sums_ptr + item // BLOCK).to(tl.int32) - before
 
@@ -272,10 +272,10 @@ def _draw_kernel(
 
         # Probe until the lane claims an empty slot, or finds one whose holder drew the same value.
         first_slot = 2 * first_edge.to(tl.uint32)
-        slot = first_slot + _home_slot(drawn, slots)
+        slot = first_slot + home_slot(drawn, slots)
         while tl.max(pending.to(tl.int32), 0) > 0:
             holder = tl.load(table_ptr + slot.to(tl.int64), mask=pending, other=0, volatile=True)
-            holder = _claim(table_ptr, slot, edge, holder, edges, HAS_PTX)
+            holder = claim_slot(table_ptr, slot, edge, holder, edges, HAS_PTX)
             pending &= holder != -1
             other = tl.where(pending, holder - first_edge, 0)
             matches = pending & (draw_below(state, other, spare + other + 1) == drawn)

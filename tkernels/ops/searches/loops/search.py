@@ -16,7 +16,7 @@ from numpy import int32, int64
 from tkernels.cpu.compiling import inlined, loop, vectorised
 from tkernels.cpu.memory import VECTOR, Vector, elements, is_dense, on_stack, prefer_wide_vectors, prefetch
 from tkernels.cpu.parts import PLAN, in_parts
-from tkernels.cpu.threads import Outcome, Plan
+from tkernels.cpu.threads import LoopResult, Plan
 
 _GROUP = 128
 _TWO_GROUPS = 2 * _GROUP
@@ -27,14 +27,14 @@ _ELEMENTS_PER_LINE = 8
 _MOST_SCANNED = 16
 
 
-def search_for(dtype: str) -> Callable[..., Outcome]:
+def search_for(dtype: str) -> Callable[..., LoopResult]:
     """`search`, compiled for values and boundaries of one dtype, such as "float32"."""
     table_set = types.Tuple([VECTOR, VECTOR, types.int64, types.int64])
     like = getattr(types, dtype)
     return loop(PLAN, VECTOR, VECTOR, table_set, types.boolean, like)(search)
 
 
-def search(plan: Plan, out: Vector, input: Vector, table_set: Any, right: bool, like: Any) -> Outcome:
+def search(plan: Plan, out: Vector, input: Vector, table_set: Any, right: bool, like: Any) -> LoopResult:
     """Write each value's position in its table to `out`. All the vectors are contiguous.
 
     Args:

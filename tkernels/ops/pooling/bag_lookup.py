@@ -1,4 +1,4 @@
-"""The op behind `tkernels.embedding_bag`, on the bag kernel.
+"""The parts of the op behind `tkernels.embedding_bag`, on the bag kernel. `embedding_bag.py` declares it.
 
 It differs from `gather_reduce` in following torch's rules: the last offset is optional, a padding row is skipped, and
 `max` also returns the row of each maximum. The op has no gradient. Its callers provide one: the drop-in in
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tkernels import bridge, shapes
+from tkernels import shapes
 from tkernels.core.context import call_nested
 from tkernels.core.keys import Key, dtype_named
 from tkernels.core.space import Config
@@ -56,7 +56,7 @@ class Lookup(NamedTuple):
 # What the op computes
 
 
-def _meta(*args: Any) -> Any:
+def meta(*args: Any) -> Any:
     """The result. For `max` there is a second output: the row that each element comes from, or -1."""
     table, index, offsets, mode, weights, has_last_offset, padding = args
     result = shapes.embedding_bag(
@@ -73,7 +73,7 @@ def _meta(*args: Any) -> Any:
     return result
 
 
-def _reference(*args: Any) -> Any:
+def reference(*args: Any) -> Any:
     lookup = Lookup(*args)
     index, weights, include_last_offset = made_safe_for_torch(
         lookup.index, lookup.offsets, lookup.weights, lookup.has_last_offset
@@ -129,7 +129,7 @@ def made_safe_for_torch(
 # The launch
 
 
-def _launch(
+def launch(
     config: Config,
     out: Any,
     table: Tensor,
@@ -155,14 +155,14 @@ def _launch(
 # Routing and tuning
 
 
-def _key(*args: Any) -> Key:
+def key_of_call(*args: Any) -> Key:
     lookup = Lookup(*args)
     return random_bags.key_of(
         [lookup.table], picks=lookup.index.shape[0], bags=lookup.bags, reduce=lookup.mode, weights=lookup.weights
     )
 
 
-def _inputs(key: Key, device: torch.device, seed: int) -> Lookup:
+def inputs(key: Key, device: torch.device, seed: int) -> Lookup:
     """Random arguments that have this key, for tuning and checking."""
     table, index, offsets, mode, weights = random_bags.bags_for(key, Draw(device, seed), dtype_named(key["dtype"]))
     return Lookup(table, index, offsets[:-1], mode, weights)
@@ -174,24 +174,3 @@ def bytes_moved(*args: Any) -> int:
     bytes_per_element = table.itemsize + index.itemsize if mode == "max" else table.itemsize
     written = lookup.bags * table.shape[1] * bytes_per_element
     return random_bags.bytes_read(table, index, offsets, weights) + written
-
-
-# The declaration. `embedding_bag.py` adds the public function, and the sweep that times it.
-
-
-embedding_bag_op = bridge.declare_built_in(
-    _launch,
-    bridge.Declaration(
-        name="embedding_bag",
-        meta=_meta,
-        reference=_reference,
-        rtol=random_bags.RTOL,
-        fusable=True,
-        space=bag_kernel.SPACE,
-        default=bag_kernel.default_config,
-        key=_key,
-        inputs=_inputs,
-        bytes_moved=bytes_moved,
-        examples=[random_bags.example("bfloat16", "sum", rows=2**18, bags=2**15, picks=2**18, width=128)],
-    ),
-)
