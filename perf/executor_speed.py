@@ -87,7 +87,7 @@ def cases(rows: int = _CASE_ROWS) -> dict[str, Callable[[], object]]:
     }
 
 
-class Execution(NamedTuple):
+class ExecutionTime(NamedTuple):
     """The CPU time of a whole call, with every check of bounds and outputs, and the warp instructions that it ran."""
 
     timing: Timing
@@ -102,7 +102,7 @@ class Execution(NamedTuple):
         return self.instructions / self.seconds
 
 
-def time_call(call: Callable[[], object], target: str = "sm_90", *, races: bool, rounds: int = ROUNDS) -> Execution:
+def time_call(call: Callable[[], object], target: str = "sm_90", *, races: bool, rounds: int = ROUNDS) -> ExecutionTime:
     with tk.backend("torch"):
         check = RivalCheck(call, atol=_TOLERANCE, rtol=_TOLERANCE)
 
@@ -115,16 +115,16 @@ def time_call(call: Callable[[], object], target: str = "sm_90", *, races: bool,
         check.assert_right(result)
 
     timing = Timing.on_host(times_us[1:])  # The first round compiles.
-    return Execution(timing, sum(launch.counts.instructions for launch in run.launches))
+    return ExecutionTime(timing, sum(launch.counts.instructions for launch in run.launches))
 
 
-def time_matmul(target: str, *, races: bool, size: int = MATMUL_SIZE, rounds: int = ROUNDS) -> Execution:
+def time_matmul(target: str, *, races: bool, size: int = MATMUL_SIZE, rounds: int = ROUNDS) -> ExecutionTime:
     # Small whole numbers make the sums exact in any order.
     a, b = torch.randint(-2, 3, (2, size, size), generator=torch.Generator().manual_seed(0)).half()
     return time_call(lambda: _matmul(a, b), target, races=races, rounds=rounds)
 
 
-def _row(name: str, shapes: str, execution: Execution, *, races: bool, goal: str, is_met: bool) -> Row:
+def _row(name: str, shapes: str, execution: ExecutionTime, *, races: bool, goal: str, is_met: bool) -> Row:
     remarks = [f"{execution.instructions_a_second / 1e6:.1f} million warp instructions a second."]
     if not races:
         remarks.append(f"The goal of {goal} is {'met' if is_met else 'missed'}.")

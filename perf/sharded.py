@@ -42,7 +42,7 @@ Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Problem:
+class TableSetup:
     """A table of `rows` x `width`, sharded by rows over `mesh`, in which each rank looks up `id_count` ids."""
 
     mesh: DeviceMesh
@@ -59,7 +59,7 @@ class Problem:
         ranks = counted(self.mesh.size(), "rank")
         return f"[{self.rows:,}, {self.width}] float32 on {ranks}, {self.id_count:,} Zipf ids a rank"
 
-    def tenth(self) -> "Problem":
+    def tenth(self) -> "TableSetup":
         return replace(self, rows=max(self.rows // 10, 1))
 
     def table(self) -> DTensor:
@@ -77,7 +77,7 @@ class Problem:
 # The two benchmarks. Every rank must run them, and every rank gets the same row.
 
 
-def gather_row(problem: Problem, rounds: int) -> Row:
+def gather_row(problem: TableSetup, rounds: int) -> Row:
     """Time `gather_rows` and its rivals. The remarks give each rank's time, bytes sent and peak memory."""
     table, ids, tenth = problem.table(), problem.ids(), problem.tenth()
     calls = {
@@ -105,7 +105,7 @@ def gather_row(problem: Problem, rounds: int) -> Row:
     return _row("gather_rows", "gather_rows", problem, timings, remarks)
 
 
-def training_row(problem: Problem, rounds: int, optimizer_class: Any) -> Row:
+def training_row(problem: TableSetup, rounds: int, optimizer_class: Any) -> Row:
     """Time a training step of a `ShardedEmbedding`, against the same step on a tenth of the rows."""
     steps = {
         AUTO: _training_step(problem, optimizer_class),
@@ -126,7 +126,7 @@ def torchs_embedding(table: DTensor, ids: Tensor) -> Tensor:
     return result
 
 
-def _training_step(problem: Problem, optimizer_class: Any) -> Callable[[], None]:
+def _training_step(problem: TableSetup, optimizer_class: Any) -> Callable[[], None]:
     table = ShardedEmbedding(problem.rows, problem.width, problem.mesh)
     ids = problem.ids()
     optimizer = optimizer_class(table.parameters(), lr=0.01)
@@ -140,7 +140,7 @@ def _training_step(problem: Problem, optimizer_class: Any) -> Callable[[], None]
     return step
 
 
-def _row(name: str, op: str, problem: Problem, own_timings: dict[str, Timing], remarks: list[str]) -> Row:
+def _row(name: str, op: str, problem: TableSetup, own_timings: dict[str, Timing], remarks: list[str]) -> Row:
     slowest = {}
     for call, timing in own_timings.items():
         slowest[call] = max(_from_every_rank(timing), key=lambda each: each.wall_us)
@@ -232,7 +232,7 @@ def main() -> None:
         parser.error("start it with torchrun")
 
     mesh = init_device_mesh("cuda" if torch.cuda.is_available() else "cpu", (int(os.environ["WORLD_SIZE"]),))
-    problem = Problem(mesh=mesh, rows=options.rows, width=options.width, id_count=options.ids)
+    problem = TableSetup(mesh=mesh, rows=options.rows, width=options.width, id_count=options.ids)
     rows = [gather_row(problem, options.rounds)]
     rows += [training_row(problem, options.rounds, optimizer_class) for optimizer_class in OPTIMIZERS]
 

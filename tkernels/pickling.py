@@ -6,6 +6,8 @@ A pickle names a function or a class by its module. Ours give their public packa
 
 import copyreg
 import importlib
+import inspect
+import pickle
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -45,7 +47,11 @@ def publish(package_name: str) -> None:
     """Make the names in a package's `__all__` pickle by that package. Call it at the end of its `__init__`."""
     package = sys.modules[package_name]
     for name in package.__all__:
-        if isinstance(value := getattr(package, name), (FunctionType, type)):
+        value = getattr(package, name)
+        if isinstance(value, type) and "__annotations__" in vars(value):
+            # Annotations that are strings are looked up in the class's module, which is about to change.
+            value.__annotations__ = inspect.get_annotations(value, eval_str=True)
+        if isinstance(value, (FunctionType, type)):
             value.__module__ = package_name
     # A released module may still exist, and yet no longer define the names that it did.
     for name, owner in _PACKAGE_OF.items():
@@ -58,7 +64,19 @@ def find_op(module: str, name: str) -> Any:
     if module.startswith("tkernels.ops."):  # Releases pickled some public functions as their ops.
         return vars(sys.modules["tkernels"]).get(name, registry[name])
     found = getattr(importlib.import_module(module), name, None)
-    return found if isinstance(found, Op) else registry[name]
+    if isinstance(found, Op):
+        return found
+    if name not in registry:
+        raise pickle.UnpicklingError(f"importing {module} does not declare the op {name}; declare it at the top level")
+    return registry[name]
+
+
+def _reduce_op(op: Op) -> tuple[Any, ...]:
+    """An op is pickled by name, as a function is. So that name must lead back to this very op."""
+    variable = getattr(sys.modules.get(op.__module__), op.name, None)
+    if (variable if isinstance(variable, Op) else registry.get(op.name)) is not op:
+        raise pickle.PicklingError(f"a later op has taken the name {op.name}; give each op its own name=")
+    return find_op, (op.__module__, op.name)
 
 
 def _public_value(package_name: str, name: str) -> Any:
@@ -84,5 +102,5 @@ class _MovedModules(MetaPathFinder, Loader):
         _forward_missing_names(module)
 
 
-copyreg.pickle(Op, lambda op: (find_op, (op.__module__, op.name)))
+copyreg.pickle(Op, _reduce_op)
 sys.meta_path.append(_MovedModules())

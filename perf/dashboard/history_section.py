@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from tkernels.perf.history.comparison import Work, work_of
+from tkernels.perf.history.comparison import TimedWork, work_of
 from tkernels.perf.history.comparison_report import report_on
 from tkernels.perf.history.runs import Run, rows_in
 from tkernels.perf.history.trends import Trend, slowdowns_in, trends_of
@@ -143,7 +143,7 @@ def _speedups_by_run(trend: Trend) -> dict[Run, float]:
     return speedups
 
 
-def _scored_work(run: Run) -> set[Work]:
+def _scored_work(run: Run) -> set[TimedWork]:
     """Return the workloads that count towards the run's mean speed-up."""
     return {work_of(row) for row in rows_in(run.results, "workload") if _speedup_if_passed(row)}
 

@@ -21,7 +21,7 @@ _VERDICT_OF_SPEEDUP: dict[str, Verdict] = {"win": "faster", "tie": "same", "loss
 _BARE = "bare"
 
 
-class Work(NamedTuple):
+class TimedWork(NamedTuple):
     """What a row timed. The times of two rows can be compared only if their work is equal."""
 
     name: str
@@ -31,8 +31,8 @@ class Work(NamedTuple):
     scale: float
 
 
-def work_of(row: Row) -> Work:
-    return Work(row.name, row.op, row.group, row.shapes, row.scale)
+def work_of(row: Row) -> TimedWork:
+    return TimedWork(row.name, row.op, row.group, row.shapes, row.scale)
 
 
 @dataclass(frozen=True)

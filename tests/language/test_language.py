@@ -172,5 +172,5 @@ def test_a_launch_refuses_an_argument_that_is_given_twice():
         named = dict(zip(scale_kernel.arg_names, (out, x, x.numel(), 2.0, 128), strict=True))
         launch(scale_kernel, 1, out, **named)
 
-    with standin(), pytest.raises(TypeError, match="multiple values"):
+    with execute(), pytest.raises(TypeError, match="multiple values"):
         declare(launcher, lambda x: 2 * x)(torch.ones(3))

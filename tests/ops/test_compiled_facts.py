@@ -112,6 +112,6 @@ def test_200_cora_batches_compile_few_kernels(shared_file):
 
 
 def test_reading_the_facts_prints_nothing(capfd, monkeypatch):
-    monkeypatch.setattr(kernel_facts, "_known", {})
+    monkeypatch.setattr(kernel_facts, "_facts_by_hash", {})
     assert compile_for("sm_90", tk.bucketize, torch.rand(100), torch.arange(4.0))
     assert capfd.readouterr() == ("", "")

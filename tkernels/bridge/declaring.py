@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from functools import wraps
 from typing import ParamSpec, TypeAlias
 
 from tkernels.bridge.op import Op
@@ -20,13 +19,20 @@ def _taking_fields_of(
     """Turn a function of a record into a function of the record's fields, for callers, `help` and mypy alike."""
 
     def convert(function: Callable[[Declaration], Decorator]) -> Callable[Fields, Decorator]:
-        @wraps(function)
+        signature = inspect.signature(record).replace(return_annotation=Decorator)
+
         def with_fields(*args: Fields.args, **kwargs: Fields.kwargs) -> Decorator:
+            try:
+                signature.bind(*args, **kwargs)
+            except TypeError as error:  # Python's own message would name the record.
+                raise TypeError(f"{function.__name__}() takes its fields by keyword: {error}") from None
             return function(record(*args, **kwargs))
 
         _summary, _, documented_fields = (record.__doc__ or "").partition("\n\n")
+        with_fields.__name__ = with_fields.__qualname__ = function.__name__
         with_fields.__doc__ = f"{function.__doc__}\n\n{documented_fields}"
-        vars(with_fields)["__signature__"] = inspect.signature(record).replace(return_annotation=Decorator)
+        with_fields.__annotations__ = {**record.__annotations__, "return": Decorator}
+        vars(with_fields)["__signature__"] = signature
         return with_fields
 
     return convert
@@ -46,7 +52,10 @@ def op(declaration: Declaration) -> Decorator:
 
 
 def declare_built_in(launcher: Function, declaration: Declaration) -> Op:
-    """Declare one of tkernels' own ops. Give it its public functions with `Op.serves`.
+    """Declare one of tkernels' own ops.
+
+    Then declare its public functions. `Op.publish` is for one that only passes its arguments on to the op, and
+    `Op.serves` is for any other, such as a drop-in.
 
     A built-in op promises more than a user's, and `check` holds it to all of this:
 

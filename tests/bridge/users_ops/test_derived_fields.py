@@ -3,6 +3,8 @@
 import copy
 import inspect
 import io
+import pickle
+import typing
 
 import pytest
 import torch
@@ -179,3 +181,17 @@ def test_tolerances():
     )
     assert of(meta=like_first, key=dict, inputs=list, bytes_moved=len, default={}) == of()
     assert of(tolerance=0) == (0, 0)
+
+
+def test_an_op_whose_name_was_taken_is_not_pickled_as_the_other():
+    first, second = (declare(launch_scale, scaled, name="scaled_twice") for _ in range(2))
+    assert pickle.loads(pickle.dumps(second)) is second
+    with pytest.raises(pickle.PicklingError, match="a later op has taken the name"):
+        pickle.dumps(first)
+
+
+def test_a_wrong_field_is_named():
+    with pytest.raises(TypeError, match=r"^op\(\) .* 'space'"):
+        tk.op(reference=abs)
+    assert "space" in typing.get_type_hints(tk.op)
+    assert typing.get_type_hints(tk.shapes.TensorMeta)["dtype"] is torch.dtype

@@ -221,6 +221,9 @@ def _in_vectors(piece: ConcatPiece, vector_length: int) -> ConcatPiece:
 
 def _pieces_per_launch(out: torch.Tensor, pieces: Sequence[ConcatPiece], dimensions: int) -> int:
     """How many pieces fit in the arguments of one launch. It is a power of two, because `padded` rounds up to one."""
+    if len(pieces) <= 4:  # So few always fit, even with the most dimensions that torch allows.
+        return 4
+
     # Once it is hidden, an offset near 2^30 no longer fits in 4 bytes. None comes near that in a small tensor.
     largest_bytes = max(out.nbytes, *[piece.tensor.untyped_storage().nbytes() for piece in pieces])
     int_bytes = 4 if largest_bytes < 2**29 else 8
@@ -276,7 +279,9 @@ def _launch_group(
         for piece, start in zip(pieces, piece_starts, strict=True)
     ]
 
-    dtypes = sorted({piece.tensor.dtype for piece in group}, key=str)
+    dtypes = list({piece.tensor.dtype for piece in group})
+    if len(dtypes) > 1:  # A fixed order, so that one compiled kernel serves each set of dtypes.
+        dtypes.sort(key=str)
     if dtypes == [out.dtype]:  # Nothing is converted, so the bits are moved as integers.
         out_type, items = words_in(vector_length * out.itemsize)
         source_types = (out_type,)

@@ -82,7 +82,8 @@ def _strides_along_output(strides: Strides, dim: int, index_strides: Strides) ->
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     """It saves what torch's op saves, so that a checkpoint may recompute the call with either."""
-    input, dim, index, wraps = inputs  # For `index_select` the last is `out`, which is None.
+    input, dim, index, last = inputs
+    wraps = bool(last)  # The drop-in shares this function. Its last argument is `out`, which is always None here.
     ctx.shape, ctx.dim = input.shape, bridge.integer(dim) % max(input.ndim, 1)
     ctx.save_for_backward(gather_kernel.wrapped(index, input.shape[dim]) if wraps else index)
 

@@ -1,6 +1,7 @@
 """Looks for int32 offsets that overflow in an example of 2 GiB or more, without the memory for that example.
 
-Only a few programs are simulated, from the far end of each grid. Call these functions inside `LargeTensorsUntouched`.
+Only a few programs are simulated, from the far end of each grid.
+Call these functions under the dispatch mode of `untouched.py`, so that the huge tensors take no memory.
 """
 
 from collections.abc import Sequence
