@@ -129,7 +129,7 @@ def test_the_executors_benchmark_saves_cpu_times_and_exits_1_on_a_missed_goal(
     pytest.importorskip("triton")
     from tkernels.perf import executor_speed
 
-    one_second = executor_speed.Execution(Timing.on_host([1e6]), instructions)
+    one_second = executor_speed.ExecutionTime(Timing.on_host([1e6]), instructions)
     monkeypatch.setattr(executor_speed, "time_call", lambda *args, **kwargs: one_second)
     monkeypatch.setattr("torch.set_num_threads", lambda count: None)
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
