@@ -130,7 +130,7 @@ def test_check_passes_and_fails(tmp_path):
     passed = python(
         "-m", "tkernels", "check", "--op", "gather_nd", "--target", "sm_80", "--configs=1", TRITON_INTERPRET="1"
     )
-    assert passed.returncode == 0, passed.stdout + passed.stderr
+    assert passed.returncode == 3, passed.stdout + passed.stderr
     assert "128 ok in part" in " ".join(passed.stdout.split())
     if not torch.cuda.is_available():
         failed = python("-m", "tkernels", "check", "--module", tmp_path / "broken.py")

@@ -21,9 +21,11 @@ from tkernels.testing.standin.device import check_target
 
 _SECONDS_BETWEEN_LOG_LINES = 10
 _CONFIGS_HELP = (
-    f"The most configs to run of each list, or 'all'. By default a list of up to {MOST_CONFIGS} runs whole. "
-    "A longer one is sampled, so that every stored winner and each value of each parameter runs."
+    "The most configs to run of each list, or 'all'. "
+    "A longer list is sampled, with the stored winners first, and the check is then partial."
 )
+_EXIT_FAILED = 1
+_EXIT_PARTIAL = 3
 
 
 def check(
@@ -31,9 +33,13 @@ def check(
     target: Annotated[str | None, typer.Option(help="The architecture to compile for; sm_90 with no GPU.")] = None,
     module: Modules = None,
     seed: Annotated[int, typer.Option(min=0, help="Seeds the inputs, the configs tried and the schedules.")] = 0,
-    configs: Annotated[str | None, typer.Option(metavar="N|all", help=_CONFIGS_HELP)] = None,
+    configs: Annotated[str, typer.Option(metavar="N|all", help=_CONFIGS_HELP)] = str(MOST_CONFIGS),
+    allow_partial: Annotated[bool, typer.Option("--allow-partial", help="Exit 0 in place of 3.")] = False,
 ) -> None:
-    """Check every op against its reference: on the GPU, or else its compiled code on the CPU. Exits 1 on a failure."""
+    """Check every op against its reference: on the GPU, or else its compiled code on the CPU.
+
+    Exits 0 if everything ran and passed, 1 on a failure, and 3 if nothing failed but something was left out.
+    """
     if target is not None:
         check_target(target)
     limit = _parse_limit(configs)
@@ -50,13 +56,15 @@ def check(
     headings = ("op", "key", "configs", "calls", "registers", "spilled", "widest load", "result")
     print_table(headings, map(_row, outcomes), _title(target))
     _print_details(outcomes)
-    has_failed = any(outcome.failure is not None for outcome in outcomes)
-    raise typer.Exit(1 if has_failed else 0)
+    if any(outcome.failure is not None for outcome in outcomes):
+        raise typer.Exit(_EXIT_FAILED)
+    is_whole = bool(outcomes) and all(outcome.verdict == "ok" for outcome in outcomes)
+    if not is_whole and not allow_partial:
+        console.print("Nothing failed, but not everything was checked. --allow-partial accepts that.", soft_wrap=True)
+        raise typer.Exit(_EXIT_PARTIAL)
 
 
-def _parse_limit(configs: str | None) -> int | Literal["all"] | None:
-    if configs is None:
-        return None
+def _parse_limit(configs: str) -> int | Literal["all"]:
     if configs == "all":
         return "all"
     if not configs.isdecimal() or int(configs) < 1:
@@ -119,9 +127,21 @@ def _print_details(outcomes: list[ExampleOutcome]) -> None:
     for outcome in outcomes:
         for size, reason in outcome.refused.items():
             print_line(outcome, f"refuses {size}: {reason}")
+    _print_untried_offsets(outcomes)
     for outcome in outcomes:
         for part, reason in outcome.unchecked.items():
             print_line(outcome, f"not checked: {part}: {reason}")
     for outcome in outcomes:
         if outcome.failure is not None:
             print_line(outcome, outcome.failure)
+
+
+def _print_untried_offsets(outcomes: list[ExampleOutcome]) -> None:
+    """Name the ops that have only small examples. Nobody asked for a large one, so the check is still whole."""
+    settled = {outcome.op for outcome in outcomes if outcome.has_large_offsets or outcome.failure is not None}
+    if names := sorted({outcome.op for outcome in outcomes} - settled):
+        console.print(
+            f"Offsets past 2^31 were not tried for {', '.join(names)}. To try them, add an example that has a tensor "
+            "of more than 2^31 elements. With no GPU, that takes no memory.",
+            soft_wrap=True,
+        )

@@ -284,6 +284,6 @@ def test_an_argument_that_no_graph_can_hold_is_left_to_the_reference():
 @pytest.mark.parametrize("name", ["custom_kernel", "in_place_kernel", "matmul_kernel"])
 def test_the_examples_run_and_pass_check(name):
     path = EXAMPLES / f"{name}.py"
-    for command in ([path], ["-m", "tkernels", "check", "--configs=2", "--module", path]):
+    for command in ([path], ["-m", "tkernels", "check", "--module", path]):
         finished = subprocess.run([sys.executable, *command], capture_output=True, text=True)
         assert finished.returncode == 0, finished.stdout + finished.stderr

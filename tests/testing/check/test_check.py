@@ -84,11 +84,19 @@ def test_what_cannot_be_checked_is_neither_passed_nor_failed(declare, part, verd
 
 
 @without_gpu
-def test_an_example_too_large_to_run_is_compiled_and_says_so():
-    op = kernels.dropout()
+@pytest.mark.parametrize(("fault", "verdict"), [(None, "ok"), ("drops half", "FAILED")])
+def test_an_example_too_large_to_run_is_compiled_and_cut_down(fault, verdict):
+    op = kernels.dropout(fault)
     op.examples = (lambda device: torch.randn(2**30, device=device).mul_(2),)
-    outcome = outcome_of(op)
-    assert (outcome.verdict, list(outcome.unchecked), len(outcome.facts)) == ("unchecked", ["the results"], 1)
+    (outcome,) = checking.check(op, configs=1 if fault else 2)
+    assert (outcome.verdict, len(outcome.facts)) == (verdict, 1)
+
+
+@without_gpu
+@pytest.mark.parametrize(("rows", "has_large_offsets"), [(2**13, False), (2**15, True)])
+def test_offsets_count_as_tried_only_past_2_to_the_31_elements(rows, has_large_offsets):
+    (outcome,) = checking.check(kernels.row_sum(rows=rows, columns=2**17), configs=1)
+    assert (outcome.failure, outcome.has_large_offsets) == (None, has_large_offsets)
 
 
 def test_large_tensors_cost_nothing_and_small_ones_keep_their_values():

@@ -50,21 +50,23 @@ def tuned(*blocks):
     return triton.autotune([triton.Config({"BLOCK": block}) for block in blocks], key=[])(_row_max_kernel)
 
 
-FEW, MANY = tk.Space(A=range(4), B=range(MOST_CONFIGS // 4)), tk.Space(A=range(4), B=range(5))
+FEW, MANY = tk.Space(A=range(4), B=range(2)), tk.Space(A=range(4), B=range(5))
 
 
 def test_ok_means_that_every_config_ran_at_every_size():
     outcome = outcome_of(row_max(FEW, columns=64))
-    assert (outcome.verdict, outcome.configs, outcome.calls) == ("ok", MOST_CONFIGS, 2 + 2 * MOST_CONFIGS)
+    # The sizes are the example's, 63 columns, 41 columns and 6 rows. The last two run with each sign too.
+    assert (outcome.verdict, outcome.configs, outcome.calls) == ("ok", 8, 2 + 4 * 8 + 2 * 2)
     outcome = outcome_of(row_max(FEW, lambda config, x: config == {"A": 2, "B": 1} and x.shape[1] % 2, columns=64))
     assert "at [9, 63], with A=2 B=1: the result differs" in outcome.failure
 
 
-def test_a_long_list_is_ok_in_part_until_all_are_asked_for():
-    op = row_max(MANY)
-    assert outcome_of(op).unchecked == {"some configs": "5 of 20 ran; --configs all runs the rest"}
-    outcomes = [outcome_of(op, configs=configs) for configs in (1, 7, "all")]
-    assert [(each.configs, each.verdict) for each in outcomes] == [(1, "ok in part"), (7, "ok in part"), (20, "ok")]
+def test_every_config_runs_unless_a_limit_is_given():
+    assert MOST_CONFIGS >= 256
+    op = row_max(MANY, columns=7)
+    assert outcome_of(op, configs=7).unchecked == {"some configs": "7 of 20 ran; --configs all runs the rest"}
+    outcomes = [outcome_of(op, configs=1), outcome_of(op)]
+    assert [(each.configs, each.verdict) for each in outcomes] == [(1, "ok in part"), (20, "ok")]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -72,17 +74,17 @@ def test_a_sample_has_every_value_and_every_winner(seed):
     space = tk.Space(lambda config: config["A"] <= config["B"], A=range(5), B=range(5), C=range(3))
     first, winner, *_ = legal = [candidate_of(config) for config in space]
     coverage = Coverage(set(legal), {first})
-    chosen = [pick for _, (pick,) in config_coverage.plan(coverage, [coverage], {winner}, None, seed)]
+    chosen = [pick for _, (pick,) in config_coverage.plan(coverage, [coverage], {winner}, 8, seed)]
     assert winner in chosen
     assert len({value for each in (first, *chosen) for value in each.values}) == 13
-    assert len(chosen) <= 8
+    assert len(chosen) == 7
 
 
 def test_a_stored_winner_is_run(tuning_dir):
-    sampled = outcome_of(row_max(MANY)).coverage.ran
+    sampled = outcome_of(row_max(MANY), configs=3).coverage.ran
     worst = next(config for config in MANY if candidate_of(config) not in sampled)
     op = row_max(MANY, lambda config, x: config == worst)
-    assert outcome_of(op).verdict == "ok in part"
+    assert outcome_of(op, configs=3).verdict == "ok in part"
     entry = table_files.Entry(
         op=op.name,
         key={"another": 1},
@@ -94,7 +96,7 @@ def test_a_stored_winner_is_run(tuning_dir):
     )
     table_files.merge_into(table_files.table_path(tuning_dir, entry.device), [entry])
     reload_tables()
-    assert f"with {candidate_of(worst)}: the result differs" in outcome_of(op).failure
+    assert f"with {candidate_of(worst)}: the result differs" in outcome_of(op, configs=3).failure
 
 
 def test_so_is_one_that_was_stored_for_a_kernel_of_tritons_autotuner(tuning_dir):
@@ -127,7 +129,7 @@ def test_the_autotuned_kernels_of_a_backward_are_run_too():
     kernel = tuned(64, 16)
 
     def backward(ctx, grad):
-        (x,), largest = ctx.saved_tensors, torch.empty_like(grad)
+        x, largest = ctx.saved_tensors[0].contiguous(), grad.new_empty(len(grad))
         kernel[(len(x),)](largest, x, x.shape[1], x.shape[1])
         return grad[:, None] * (x == largest[:, None])
 
@@ -140,7 +142,7 @@ def test_the_autotuned_kernels_of_a_backward_are_run_too():
 @triton.jit
 def _descriptor_kernel(out_ptr, x_ptr, BLOCK: tl.constexpr):
     rows = tl.make_tensor_descriptor(x_ptr, [9, 63], [64, 1], [1, BLOCK]).load([tl.program_id(0), 0])
-    tl.store(out_ptr + tl.program_id(0), tl.max(rows))
+    tl.store(out_ptr + tl.program_id(0), tl.max(tl.where(tl.arange(0, BLOCK) < 63, rows, -float("inf"))))
 
 
 def test_the_simulator_runs_each_config_of_what_the_executor_lacks():
@@ -150,7 +152,8 @@ def test_the_simulator_runs_each_config_of_what_the_executor_lacks():
         def row_max(config, out, x):
             kernel[(len(x),)](out, torch.nn.functional.pad(x, (0, 1)))
 
-        return outcome_of(declared(row_max, reference=lambda x: x.amax(1), space=[{"A": 0}], examples=normal(9, 63)))
+        fields = {"space": [{"A": 0}], "unsupported": lambda x: None if x.shape == (9, 63) else "it takes one shape"}
+        return outcome_of(declared(row_max, reference=lambda x: x.amax(1), examples=normal(9, 63), **fields))
 
     assert list(checked(64).unchecked) == ["the compiled code"]
     assert "BLOCK=32 " in checked(64, 32).failure
@@ -183,9 +186,15 @@ def test_a_refused_size_is_a_note():
         assert size % 1024 == 0, "whole blocks only"
         return size // 1024
 
+    def not_implemented(size):
+        if size % 1024:
+            raise NotImplementedError("whole blocks only")
+        return size // 1024
+
     for op in (
         unmasked(whole_blocks),
-        unmasked(lambda _: 4, unsupported=lambda x: "whole blocks only" * (len(x) % 2) or None),
+        unmasked(not_implemented),
+        unmasked(lambda size: size // 1024, unsupported=lambda x: "whole blocks only" if len(x) % 1024 else None),
     ):
         outcome = outcome_of(op)
         assert (outcome.verdict, list(outcome.refused)) == ("ok", ["the size 4095 in place of 4096"])
@@ -198,14 +207,21 @@ def _column_sum_kernel(out_ptr, x_ptr):
     tl.atomic_add(out_ptr + column, tl.sum(tl.load(x_ptr + row[:, None] * 64 + column[None, :]), 0))
 
 
-def test_a_sum_for_fixed_sizes_is_judged_in_float64_though_its_reference_casts():
+def column_sum(**fields):
     def column_sum(config, out, x):
         _column_sum_kernel[(len(x) // 32,)](out.zero_(), x)
 
-    op = declared(column_sum, reference=lambda x: x.float().sum(0), space=[{"A": 0}], examples=normal(20000, 64))
-    outcome = outcome_of(op)
-    assert (outcome.failure, outcome.verdict) == (None, "ok in part")
-    assert ["should refuse other sizes: it is wrong" in reason for reason in outcome.unchecked.values()] == [True] * 2
+    fields |= {"space": [{"A": 0}], "examples": normal(20000, 64)}
+    return declared(column_sum, reference=lambda x: x.float().sum(0), **fields)
+
+
+def test_a_sum_is_judged_in_float64_though_its_reference_casts():
+    op = column_sum(unsupported=lambda x: "whole tiles only" if len(x) % 32 or x.shape[1] != 64 else None)
+    assert outcome_of(op).verdict == "ok"
+
+
+def test_an_op_for_fixed_sizes_fails_unless_it_refuses_the_others():
+    assert outcome_of(column_sum()).failure.startswith("at [19999, 64]")
 
 
 @pytest.mark.parametrize(
@@ -231,8 +247,8 @@ def test_an_op_with_meta_gets_strided_inputs(prepare, strides):
 
 def test_a_cut_keeps_layouts_and_what_the_arguments_say_of_each_other():
     x, offsets = torch.randn(8, 64).t().requires_grad_(), torch.tensor([0, 5, 30, 64])
-    assert variants.even_lengths((x, offsets, 64)) == [64, 8]
-    cut, cut_offsets, length, shape = variants.with_length((x, offsets, 64, (64, 8)), 64, 63)
+    assert variants.changeable_lengths((x, offsets, 64)) == [64, 8]
+    cut, cut_offsets, length, shape = variants.with_lengths((x, offsets, 64, (64, 8)), {64: 63})
     assert torch.equal(cut, x[:63])
     assert (cut.stride(), cut.requires_grad, cut.is_leaf) == ((1, 63), True, True)
     assert (cut_offsets.tolist(), length, shape) == ([0, 5, 30, 63], 63, (63, 8))
@@ -240,14 +256,14 @@ def test_a_cut_keeps_layouts_and_what_the_arguments_say_of_each_other():
 
 def test_forked_processes_find_what_one_does():
     ops = [row_max(FEW, lambda config, x: config["A"] == 3), row_max(MANY, columns=64)]
-    assert list(checking.check(ops, processes=4)) == list(checking.check(ops))
+    assert list(checking.check(ops, configs=8, processes=4)) == list(checking.check(ops, configs=8))
     with in_processes([os.getpid] * 2, 2) as ids:
         assert os.getpid() not in list(ids)
 
 
 def test_beside_a_gpu_other_processes_fill_tritons_cache(tmp_path, monkeypatch):
     op, steps = row_max([{"A": 0}], kernel=tuned(2, 4)), []
-    options = checking._CheckOptions(target=None, seed=0, config_limit=None, processes=2, progress=steps.append)
+    options = checking._CheckOptions(target=None, seed=0, config_limit=MOST_CONFIGS, processes=2, progress=steps.append)
     job = checking._ExampleCheck(op, op.examples[0], options)
     size = checking._Accepted(None, lambda seed: (torch.empty(9, 63),), Coverage())
     picks = [candidate_of(triton.Config({"BLOCK": block}).all_kwargs(), "_row_max_kernel") for block in (2, 4)]
@@ -259,7 +275,25 @@ def test_beside_a_gpu_other_processes_fill_tritons_cache(tmp_path, monkeypatch):
 def test_the_command_counts_configs_and_shows_progress(own_ops):
     registry["row_max"] = row_max(MANY)
     result = CliRunner().invoke(build_app(), ["check", "--op", "row_max", "--configs", "3"])
-    assert result.exit_code == 0, result.output
+    assert result.exit_code == 3, result.output
     for said in ("checking row_max", "[1/1] row_max: ok in part", "3 of 20 ran; --configs all runs the rest"):
         assert said in result.output
     assert "--configs must be" in str(CliRunner().invoke(build_app(), ["check", "--configs", "0"]).exception)
+
+
+@pytest.mark.parametrize(
+    ("is_wrong", "options", "code"),
+    [
+        (False, [], 0),
+        (False, ["--configs=1"], 3),
+        (False, ["--configs=1", "--allow-partial"], 0),
+        (True, [], 1),
+        (True, ["--allow-partial"], 1),
+    ],
+)
+def test_the_exit_code_says_whether_all_ran_and_passed(own_ops, monkeypatch, is_wrong, options, code):
+    monkeypatch.setattr("tkernels.cli.check.usable_processes", lambda: 1)
+    registry["row_max"] = row_max(tk.Space(A=range(18)), lambda config, x: is_wrong and config["A"] == 11, columns=7)
+    result = CliRunner().invoke(build_app(), ["check", "--op", "row_max", *options])
+    assert result.exit_code == code, result.output
+    assert ("Offsets past 2^31 were not tried for row_max" in result.output) == (not is_wrong)

@@ -108,7 +108,7 @@ def layer_norm(fault=None, dtype=torch.float32):
         _norm_kernel[(len(x),)](out, x, w, x.shape[1], 256, **config)
 
     def backward(ctx, dy):
-        x, w = ctx.saved_tensors
+        x, w = (saved.contiguous() for saved in ctx.saved_tensors)
         dx, sums = torch.empty_like(x), x.new_zeros(4, len(w), dtype=torch.float32)
         locks = x.new_zeros(4, dtype=torch.int32)
         _norm_backward_kernel[(len(x),)](dx, sums, locks, dy.contiguous(), x, w, len(w), fault, 256)
@@ -237,7 +237,7 @@ def rope(fault=None):
         examples=[
             lambda device: (torch.randn(5, 64, device=device).requires_grad_(), torch.rand(5, 32, device=device))
         ],
-        setup_context=lambda ctx, inputs, output: setattr(ctx, "angle", inputs[1]),
+        setup_context=lambda ctx, inputs, output: setattr(ctx, "angle", inputs[1].contiguous()),
         backward=backward,
     )
 

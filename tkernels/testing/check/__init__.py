@@ -10,17 +10,19 @@ The flow of a check:
 
 What is compared:
     oracle.py           Runs a call on copies of its arguments, and compares it with the reference.
-    gradient_check.py   Compares gradients.
+    gradient_check.py   Compares gradients, and sees that a backward pass overwrites nothing.
     function_check.py   Calls the op through each of its public functions.
     full_size.py        Looks for int32 overflow in an example that is too large to run.
 
 What is tried:
-    sizes.py            Smaller sizes, for an example that is given as a key.
-    variants.py         Odd sizes and other layouts, made from an example's arguments.
+    sizes.py            Chooses the other sizes of an example.
+    redrawing.py        Makes an example's arguments again, at other sizes or with values of one sign.
+    variants.py         Cuts finished arguments, and copies them into other layouts.
     config_coverage.py  The configs to run.
 
 How it runs:
     running.py          Runs kernels on a GPU, in the executor or in the simulator.
+    cuda_guards.py      Gets a launcher past `assert x.is_cuda`.
     untouched.py        Huge tensors that take no memory.
     forking.py          Spreads jobs over processes.
 """

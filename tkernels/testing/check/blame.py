@@ -1,53 +1,52 @@
 """Decides what an error during a check means.
 
 An error can mean that the op is wrong, that the op refuses its arguments, or that this machine cannot run the check.
-Only the first is a failure. The functions here tell them apart by the error's type and by where it was raised.
+Only the first is a failure. The functions here tell them apart by the error's type and by the call that raised it.
 """
 
-import inspect
-import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
+from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.testing.memory import SimulationError
 
-# Signs, in a function's source, that it needs a real GPU.
-_ASKS_FOR_GPU = re.compile(r"cuda|driver\.active|n_regs")
-# Triton's errors for a config that suits other GPUs or other sizes. A space may hold these: the tuner drops them.
-_UNSUITABLE_CONFIG_ERRORS = ("OutOfResources", "CompileTimeAssertionFailure")
+if HAS_TRITON:
+    from tkernels.testing.private import launch_internals
+
+
+class FaultError(AssertionError):
+    """A comparison has found a fault. An `Examiner` adds the circumstances, and raises `WrongError`."""
 
 
 class WrongError(AssertionError):
     """The check has concluded that the op is wrong."""
 
 
+class CannotCheckError(NotImplementedError):
+    """The test tools cannot do this on this machine. A plain NotImplementedError may be the op's own refusal."""
+
+
 def is_finding(error: Exception) -> bool:
     """Whether the test tools have just found a fault. An `assert` in the op's own code is a refusal, not a fault."""
-    if isinstance(error, WrongError) or not isinstance(error, AssertionError):
-        return False
-    return isinstance(error, SimulationError) or "/tkernels/testing/" in _frames(error)[-1].filename
+    return isinstance(error, (FaultError, SimulationError))
 
 
 def is_beyond_this_machine(error: Exception) -> bool:
-    """Whether an error comes from a missing feature, from too little memory, or from the op's need for a real GPU."""
-    if isinstance(error, (NotImplementedError, MemoryError, torch.OutOfMemoryError)):
+    """Whether an error comes from a gap in the test tools, from too little memory, or from a use of a missing GPU."""
+    if isinstance(error, (CannotCheckError, MemoryError, torch.OutOfMemoryError)):
         return True
-    if torch.cuda.is_available():
-        return False
+    # With no GPU, torch raises a plain AssertionError or RuntimeError from `torch.cuda` itself.
+    is_from_torch_cuda = any(frame.f_globals is vars(torch.cuda) for frame, _ in traceback.walk_tb(error.__traceback__))
+    return is_from_torch_cuda and not torch.cuda.is_available()
 
-    innermost_frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
-    if innermost_frame.f_globals.get("__name__", "").startswith(("tkernels.", "triton.")):
-        return False
-    if passed_through(error, "/torch/cuda/"):
-        return True
-    try:
-        source = inspect.getsource(innermost_frame.f_code)
-    except OSError:
-        return False
-    return bool(_ASKS_FOR_GPU.search(source))
+
+def gives_no_verdict(error: Exception) -> bool:
+    """Whether an error leaves a call unchecked, and not failed, even though the op had to accept that call."""
+    return isinstance(error, NotImplementedError) or is_beyond_this_machine(error)
 
 
 @contextmanager
@@ -56,14 +55,24 @@ def errors_are_findings() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if is_beyond_this_machine(error) or type(error).__name__ in _UNSUITABLE_CONFIG_ERRORS:
+        # A space may hold configs that suit other GPUs or other sizes: the tuner drops them.
+        if gives_no_verdict(error) or isinstance(error, launch_internals.NOT_VIABLE):
             raise
-        raise AssertionError(describe_for_report(error)) from error
+        raise FaultError(describe_for_report(error)) from error
 
 
-def passed_through(error: BaseException, path: str) -> bool:
-    """Whether the traceback has a frame in a file whose path contains `path`."""
-    return any(path in frame.filename for frame in _frames(error))
+@contextmanager
+def differences_are_findings(context: str | None = None) -> Iterator[None]:
+    """Turn the AssertionError of a comparison into a finding, whose message begins with `context`."""
+    try:
+        yield
+    except AssertionError as error:
+        raise FaultError(str(error) if context is None else f"{context}, {error}") from error
+
+
+def raised_during(function: Callable[..., Any], error: BaseException) -> bool:
+    """Whether the error came out of a call of `function`."""
+    return any(frame.f_code is function.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def root_cause(error: BaseException) -> BaseException:
@@ -79,11 +88,7 @@ def describe_for_report(error: BaseException) -> str:
     message = getattr(error, "error_message", None) or str(error)
     lines = message.strip().splitlines()
     # An error with no message, such as that of a bare `assert`, is described by its line of source.
-    line = lines[0] if lines else _frames(error)[-1].line or ""
+    line = lines[0] if lines else traceback.extract_tb(error.__traceback__)[-1].line or ""
     if isinstance(error, (AssertionError, NotImplementedError)) and line:
         return line.removeprefix("cannot be checked here: ")
     return f"{type(error).__name__}: {line}"
-
-
-def _frames(error: BaseException) -> traceback.StackSummary:
-    return traceback.extract_tb(error.__traceback__)

@@ -5,7 +5,8 @@ steps, and `_ExampleCheck` has a section for each:
 
 1. Compile the example at its declared size.
 2. Run the default config on the *main* arguments, and then on arguments that are *derived* from the example: other
-   sizes and other layouts. The main arguments are the example's own, but on a CPU a key is first shrunk.
+   sizes, layouts and values. The main arguments are the example's own, but on a CPU a key or a large example is first
+   cut down.
 3. Run other configs on the arguments that the op accepted.
 
 An `Examiner` makes the comparisons themselves.
@@ -24,23 +25,36 @@ import torch
 
 from tkernels.bridge.op import Op
 from tkernels.core import keys
+from tkernels.core.arguments import tensors_in
 from tkernels.core.declaration import Example
-from tkernels.core.inference import bytes_of_each_tensor
+from tkernels.core.inference import bytes_of_each_tensor, listed
+from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.core.space import Config
-from tkernels.testing.check import blame, config_coverage, full_size, running, sizes, variants
-from tkernels.testing.check.blame import WrongError
-from tkernels.testing.check.config_coverage import Candidate, Coverage, autotuners_steered, candidate_of
-from tkernels.testing.check.examiner import ArgumentMaker, Examiner
+from tkernels.testing.check import blame, config_coverage, full_size, redrawing, running, sizes, variants
+from tkernels.testing.check.blame import FaultError, WrongError
+from tkernels.testing.check.config_coverage import MOST_CONFIGS, Candidate, Coverage, autotuners_steered, candidate_of
+from tkernels.testing.check.cuda_guards import past_cuda_guards
+from tkernels.testing.check.examiner import Examiner
 from tkernels.testing.check.forking import in_processes
 from tkernels.testing.check.outcome import ExampleOutcome
-from tkernels.testing.check.untouched import LargeTensorsUntouched
-from tkernels.testing.memory import SimulationError, UnwrittenError
+from tkernels.testing.check.redrawing import ArgumentMaker
+from tkernels.testing.check.untouched import LargestTensor, LargeTensorsUntouched
+from tkernels.testing.comparing import assert_same
+from tkernels.testing.memory import SimulationError
 from tkernels.testing.standin.device import compile_for
 
-# An example that is a function cannot be shrunk. A CPU runs it only up to this many bytes of arguments and results.
-LARGEST_EXECUTED = 2**28
-# The limit for a search for races is lower, because the search takes about thirty times the memory of the data.
+if HAS_TRITON:
+    import triton
+
+# A CPU cuts an example down if it has more bytes of arguments and results. A search for races takes 30 times that.
 LARGEST_RACED = 2**26
+# If the op refuses every smaller size, an example of up to this many bytes runs whole, with no search for races.
+LARGEST_EXECUTED = 2**28
+# If an example cannot be drawn at a smaller size, one of up to this many bytes is made whole and then cut.
+_LARGEST_MADE = 2**30
+
+_DECLARED_SIZE = "the declared size"
+_RESULTS = "the results"
 
 
 def check(
@@ -48,7 +62,7 @@ def check(
     target: str | None = None,
     seed: int = 0,
     *,
-    configs: int | Literal["all"] | None = None,
+    configs: int | Literal["all"] = MOST_CONFIGS,
     processes: int = 1,
     progress: Callable[[str], None] = lambda step: None,
 ) -> Iterator[ExampleOutcome]:
@@ -57,7 +71,7 @@ def check(
     Args:
         target: The architecture to compile for. With no GPU it is sm_90 by default.
         seed: Fixes the inputs, the configs that are tried, and the schedules of the programs.
-        configs: The most configs to run of each list. By default, a long list is sampled.
+        configs: The most configs to run of each list. A longer list is sampled.
         processes: How many processes may work at once. The outcomes do not depend on it.
         progress: Is told of each step, by whichever process makes it.
     """
@@ -87,7 +101,7 @@ class _CheckOptions:
 
     target: str | None
     seed: int
-    config_limit: float | None
+    config_limit: float
     processes: int
     progress: Callable[[str], None]
 
@@ -104,8 +118,11 @@ class _Derived(NamedTuple):
     name: str
     # In order of preference, because the op may refuse some.
     makers: Sequence[ArgumentMaker]
-    # The even length that was cut by one, if that is how the arguments were derived.
-    cut_length: int | None = None
+    # What to try instead if the op refuses them all.
+    if_refused: "_Derived | None" = None
+    is_layout: bool = False
+    # Whether the size leaves many lanes of a block to padding.
+    is_padded: bool = False
 
 
 @dataclass(eq=False)
@@ -115,6 +132,7 @@ class _Accepted:
     name: str | None  # None for the main arguments.
     make_arguments: ArgumentMaker
     coverage: Coverage  # The configs that are legal for these arguments, and those that have run on them.
+    is_padded: bool = False
 
 
 class _ConfigRun(NamedTuple):
@@ -138,17 +156,18 @@ class _ExampleCheck:
         self.outcome = ExampleOutcome(op.name, key={} if callable(example) else example)
         self.examiner = Examiner(op, self.outcome, options.target, self.seed, schedule_seed=1000 * self.seed)
         self.on_gpu = self.examiner.on_gpu
+        # Step 1 finds these for a function's example that is too large for a CPU.
+        self.large_bytes = 0
+        self.cut_down: dict[int | None, ArgumentMaker] = {}  # By the size that stays as it was, if any does.
 
     def run(self) -> ExampleOutcome:
         outcome = self.outcome
         self.options.progress(f"{self.op.name}: the default config")
         with self.examiner.recording_failure():
-            can_run = True
             # A GPU runs the example at its declared size in any case, so step 1 is then only for another target.
             if not self.on_gpu or self.options.target is not None:
-                example_bytes = self._check_declared_size()
-                can_run = self._limit_work_to_memory(example_bytes)
-            if can_run and (accepted := self._run_default_config()):
+                self._check_declared_size()
+            if accepted := self._run_default_config():
                 self._run_other_configs(accepted)
 
             if self.op.cpu is not None and outcome.calls and not outcome.ran_cpu:
@@ -185,69 +204,107 @@ class _ExampleCheck:
 
     # 1. The declared size
 
-    def _check_declared_size(self) -> int:
-        """Compile the example, and check its offsets past 2^31. Return its size in bytes, or 0 if that is unknown."""
+    def _check_declared_size(self) -> None:
+        """Compile the example, check its offsets past 2^31, and cut it down if a CPU cannot run it."""
         op, examiner = self.op, self.examiner
-        example_bytes = 0
         # Large arguments are zeros here, and no kernel runs. The op's own code need not survive that.
-        with examiner.optional_part("the declared size"), LargeTensorsUntouched():  # type: ignore[no-untyped-call]
+        with examiner.optional_part(_DECLARED_SIZE), LargeTensorsUntouched():  # type: ignore[no-untyped-call]
             args = op.example_arguments(self.example, torch.device("cpu"), self.seed)
             if callable(self.example):
                 self.outcome.key = op.key(*args)
+                if not self.on_gpu:
+                    self._cut_down_if_large(args)
             config = op.default_for(op.key(*args))
-            example_bytes = bytes_of_each_tensor(args, op.meta(*args))
+            self.outcome.has_large_offsets = full_size.has_offsets_past_int32(op, args)
 
             with examiner.findings_fail(f"at the declared size, with {keys.describe(config)}"):
                 self._compile(config, args)
                 if not self.on_gpu and full_size.exceeds_int32(op, args):
                     with examiner.optional_part("offsets past 2^31", fails_on=SimulationError):
                         full_size.check_offsets(op, config, args)
-        return example_bytes
 
     def _compile(self, config: Config, args: Sequence[Any]) -> None:
         target = self.options.target or running.DEFAULT_TARGET
         try:
-            self.outcome.facts = compile_for(target, self.op.kernels.run_config, config, args)
+            self.outcome.facts = compile_for(
+                target, past_cuda_guards, partial(self.op.kernels.run_config, config, args)
+            )
         except Exception as error:
-            if not blame.passed_through(error, "/triton/compiler/"):
+            if not (isinstance(error, triton.TritonError) or blame.raised_during(triton.compile, error)):
                 raise
-            raise AssertionError(f"it does not compile: {blame.describe_for_report(error)}") from error
+            raise FaultError(f"it does not compile: {blame.describe_for_report(error)}") from error
 
-    def _limit_work_to_memory(self, example_bytes: int) -> bool:
-        """Give up the search for races if a CPU lacks the memory for it. Return whether the example can run at all."""
-        can_shrink = not callable(self.example)
-        if can_shrink or self.on_gpu or example_bytes <= LARGEST_RACED:
-            return True
+    def _cut_down_if_large(self, args: Sequence[Any]) -> None:
+        results = self.op.meta(*args)
+        example_bytes = bytes_of_each_tensor(args, results)
+        if example_bytes <= LARGEST_RACED:
+            return
+        self.large_bytes = example_bytes
 
-        can_run = example_bytes <= LARGEST_EXECUTED
-        part = "races" if can_run else "the results"
-        self.outcome.unchecked[part] = f"{example_bytes:,} bytes are too many for a CPU; add a smaller example"
-        self.examiner.looks_for_races = False
-        return can_run
+        shapes = [each.shape for each in (*tensors_in(args), *listed(results))]
+        lengths = sorted({length for tensor in tensors_in(args) for length in tensor.shape})
+        (make_whole,) = self._makers_of([self.example])
+        # First every size may shrink. Then each that did shrink is kept in turn.
+        all_cut = sizes.cut_down(shapes, lengths, kept=None) or {}
+        for kept in (None, *all_cut):
+            if new_lengths := sizes.cut_down(shapes, lengths, kept=kept):
+                maker = redrawing.resized(make_whole, new_lengths, may_make_whole=example_bytes <= _LARGEST_MADE)
+                if example_bytes <= _LARGEST_MADE or self._is_drawn_small(maker):
+                    self.cut_down[kept] = maker
+
+    def _is_drawn_small(self, make_arguments: ArgumentMaker) -> bool:
+        """Whether a maker works without a huge tensor on the way. Call it while large tensors take no memory."""
+        try:
+            with LargestTensor() as largest:
+                make_arguments(self.seed)
+        except Exception:
+            return False
+        return largest.nbytes <= _LARGEST_MADE
 
     # 2. The default config, at each size and layout
 
     def _run_default_config(self) -> list[_Accepted]:
-        """Return the arguments that the op accepted, with the main ones first."""
-        accepted = []
+        """Return the arguments on which other configs should run, with the main ones first."""
         main = self._run_main_arguments()
         derived = list(self._long_sizes())
-        if main is not None:
-            accepted.append(main)
-            derived += self._variants_of(main.make_arguments)
-
-        results = self._in_parallel("sizes and layouts", [partial(self._run_derived, each) for each in derived])
-        for each, (outcome, position) in zip(derived, results, strict=True):
-            if position is not None:
-                accepted.append(_Accepted(each.name, each.makers[position], outcome.coverage))
+        if main is None:
+            accepted = self._run_each(derived)
+        else:
+            args = main.make_arguments(self.seed)
+            if callable(self.example):  # A key gets its odd sizes from `_long_sizes`.
+                derived += self._other_sizes(main.make_arguments, args)
+            derived += self._other_layouts(main.make_arguments, args)
+            accepted = [main, *self._run_each(derived)]
+        self._run_one_sided([each for each in accepted if each.is_padded] or accepted[:1])
         return accepted
 
     def _run_main_arguments(self) -> _Accepted | None:
-        is_shrunk = not self.on_gpu and not callable(self.example)
+        outcome = self.outcome
+        if self.on_gpu or (callable(self.example) and not self.large_bytes):
+            return self._run_whole_example()
+
+        smaller = list(self.cut_down.values()) if self.large_bytes else self._makers_of(sizes.balanced(outcome.key))
         # If the declared size has compiled, an error at a smaller size is only the op's way of refusing that size.
-        may_refuse = is_shrunk and bool(self.outcome.facts)
-        with self.examiner.optional_part("the results", fails_on=None if may_refuse else Exception):
-            makers = self._makers_of(sizes.balanced(self.outcome.key) if is_shrunk else [self.example])
+        main = self._run_as_main(smaller, may_refuse=bool(outcome.facts or self.large_bytes))
+        if main is None and 0 < self.large_bytes <= LARGEST_EXECUTED:
+            reason = outcome.unchecked.pop(_RESULTS)
+            outcome.unchecked["races"] = f"it could not be cut down ({reason}); add a smaller example"
+            self.examiner.looks_for_races = False
+            return self._run_whole_example()
+        return main
+
+    def _run_whole_example(self) -> _Accepted | None:
+        main = self._run_as_main(self._makers_of([self.example]), may_refuse=False)
+        if main is None:
+            return None
+        if self.on_gpu:
+            self.outcome.has_large_offsets = full_size.has_offsets_past_int32(self.op, main.make_arguments(self.seed))
+        elif self.options.target in (None, running.executed_target(self.options.target)):
+            self.outcome.unchecked.pop(_DECLARED_SIZE, None)  # It has now been compiled after all, with real data.
+        return main
+
+    def _run_as_main(self, makers: Sequence[ArgumentMaker], *, may_refuse: bool) -> _Accepted | None:
+        with self.examiner.optional_part(_RESULTS, fails_on=None if may_refuse else Exception):
             position = self.examiner.check_default_config(makers, is_main=True)
             return _Accepted(name=None, make_arguments=makers[position], coverage=copy.deepcopy(self.outcome.coverage))
         return None
@@ -257,48 +314,77 @@ class _ExampleCheck:
         return [partial(self.op.example_arguments, example, device) for example in examples]
 
     def _long_sizes(self) -> Iterator[_Derived]:
-        if callable(self.example):
-            return
-        for name, candidates in sizes.long_in_turn(self.example):
-            yield _Derived(f"a long {name}", self._makers_of(candidates))
+        for kept, maker in self.cut_down.items():
+            if kept is not None:
+                yield _Derived(f"the size {kept}, with the others cut down", [maker])
+        if not callable(self.example):
+            for name, candidates in sizes.long_in_turn(self.example):
+                yield _Derived(f"a long {name}", self._makers_of(candidates), is_padded=True)
 
-    def _variants_of(self, make_main: ArgumentMaker) -> Iterator[_Derived]:
-        def changed_by(change: Callable[[Sequence[Any]], Sequence[Any]]) -> list[ArgumentMaker]:
-            return [lambda seed: change(make_main(seed))]
+    def _other_sizes(self, make_main: ArgumentMaker, args: Sequence[Any]) -> Iterator[_Derived]:
+        def make_resized(new_lengths: sizes.NewLengths, seed: int) -> Sequence[Any]:
+            resized_args = redrawing.resized(make_main, new_lengths)(seed)
+            variants.try_indices_on_cpu(self.op.reference, resized_args)
+            return resized_args
 
-        args = make_main(self.seed)
-        if callable(self.example):  # A key gets its odd sizes from `_long_sizes`.
-            for length in variants.even_lengths(args):
-                cut = partial(variants.cut_by_one, self.op.reference, length)
-                yield _Derived(f"the size {length - 1} in place of {length}", changed_by(cut), cut_length=length)
-        if self.op.strided:  # The launcher of any other op is given contiguous copies.
+        def derived(name: str, candidates: Sequence[sizes.NewLengths]) -> _Derived:
+            return _Derived(name, [partial(make_resized, new_lengths) for new_lengths in candidates])
+
+        lengths = variants.changeable_lengths(args)
+        ints = sorted({arg for arg in args if type(arg) is int})
+        for length in lengths:
+            if length % 2 == 0:
+                odd = derived(f"the size {length - 1} in place of {length}", [{length: length - 1}])
+                multiple = derived(f"a size just below {length}", sizes.one_step_shorter(length, lengths, ints))
+                yield odd._replace(if_refused=multiple)
+            if self.op.verify is None:  # A `verify` may test statistics, for which it needs the example's size.
+                short = derived(f"a size well below {length}", sizes.well_short(length, lengths, ints))
+                yield short._replace(is_padded=True)
+        for factor in ints:
+            yield derived(f"the argument {factor - 1} in place of {factor}", sizes.with_smaller_factor(factor, lengths))
+
+    def _other_layouts(self, make_main: ArgumentMaker, args: Sequence[Any]) -> Iterator[_Derived]:
+        def make_in(layout: variants.Layout, seed: int) -> Sequence[Any]:
+            return layout(make_main(seed))
+
+        # Without `strided` a launcher is given contiguous copies, but a backward still gets the tensors as they were.
+        if self.op.strided or self.op.is_differentiable:
             for name, layout in variants.layouts_for(args).items():
-                yield _Derived(name, changed_by(layout))
+                yield _Derived(f"{name} inputs", [partial(make_in, layout)], is_layout=True)
+
+    def _run_each(self, derived: Sequence[_Derived]) -> list[_Accepted]:
+        """Run the default config on each, and return those on which other configs should run."""
+        derived = [each for each in derived if each.makers]
+        results = self._in_parallel("sizes and layouts", [partial(self._run_derived, each) for each in derived])
+
+        accepted, instead = [], []
+        for each, (outcome, position) in zip(derived, results, strict=True):
+            if position is None:
+                instead += [each.if_refused] if each.if_refused else []
+            elif self.op.strided or not each.is_layout:
+                accepted.append(_Accepted(each.name, each.makers[position], outcome.coverage, each.is_padded))
+        return accepted + self._run_each(instead) if instead else accepted
 
     def _run_derived(self, derived: _Derived, examiner: Examiner) -> int | None:
         """Return the position of the maker whose arguments the op got right, or None if there is none."""
         with examiner.refusable_part(derived.name):
-            try:
-                return examiner.check_default_config(derived.makers, is_main=False)
-            except WrongError as error:
-                # A wrong result at an odd size is excused if the launcher was written for fixed sizes.
-                length = derived.cut_length
-                if length is None or isinstance(error.__cause__, UnwrittenError) or self._launches_depend_on(length):
-                    raise
-                advice = f"the launcher is written for sizes such as {length}, and should refuse other sizes"
-                examiner.outcome.unchecked[derived.name] = f"{advice}: it is wrong {error}"
+            return examiner.check_default_config(derived.makers, is_main=False, is_layout=derived.is_layout)
         return None
 
-    def _launches_depend_on(self, length: int) -> bool:
-        """Whether one more element changes a grid or a scalar. If not, the kernels were never meant for odd sizes."""
-        args = self.op.example_arguments(self.example, torch.device("cpu"), self.seed)
-        longer_args = variants.with_length(args, length, length + 1)
-        run = partial(self.op.kernels.run_config, self.op.default_for(self.outcome.key))
-        target = running.executed_target(self.options.target)
+    def _run_one_sided(self, accepted: Sequence[_Accepted]) -> None:
+        """Run the default config on positive and on negative values, which show padding that is counted."""
+        if self.op.verify is not None:  # Its tolerances were chosen for the example's values, and cannot be widened.
+            return
 
-        launches = running.launches_of(partial(run, args), target)
-        longer_launches = running.launches_of(partial(run, longer_args), target)
-        return launches is None or launches != longer_launches
+        def run(arguments: _Accepted, sign: int, examiner: Examiner) -> None:
+            values = "positive inputs" if sign > 0 else "negative inputs"
+            with examiner.refusable_part(values):
+                args = redrawing.one_sided(arguments.make_arguments, sign)(self.seed)
+                if not _are_same(args, arguments.make_arguments(self.seed)):  # The example may draw no such numbers.
+                    examiner.check_for_gross_errors(args, values)
+
+        tasks = [partial(run, arguments, sign) for arguments in accepted for sign in (1, -1)]
+        self._in_parallel("runs on other values", tasks)
 
     # 3. Other configs
 
@@ -356,9 +442,17 @@ class _ExampleCheck:
                 op.kernels.run_config(run.config or op.default_for(op.key(*args)), args)
 
         def compile_one(run: _ConfigRun) -> None:
-            running.launches_of(partial(launch, run), arch)
+            running.compile_quietly(partial(launch, run), arch)
 
         jobs = [partial(compile_one, run) for run in runs]
         with suppress(BrokenExecutor), in_processes(jobs, self.options.processes) as results:
             for done, _ in enumerate(results, start=1):
                 self.options.progress(f"{op.name}: {done} of {len(jobs)} compiled")
+
+
+def _are_same(args: Sequence[Any], other_args: Sequence[Any]) -> bool:
+    try:
+        assert_same(tensors_in(args), tensors_in(other_args))
+    except AssertionError:
+        return False
+    return True

@@ -1,10 +1,9 @@
 """Chooses the configs that a check runs, and keeps count of those that have run.
 
 Configs come in *lists*. The op's own space is one list, and each `@triton.autotune` kernel that the op launches has
-another. A short list is run whole, and a long one is sampled.
+another. A list is run whole, unless it is longer than the limit. It is then sampled.
 """
 
-import math
 import random
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +20,7 @@ if HAS_TRITON:
     from tkernels.testing.private import launch_internals
 
 # By default, a list of up to this many configs is run whole. Each costs at least one compile, of about a second.
-MOST_CONFIGS = 16
+MOST_CONFIGS = 256
 
 # What stands in place of a kernel's name for a config of the op's own space.
 _OWN_SPACE = ""
@@ -86,7 +85,7 @@ class PlannedRun(NamedTuple):
 
 
 def plan(
-    overall: Coverage, at_sizes: Sequence[Coverage], winners: set[Candidate], limit: float | None, seed: int
+    overall: Coverage, at_sizes: Sequence[Coverage], winners: set[Candidate], limit: float, seed: int
 ) -> list[PlannedRun]:
     """The runs that are still needed.
 
@@ -94,7 +93,7 @@ def plan(
         overall: The coverage so far, at all sizes together.
         at_sizes: The coverage so far at each size.
         winners: The configs that a sample takes first.
-        limit: The most configs to run of each list. With None, `_sample` decides for a list above `MOST_CONFIGS`.
+        limit: The most configs to run of each list.
     """
     wanted = {
         kernel: _wanted_at_each_size(one_list, at_sizes, winners, limit, seed)
@@ -113,10 +112,10 @@ def plan(
 
 
 def _wanted_at_each_size(
-    one_list: Coverage, at_sizes: Sequence[Coverage], winners: set[Candidate], limit: float | None, seed: int
+    one_list: Coverage, at_sizes: Sequence[Coverage], winners: set[Candidate], limit: float, seed: int
 ) -> list[list[Candidate]]:
     """A list within the limit runs at every size. A sampled config runs at the first size and at one other."""
-    runs_whole = len(one_list.legal) <= (MOST_CONFIGS if limit is None else limit)
+    runs_whole = len(one_list.legal) <= limit
     candidates = sorted(one_list.legal) if runs_whole else _sample(one_list, winners, limit, seed)
 
     wanted: list[list[Candidate]] = [[] for _ in at_sizes]
@@ -130,23 +129,21 @@ def _wanted_at_each_size(
     return wanted
 
 
-def _sample(one_list: Coverage, winners: set[Candidate], limit: float | None, seed: int) -> list[Candidate]:
+def _sample(one_list: Coverage, winners: set[Candidate], limit: float, seed: int) -> list[Candidate]:
     """Choose the configs to run of a list that is too long.
 
-    The winners come first. Each further config is the one that has the most values that have not been seen yet. With a
-    `limit`, this goes on until that many will have run. Without one, it stops when every value has been seen.
+    The winners come first. Each further config is the one that has the most values that have not been seen yet. This
+    goes on until `limit` configs will have run.
     """
     not_run = one_list.legal - one_list.ran
     chosen = sorted(not_run & winners)
     rest = sorted(not_run - winners)
     random.Random(seed).shuffle(rest)
-    room = math.inf if limit is None else limit - len(one_list.ran)
+    room = limit - len(one_list.ran)
 
     seen_values = {value for candidate in (*one_list.ran, *chosen) for value in candidate.values}
     while rest and len(chosen) < room:
         best = max(rest, key=lambda candidate: sum(value not in seen_values for value in candidate.values))
-        if limit is None and seen_values.issuperset(best.values):
-            break
         rest.remove(best)
         chosen.append(best)
         seen_values.update(best.values)

@@ -18,20 +18,18 @@ from tkernels.core import keys
 from tkernels.core.arguments import map_tensors, tensors_in
 from tkernels.core.context import backend
 from tkernels.core.space import Config
-from tkernels.testing.check import blame, running
-from tkernels.testing.check.blame import WrongError, describe_for_report
+from tkernels.testing.check import blame, running, variants
+from tkernels.testing.check.blame import FaultError, WrongError, describe_for_report
 from tkernels.testing.check.config_coverage import Candidate, Coverage, autotuners_steered, candidate_of
-from tkernels.testing.check.function_check import ways_to_call
+from tkernels.testing.check.function_check import WayToCall, ways_to_call
 from tkernels.testing.check.gradient_check import GradientCheck
 from tkernels.testing.check.oracle import Oracle
 from tkernels.testing.check.outcome import ExampleOutcome
+from tkernels.testing.check.redrawing import ArgumentMaker
 from tkernels.testing.comparing import copy_of
 
 # With `replay=True` the first call of a signature launches, the second is recorded, and the third is replayed.
 CALLS = 3
-
-# Makes the arguments of a call from a seed.
-ArgumentMaker = Callable[[int], Sequence[Any]]
 
 _GRADIENT = "the gradient"
 
@@ -72,7 +70,7 @@ class Examiner:
         except WrongError:
             raise
         except Exception as error:
-            if fails_on is not None and isinstance(error, fails_on) and not blame.is_beyond_this_machine(error):
+            if fails_on is not None and isinstance(error, fails_on) and not blame.gives_no_verdict(error):
                 raise
             self.outcome.unchecked.setdefault(name, describe_for_report(error))
 
@@ -83,6 +81,8 @@ class Examiner:
             yield
         except WrongError:
             raise
+        except variants.UnfitError:
+            pass
         except Exception as error:
             notes = self.outcome.unchecked if blame.is_beyond_this_machine(error) else self.outcome.refused
             notes.setdefault(name, describe_for_report(error))
@@ -104,20 +104,36 @@ class Examiner:
             circumstances = " and ".join([context, *autotuned])
             raise WrongError(f"{circumstances}: {error}") from error
 
-    # The two checks that `checking.py` asks for
+    # The checks that `checking.py` asks for
 
-    def check_default_config(self, makers: Sequence[ArgumentMaker], *, is_main: bool) -> int:
-        """Check the first arguments that the op accepts, and return the position of their maker."""
-        refusal: Exception = NotImplementedError("it is too large for a CPU")  # That is why there may be no makers.
+    def check_default_config(self, makers: Sequence[ArgumentMaker], *, is_main: bool, is_layout: bool = False) -> int:
+        """Check the first arguments that the op accepts, and return the position of their maker.
+
+        With `is_layout`, they differ from the main ones only in their strides. The backward may then not refuse them.
+        """
+        refusal: Exception = blame.CannotCheckError("it is too large for a CPU")  # That is why there may be no makers.
         for position, make_arguments in enumerate(makers):
             try:
-                self._check_everything(make_arguments, is_main=is_main)
+                self._check_everything(make_arguments, is_main=is_main, is_layout=is_layout)
                 return position
             except Exception as error:
                 if isinstance(error, WrongError) or blame.is_beyond_this_machine(error):
                     raise
                 refusal = error
         raise refusal
+
+    def check_for_gross_errors(self, args: Sequence[Any], values: str) -> None:
+        """Check the default config on values that the op's tolerances were not chosen for. `values` describes them."""
+        op = self.op
+        oracle = Oracle(op, args, is_lenient=True)
+        if not all(result.double().isfinite().all() for result in oracle.expected.values() if not result.is_complex()):
+            return  # The values may be outside the function's domain.
+        try:
+            self._check_results(op.default_for(op.key(*args)), [oracle])
+            if op.is_differentiable and _GRADIENT not in self.outcome.unchecked:
+                self._check_gradient(args, must_run=False, is_lenient=True)
+        except WrongError as error:
+            raise WrongError(f"on {values}, {error}") from error
 
     def check_other_config(
         self, make_arguments: ArgumentMaker, config: Config | None, wanted: Collection[Candidate], *, is_main: bool
@@ -130,7 +146,7 @@ class Examiner:
         if config is None and op.is_differentiable:  # An autotuned kernel may belong to the backward pass.
             self._check_gradient(oracle.args, wanted=wanted, must_run=is_main)
 
-    def _check_everything(self, make_arguments: ArgumentMaker, *, is_main: bool) -> None:
+    def _check_everything(self, make_arguments: ArgumentMaker, *, is_main: bool, is_layout: bool) -> None:
         """Make every comparison that applies, with the default config."""
         op, outcome = self.op, self.outcome
         oracle = Oracle(op, make_arguments(self.seed))
@@ -156,7 +172,7 @@ class Examiner:
             else:
                 part = self.refusable_part(f"{_GRADIENT} at {_shapes(oracle.args)}")
             with part:
-                self._check_gradient(oracle.args, must_run=is_main)
+                self._check_gradient(oracle.args, must_run=is_main or is_layout, in_every_layout=is_main)
         if op.cpu is not None:  # It is tried at every size, because it may take only the large ones.
             self._check_cpu_function(oracle, must_run=is_main)
         if is_main:
@@ -201,7 +217,7 @@ class Examiner:
             for _ in range(1, CALLS):
                 again = self.op.kernels.record_config(config, copy_of(args))
                 if again is None or not again.does_the_same_as(first):
-                    raise AssertionError(
+                    raise FaultError(
                         "it declares replay=True, but its launches differ between calls with the same arguments; "
                         "pass what changes as an argument, or remove replay=True"
                     )
@@ -209,12 +225,26 @@ class Examiner:
         with self.findings_fail(f"at {_shapes(args)}, with {keys.describe(config)}"):
             self._on_kernels(compare, must_launch=False)
 
-    def _check_gradient(self, args: Sequence[Any], *, wanted: Collection[Candidate] = (), must_run: bool) -> None:
-        gradient = GradientCheck(self.op, args, self.seed)
+    def _check_gradient(
+        self,
+        args: Sequence[Any],
+        *,
+        wanted: Collection[Candidate] = (),
+        must_run: bool,
+        in_every_layout: bool = False,
+        is_lenient: bool = False,
+    ) -> None:
+        gradient = GradientCheck(self.op, args, self.seed, is_lenient)
         unchecked = self.outcome.unchecked
 
-        def compare() -> None:
-            for name in gradient.run():
+        # autograd hands on a gradient in the layout that the next op left it in, as after `y.T` or `torch.cat`.
+        layouts: dict[str, variants.Layout] = {"in training": tuple}
+        if in_every_layout:
+            layouts["in training, given a transposed gradient"] = variants.transposed
+            layouts["in training, given a gradient with padded rows"] = variants.padded
+
+        def compare(layout: variants.Layout) -> None:
+            for name in gradient.run(layout=layout):
                 unchecked.setdefault(f"the gradient of {name}", "the backward gives none")
 
         if self.op.verify is not None:
@@ -222,8 +252,9 @@ class Examiner:
         elif not gradient.names and self.op.mutated:
             unchecked[_GRADIENT] = "no argument of the example requires one"
         elif gradient.names and gradient.expected:  # This computes `expected`, so that its errors are no findings.
-            with self.findings_fail(f"at {_shapes(args)}, in training", any_error=must_run):
-                self._on_kernels(compare, wanted=wanted, must_launch=must_run)
+            for context, layout in layouts.items():
+                with self.findings_fail(f"at {_shapes(args)}, {context}", any_error=must_run):
+                    self._on_kernels(partial(compare, layout), wanted=wanted, must_launch=must_run)
 
     def _check_cpu_function(self, oracle: Oracle, *, must_run: bool) -> None:
         """Check the op's `cpu=` function, if it takes these arguments."""
@@ -240,13 +271,12 @@ class Examiner:
         gradient = self._gradient_for_public_functions(oracle.args)
         shapes = _shapes(oracle.args)
         for way in ways_to_call(self.op):
-            compare = partial(way.compare, oracle, gradient)
             if not way.is_override:
                 with self.findings_fail(f"at {shapes}, {way} on auto", any_error=True), backend("auto"):
-                    self._unless_backward_needs_gpu(compare)
+                    self._compare_on_auto(way, oracle, gradient)
             if way.callee is not self.op:  # The op itself has just run on the kernels.
                 with self.findings_fail(f"at {shapes}, {way} on the kernels", any_error=True):
-                    self._on_kernels(compare, must_launch=True)
+                    self._on_kernels(partial(way.compare, oracle, gradient), must_launch=True)
 
     def _gradient_for_public_functions(self, args: Sequence[Any]) -> GradientCheck | None:
         """The check of the gradient, or None if there is no gradient to compare."""
@@ -259,14 +289,16 @@ class Examiner:
             return gradient
         return None
 
-    def _unless_backward_needs_gpu(self, compare: Callable[[], None]) -> None:
-        """Excuse a backward that launches its kernels directly. It is right on a GPU, but it cannot run on a CPU."""
+    def _compare_on_auto(self, way: WayToCall, oracle: Oracle, gradient: GradientCheck | None) -> None:
+        """A user's backward that has passed on the kernels may launch them directly, and so raise on a CPU."""
         try:
-            compare()
-        except RuntimeError as error:
-            if self.op.is_built_in or not blame.passed_through(error, "/triton/runtime/driver.py"):
+            way.compare(oracle, gradient)
+        except Exception as error:
+            if self.on_gpu or self.op.is_built_in or gradient is None or blame.is_finding(error):
                 raise
-            self.outcome.refused["training on a CPU"] = "its backward launches a kernel; make that an op too"
+            way.compare(oracle, gradient=None)  # This raises again if the error was not the backward's.
+            advice = "if it launches a kernel, make that an op too"
+            self.outcome.refused["training on a CPU"] = f"its backward raises {describe_for_report(error)}; {advice}"
 
     def _on_kernels(self, work: Callable[[], None], *, wanted: Collection[Candidate] = (), must_launch: bool) -> None:
         """Do `work` on the `triton` backend, with the `wanted` configs for autotuned kernels."""
@@ -283,7 +315,7 @@ class Examiner:
         else:
             run = running.on_cpu(steered_work, self.target, self.schedule_seed, races=self.looks_for_races)
             if must_launch and not run.grids:
-                raise AssertionError("no kernel was launched")
+                raise FaultError("no kernel was launched")
             if run.why_simulated is not None:
                 outcome.unchecked.setdefault("the compiled code", run.why_simulated)
             for grid in run.grids:

@@ -4,13 +4,15 @@ Only a few programs are simulated, from the far end of each grid.
 Call these functions under the dispatch mode of `untouched.py`, so that the huge tensors take no memory.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from tkernels.bridge.op import Op
 from tkernels.core.arguments import span, tensors_in
-from tkernels.core.inference import bytes_of_each_tensor
+from tkernels.core.inference import bytes_of_each_tensor, listed
 from tkernels.core.space import Config
+from tkernels.testing.check.cuda_guards import past_cuda_guards
 from tkernels.testing.grids import Grid
 from tkernels.testing.memory import SimulationError
 from tkernels.testing.simulator.device import simulate
@@ -24,6 +26,13 @@ def exceeds_int32(op: Op, args: Sequence[Any]) -> bool:
     result_bytes = bytes_of_each_tensor(args=(), outputs=op.meta(*args))
     argument_spans = [span(tensor) for tensor in tensors_in(args)]
     return max(result_bytes, *argument_spans) >= 2**31
+
+
+def has_offsets_past_int32(op: Op, args: Sequence[Any]) -> bool:
+    """Whether an offset that counts elements, as most do, passes 2^31 in an argument or a result."""
+    spans = [span(tensor) // tensor.itemsize for tensor in tensors_in(args)]
+    result_sizes = [math.prod(result.shape) for result in listed(op.meta(*args))]
+    return max([*spans, *result_sizes], default=0) > 2**31
 
 
 def check_offsets(op: Op, config: Config, args: Sequence[Any]) -> None:
@@ -46,7 +55,7 @@ def _simulated_fault(op: Op, config: Config, args: Sequence[Any], *, allow_overf
     try:
         with simulate(programs=_far_programs, allow_overflow=allow_overflow) as simulation:
             simulation.steps_left = _SIMULATED_STEPS
-            op.kernels.run_config(config, args)
+            past_cuda_guards(lambda: op.kernels.run_config(config, args))
     except SimulationError as fault:
         return fault
     return None

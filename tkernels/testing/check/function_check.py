@@ -9,6 +9,7 @@ from tkernels import onnx, paddle, popart  # noqa: F401
 from tkernels.bridge.explain import explain
 from tkernels.bridge.op import Op
 from tkernels.bridge.public import PublicFunction
+from tkernels.testing.check.blame import FaultError
 from tkernels.testing.check.gradient_check import GradientCheck
 from tkernels.testing.check.oracle import Oracle
 from tkernels.testing.comparing import copy_of
@@ -54,7 +55,7 @@ class WayToCall:
 
         missing = gradient.run(self)
         if missing and self.op.is_built_in:
-            raise AssertionError(f"it gives no gradient of {missing[0]}")
+            raise FaultError(f"it gives no gradient of {missing[0]}")
 
     def route(self, args: Sequence[Any]) -> str:
         """The route that a call takes, as `tkernels.explain` names it."""

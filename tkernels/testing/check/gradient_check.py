@@ -1,6 +1,10 @@
-"""Compares an op's gradient with the one that autograd computes for its reference."""
+"""Compares an op's gradient with the one that autograd computes for its reference.
 
-from collections.abc import Callable, Sequence
+A backward pass must also leave alone what it is given, and take its incoming gradients in any layout.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -10,7 +14,9 @@ import torch
 from tkernels.bridge.op import Op
 from tkernels.core.arguments import tensors_in
 from tkernels.core.inference import listed
-from tkernels.testing.check.oracle import assert_as_accurate, call_in_float64, in_float64
+from tkernels.testing.check.blame import FaultError, differences_are_findings
+from tkernels.testing.check.oracle import assert_as_accurate, call_in_float64, gross_error, in_float64, root_mean_square
+from tkernels.testing.check.variants import Layout
 from tkernels.testing.comparing import assert_same, copy_of
 
 # A backward pass adds its terms in an order of its own. So even an exact op gets at least these relative tolerances.
@@ -27,21 +33,24 @@ class GradientCheck:
     op: Op
     args: Sequence[Any]
     seed: int
+    is_lenient: bool = False  # As for `Oracle`.
 
-    def run(self, function: Callable[..., Any] | None = None) -> list[str]:
-        """Raise AssertionError if a gradient of `function`, which is the op by default, is wrong.
+    def run(self, function: Callable[..., Any] | None = None, *, layout: Layout = tuple) -> list[str]:
+        """Raise `FaultError` if a gradient of `function`, which is the op by default, is wrong.
 
+        The incoming gradients are contiguous, unless `layout` rearranges them.
         Return the names of the arguments that get a gradient from the reference but none from `function`.
         """
-        gradients = self._gradients(function or self.op.apply, copy_of(self.args))
+        gradients = self._gradients(function or self.op.apply, copy_of(self.args), layout, is_watched=True)
         missing = []
         for position, name in enumerate(self.names.values()):
             actual, expected = gradients[position], self.expected[position]
             if actual is not None:
-                self._compare(position, name, actual, torch.zeros_like(actual) if expected is None else expected)
+                with differences_are_findings():
+                    self._compare(position, name, actual, torch.zeros_like(actual) if expected is None else expected)
             elif expected is not None:
                 if self._example_requires_grad:
-                    raise AssertionError(f"{name} requires a gradient, and the backward gives none")
+                    raise FaultError(f"{name} requires a gradient, and the backward gives none")
                 missing.append(name)
         return missing
 
@@ -72,8 +81,13 @@ class GradientCheck:
     def _example_requires_grad(self) -> bool:
         return any(tensor.requires_grad for tensor in tensors_in(self.args))
 
-    def _gradients(self, function: Callable[..., Any], args: Sequence[Any]) -> Gradients:
-        """Call `function`, and propagate seeded random gradients back from its results and from what it wrote."""
+    def _gradients(
+        self, function: Callable[..., Any], args: Sequence[Any], layout: Layout = tuple, *, is_watched: bool = False
+    ) -> Gradients:
+        """Call `function`, and propagate seeded random gradients back from its results and from what it wrote.
+
+        With `is_watched`, raise `FaultError` if the backward pass changes a tensor that it is given.
+        """
         tensors = tensors_in(args)
         leaves = [tensors[position].requires_grad_() for position in self.names]
         generator = torch.Generator().manual_seed(self.seed)
@@ -90,14 +104,28 @@ class GradientCheck:
                     output_grads.append(output_grad)
             if not outputs:
                 return [None] * len(leaves)
-            gradients = torch.autograd.grad(outputs, leaves, output_grads, allow_unused=True)
+            output_grads = list(layout(output_grads))
+
+            watched = self._given_to_backward(args, outputs, output_grads) if is_watched else []
+            with _left_unchanged(watched):
+                gradients = torch.autograd.grad(outputs, leaves, output_grads, allow_unused=True)
         return [None if gradient is None else gradient.to_dense() for gradient in gradients]
+
+    def _given_to_backward(
+        self, args: Sequence[Any], outputs: Sequence[torch.Tensor], output_grads: Sequence[torch.Tensor]
+    ) -> list[tuple[str, torch.Tensor]]:
+        """The tensors that a backward pass may share with the rest of a model, each with its name for a message."""
+        given = [("its incoming gradient", output_grad) for output_grad in output_grads]
+        for name, arg in zip(self.op.parameters.names_for(args), args, strict=True):
+            given += [(f"the argument {name}", tensor) for tensor in tensors_in([arg])]
+        return given + [("the result", output) for output in outputs]
 
     def _compare(self, position: int, name: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
         rtol = max(self.op.rtol, _LEAST_TOLERANCES.get(expected.dtype, 0.0))
+        if self.is_lenient:
+            rtol = max(rtol, gross_error(expected.dtype))
         # `op.atol` suits the magnitude of the results. A gradient has its own, so the tolerance is scaled to it.
-        root_mean_square = expected.abs().double().nan_to_num(0, 0, 0).square().mean().sqrt().item()
-        atol = max(rtol, self.op.atol) * root_mean_square
+        atol = max(rtol, self.op.atol) * root_mean_square(expected)
         name = f"the gradient of {name}"
         try:
             assert_same(actual, expected, name=name, atol=atol or self.op.atol, rtol=rtol)
@@ -114,3 +142,13 @@ class GradientCheck:
             return self._gradients(reference, in_float64(copy_of(self.args)))[position]
         except Exception:  # The reference need not take float64.
             return None
+
+
+@contextmanager
+def _left_unchanged(tensors: Sequence[tuple[str, torch.Tensor]]) -> Iterator[None]:
+    """Raise `FaultError` if the block changes a tensor. It compares bits, since autograd sees no kernel's writes."""
+    copies = [tensor.detach().clone() for _, tensor in tensors]
+    yield
+    with differences_are_findings():
+        for (name, tensor), before in zip(tensors, copies, strict=True):
+            assert_same(tensor, before, name=f"the backward overwrites {name}, which other ops may still read: it")

@@ -13,6 +13,7 @@ from tkernels.bridge.op import Op
 from tkernels.core.arguments import map_tensors, tensors_in
 from tkernels.core.inference import listed
 from tkernels.core.private.torch_internals import TorchDispatchMode
+from tkernels.testing.check.blame import differences_are_findings
 from tkernels.testing.comparing import assert_same, copy_of
 
 # A kernel that adds in another order may be this many times further from the exact result than the reference is.
@@ -26,10 +27,12 @@ class Oracle:
     """Knows what a call of `op` with `args` must return, what it must write, and what it must leave alone.
 
     `args` must stay unchanged, so never give them to a kernel. `check_call` makes copies.
+    `is_lenient` is for values that the op's tolerances were not chosen for. Only a gross error then counts.
     """
 
-    def __init__(self, op: Op, args: Sequence[Any]) -> None:
+    def __init__(self, op: Op, args: Sequence[Any], *, is_lenient: bool = False) -> None:
         self.op = op
+        self.is_lenient = is_lenient
         self.args = args
         # An op that has a `verify` function is judged by that, and not by its reference.
         self.expected = {} if op.verify is not None else self._results_of(op.reference, copy_of(args))
@@ -45,12 +48,8 @@ class Oracle:
         result = function(*copies)
         if result is None and none_passes:
             return None
-        try:
+        with differences_are_findings(context):
             self.assert_right(result, copies)
-        except AssertionError as error:
-            if context is None:
-                raise
-            raise AssertionError(f"{context}, {error}") from error
         return result
 
     def assert_right(self, result: Any, args_after: Sequence[Any]) -> None:
@@ -86,11 +85,14 @@ class Oracle:
     def _assert_close(self, name: str, actual: torch.Tensor) -> None:
         expected = self.expected[name]
         atol, rtol = self.op.tolerances_for(expected.dtype)
+        is_declared_tolerance = (atol, rtol) == (self.op.atol, self.op.rtol) and not self.is_lenient
+        if self.is_lenient and expected.is_floating_point():
+            rtol = max(rtol, gross_error(expected.dtype))
+            atol = max(atol, rtol * root_mean_square(expected))
         try:
             assert_same(actual, expected, name=name, atol=atol, rtol=rtol)
         except AssertionError:
             # Where the op declares no tolerance, the reference's own rounding must not count against the kernel.
-            is_declared_tolerance = (atol, rtol) == (self.op.atol, self.op.rtol)
             if is_declared_tolerance or expected.is_complex() or name not in self._results_in_float64:
                 raise
             assert_as_accurate(actual, expected, self._results_in_float64[name], name=name, atol=atol, rtol=rtol)
@@ -122,6 +124,17 @@ class Oracle:
             for index, tensor in enumerate(tensors_in([arg])):
                 subscript = "" if tensor is arg else f"[{index}]"
                 yield f"the argument {name}{subscript}", tensor
+
+
+def gross_error(dtype: torch.dtype) -> float:
+    """A relative error that rounding does not explain, even that of a product in TF32."""
+    return max(1e-2, 4 * torch.finfo(dtype).eps)
+
+
+def root_mean_square(tensor: torch.Tensor) -> float:
+    """The typical magnitude of a tensor's elements. Those that are not finite count as zero."""
+    magnitudes = tensor.abs().double() if tensor.is_complex() else tensor.double()
+    return magnitudes.nan_to_num(0, 0, 0).square().mean().sqrt().item() if tensor.numel() else 0.0
 
 
 # Running the reference in float64, to tell a kernel's error from the reference's own rounding

@@ -20,6 +20,8 @@ class ExampleOutcome:
     most_programs: int = 0
     # Whether the op's `cpu=` function took a call.
     ran_cpu: bool = False
+    # Whether the example is large enough to have offsets past 2^31.
+    has_large_offsets: bool = False
     # The facts of each kernel that the default config launches at the declared size.
     facts: list[KernelFacts] = field(default_factory=list)
     # Why the op is wrong, or None if no part has failed.

@@ -14,9 +14,10 @@ from tkernels.core.measuring.agreement import poison
 from tkernels.core.space import Config
 from tkernels.shapes import TensorMeta
 from tkernels.testing.check import blame
+from tkernels.testing.check.cuda_guards import past_cuda_guards
 from tkernels.testing.executor.device import EXECUTABLE_TARGETS, execute
 from tkernels.testing.grids import Grid
-from tkernels.testing.simulator.device import simulate
+from tkernels.testing.simulator.device import Simulation, simulate
 from tkernels.testing.standin.device import standin
 
 DEFAULT_TARGET = "sm_90"
@@ -82,11 +83,19 @@ def on_cpu(work: Callable[[], None], target: str | None, seed: int, *, races: bo
     """Do `work` in the executor. If that lacks something, do it again in the simulator."""
     try:
         with execute(executed_target(target), seed, races=races) as execution:
-            work()
+            past_cuda_guards(work)
         return CpuRun([launch.grid for launch in execution.launches], why_simulated=None)
     except NotImplementedError as error:
         why_simulated = blame.describe_for_report(error)
-    return CpuRun(_in_simulator(work, seed), why_simulated)
+
+    try:
+        return CpuRun(_in_simulator(work, seed), why_simulated)
+    except NotImplementedError as error:
+        reason = blame.describe_for_report(error)
+        # The same error from outside a launch, under both tools, is the op's own refusal.
+        if reason == why_simulated and not blame.raised_during(Simulation.run, error):
+            raise
+        raise blame.CannotCheckError(reason) from error
 
 
 def _in_simulator(work: Callable[[], None], seed: int) -> list[Grid]:
@@ -94,12 +103,12 @@ def _in_simulator(work: Callable[[], None], seed: int) -> list[Grid]:
     with simulate(seed, max_steps=_SIMULATED_STEPS, allow_overflow=True) as simulation:
         simulation.steps_left = _SIMULATED_STEPS
         try:
-            work()
+            past_cuda_guards(work)
         except (AssertionError, NotImplementedError):
             raise
         except Exception as error:
             # Any other error from inside a launch may be a gap in the simulator, so it is not held against the op.
-            if not blame.passed_through(error, "/tkernels/testing/simulator/device.py"):
+            if not blame.raised_during(Simulation.run, error):
                 raise
             raise NotImplementedError(f"the simulator stops with {blame.describe_for_report(error)}") from error
     return [launch.grid for launch in simulation.launches]
@@ -108,23 +117,10 @@ def _in_simulator(work: Callable[[], None], seed: int) -> list[Grid]:
 # Compiling without running
 
 
-class LaunchOutline(NamedTuple):
-    """A launch without its tensors."""
-
-    kernel: str
-    grid: Grid
-    args: tuple[Any, ...]  # None stands in place of each tensor.
-
-
-def launches_of(work: Callable[[], object], target: str) -> list[LaunchOutline] | None:
-    """Do `work` on a stand-in GPU, which compiles its kernels. Return its launches, or None if it raises."""
-    with suppress(Exception), standin(target) as gpu, backend("triton"):
+def compile_quietly(work: Callable[[], object], target: str) -> None:
+    """Do `work` on a stand-in GPU, which compiles its kernels. An error is left for the real run to report."""
+    with suppress(Exception), standin(target), backend("triton"):
         work()
-        return [
-            LaunchOutline(launch.name, launch.grid, args=map_tensors(lambda tensor: None, launch.args))
-            for launch in gpu.launches
-        ]
-    return None
 
 
 def blank_copy_of(args: Sequence[Any]) -> tuple[Any, ...]:

@@ -47,6 +47,17 @@ class LargeTensorsUntouched(TorchDispatchMode):
         return type(meta_result)(map(_mapped_zeros_like, meta_result))
 
 
+class LargestTensor(TorchDispatchMode):
+    """Notes the size of the largest tensor that a torch op returns in the block."""
+
+    nbytes = 0
+
+    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        self.nbytes = max([self.nbytes, *map(span, tensors_in([result]))])
+        return result
+
+
 def _call_on_meta(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Call a torch op on the meta device, which gives the shapes of its results and computes nothing."""
     meta_kwargs = dict(zip(kwargs, map_tensors(_on_meta, list(kwargs.values())), strict=True))

@@ -1,6 +1,6 @@
-"""Derives further calls from an example's arguments: with an odd size, which needs a mask, and in other layouts."""
+"""Changes an example's finished arguments: it cuts them to other sizes, and copies them into other layouts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
@@ -10,59 +10,72 @@ from tkernels.core.arguments import map_tensors, tensors_in
 from tkernels.core.measuring.agreement import poison
 
 Arguments = tuple[Any, ...]
+# Returns the same values with other strides.
+Layout = Callable[[Sequence[Any]], Arguments]
 
 # Rows that are padded by a multiple of this keep their alignment, and so they use the same compiled kernel.
 _ALIGNED = 16
 
 
-# Odd sizes
+# Other sizes
 
 
-def even_lengths(args: Sequence[Any]) -> list[int]:
-    """The sizes that are worth making odd, longest first."""
+def changeable_lengths(args: Sequence[Any]) -> list[int]:
+    """The sizes that are worth changing, longest first."""
     tensors = tensors_in(args)
     lengths = {length for tensor in tensors for length in tensor.shape}
 
     # An ascending vector that ends at another size is taken for a list of offsets. Its last element must not be cut.
     offset_lists = [tensor for tensor in tensors if _is_ascending_vector(tensor) and int(tensor[-1]) in lengths]
     lengths -= {len(offsets) for offsets in offset_lists}
-    return sorted((length for length in lengths if length > 2 and length % 2 == 0), reverse=True)
+    return sorted((length for length in lengths if length > 2), reverse=True)
 
 
-def with_length(args: Sequence[Any], old: int, new: int) -> Arguments:
-    """Cut every dimension of size `old` to `new`, or pad it with zeros.
+def with_lengths(args: Sequence[Any], lengths: Mapping[int, int]) -> Arguments:
+    """Cut every dimension whose size is among `lengths` to the size that it maps to.
 
-    An int argument that equals `old` becomes `new` too. So does the largest value of an index tensor, if it is `old`.
+    An int argument that equals such a size changes with it. So does the largest value of an index tensor, if it is cut
+    by one. Raise `UnfitError` if an index tensor may point into a longer part that was cut.
     """
 
-    def resized(tensor: torch.Tensor) -> torch.Tensor:
-        if _may_be_index(tensor) and tensor.max() == old:
-            tensor = tensor.masked_fill(tensor == old, new)
-        if old not in tensor.shape:
+    def cut(tensor: torch.Tensor) -> torch.Tensor:
+        if _may_be_index(tensor):
+            tensor = _index_within(tensor, lengths)
+        shape = [lengths.get(length, length) for length in tensor.shape]
+        if shape == list(tensor.shape):
             return tensor
-
-        shape = [new if length == old else length for length in tensor.shape]
-        overlap = tuple(slice(min(lengths)) for lengths in zip(shape, tensor.shape, strict=True))
-        result = torch.empty_permuted(shape, tensor.dim_order(), dtype=tensor.dtype, device=tensor.device).zero_()
-        result[overlap] = tensor.detach()[overlap]
+        result = torch.empty_permuted(shape, tensor.dim_order(), dtype=tensor.dtype, device=tensor.device)
+        result.copy_(tensor.detach()[tuple(map(slice, shape))])
         return result.requires_grad_(tensor.requires_grad)
 
-    def with_ints_replaced(arg: Any) -> Any:
-        if type(arg) in (list, tuple, torch.Size):
-            return type(arg)([with_ints_replaced(item) for item in arg])
-        return new if type(arg) is int and arg == old else arg
-
-    return tuple(with_ints_replaced(arg) for arg in map_tensors(resized, args))
+    return tuple(with_ints_replaced(arg, lengths) for arg in map_tensors(cut, args))
 
 
-def cut_by_one(reference: Callable[..., Any], length: int, args: Sequence[Any]) -> Arguments:
-    """The arguments with every dimension of size `length` shortened by one."""
-    args = with_length(args, length, length - 1)
-    # An index may now point at what was cut. On a GPU the reference would object by ending the process, so it is given
-    # the chance to raise on the CPU first.
+class UnfitError(ValueError):
+    """No valid arguments are known at these sizes. It says nothing about the op."""
+
+
+def _index_within(index: torch.Tensor, lengths: Mapping[int, int]) -> torch.Tensor:
+    largest = int(index.max())
+    for old, new in lengths.items():
+        if largest == old and new == old - 1:
+            return index.clamp(max=new)
+        # These may be lengths or offsets. A reference that slices would take them, and a right kernel would overrun.
+        if new < largest <= old:
+            raise UnfitError(f"an integer tensor holds {largest}, which may point past the size {new}")
+    return index
+
+
+def with_ints_replaced(arg: Any, lengths: Mapping[int, int]) -> Any:
+    if type(arg) in (list, tuple, torch.Size):
+        return type(arg)([with_ints_replaced(item, lengths) for item in arg])
+    return lengths.get(arg, arg) if type(arg) is int else arg
+
+
+def try_indices_on_cpu(reference: Callable[..., Any], args: Sequence[Any]) -> None:
+    """Let the reference raise if an index points at what was cut. On a GPU it would object by ending the process."""
     if any(_may_be_index(tensor) and not tensor.is_cpu for tensor in tensors_in(args)):
         reference(*map_tensors(lambda tensor: tensor.detach().cpu(), args))
-    return args
 
 
 def _may_be_index(tensor: torch.Tensor) -> bool:
@@ -76,14 +89,14 @@ def _is_ascending_vector(tensor: torch.Tensor) -> bool:
 # Other layouts
 
 
-def layouts_for(args: Sequence[Any]) -> dict[str, Callable[[Sequence[Any]], Arguments]]:
+def layouts_for(args: Sequence[Any]) -> dict[str, Layout]:
     """The layouts that would change a stride of these arguments, by name."""
     tensors = [tensor for tensor in tensors_in(args) if tensor.numel() > 1]
-    layouts: dict[str, Callable[[Sequence[Any]], Arguments]] = {}
+    layouts: dict[str, Layout] = {}
     if tensors:
-        layouts["transposed inputs"] = transposed
+        layouts["transposed"] = transposed
     if any(tensor.numel() > tensor.shape[-1] for tensor in tensors):  # Some tensor has several rows.
-        layouts["padded rows"] = padded
+        layouts["padded"] = padded
     return layouts
 
 

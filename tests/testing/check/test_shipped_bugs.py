@@ -1,0 +1,212 @@
+"""`check` fails the kinds of bug that kernel libraries have shipped, and passes the right twin of each."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from users_kernels import declared
+
+from tkernels.testing.check import checking, redrawing, sizes, variants
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the wrong kernels would go out of bounds on a GPU")
+
+
+def outcome_of(launcher, reference, example, **fields):
+    (outcome,) = checking.check(declared(launcher, reference=reference, examples=[example], space=[{"A": 0}], **fields))
+    return outcome
+
+
+def assert_found(outcome, cause):
+    """With no cause, the op must pass in full."""
+    if cause is None:
+        assert (outcome.failure, outcome.unchecked) == (None, {})
+    else:
+        assert cause in (outcome.failure or "")
+
+
+def normal(*shape):
+    return lambda device: torch.randn(shape, device=device)
+
+
+# Backward passes
+
+
+@triton.jit(do_not_specialize=["size"])
+def _product_kernel(out_ptr, a_ptr, b_ptr, size, factor):
+    at = tl.program_id(0) * 128 + tl.arange(0, 128)
+    tl.store(out_ptr + at, factor * tl.load(a_ptr + at, at < size) * tl.load(b_ptr + at, at < size), at < size)
+
+
+def product(out, a, b, factor=2.0):
+    _product_kernel[(triton.cdiv(a.numel(), 128),)](out, a, b, a.numel(), factor)
+    return out
+
+
+def dense(tensor):
+    return tensor.contiguous()
+
+
+def dense_rows(tensor):
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def mentions_a_gpu(grad, x):
+    return grad * x.cuda_scale  # The word "cuda" excuses nothing.
+
+
+def guarded(grad, x):
+    assert grad.is_cuda
+    assert x.device.type == "cuda"
+    return product(torch.empty(x.shape, device=x.device), dense(grad), dense(x))
+
+
+@pytest.mark.parametrize(
+    ("backward", "cause"),
+    [
+        (lambda grad, x: product(x.new_empty(x.shape), dense(grad), dense(x)), None),
+        (guarded, None),
+        (lambda grad, x: product(dense(grad), dense(grad), dense(x)), "overwrites its incoming gradient"),
+        (lambda grad, x: product(dense(x), dense(grad), dense(x)), "overwrites the argument x"),
+        (lambda grad, x: product(x.new_empty(x.shape), grad, dense(x)), "given a transposed gradient"),
+        (lambda grad, x: product(x.new_empty(x.shape), dense_rows(grad), dense(x)), "a gradient with padded rows"),
+        (lambda grad, x: 2 * x * grad.view(-1).view(x.shape), "given a transposed gradient: RuntimeError"),
+        (lambda grad, x: product(x.new_empty(x.shape), dense(grad), x), "of strides [1, 7], in training"),
+        (lambda grad, x: 2 * grad * x.view(-1).view(x.shape), "of strides [1, 7], in training: RuntimeError"),
+        (mentions_a_gpu, "in training: AttributeError"),
+    ],
+)
+def test_a_backward_takes_any_layout_and_overwrites_nothing(backward, cause):
+    def square(config, out, x):
+        product(out, x, x, 1.0)
+
+    outcome = outcome_of(
+        square,
+        torch.square,
+        normal(7, 37),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+        backward=lambda ctx, grad: backward(grad, *ctx.saved_tensors),
+    )
+    assert_found(outcome, cause)
+
+
+def test_a_launcher_may_insist_on_cuda_tensors():
+    def square(config, out, x):
+        if not x.is_cuda:
+            raise ValueError("a CUDA tensor is needed")
+        product(out, x, x, 1.0)
+
+    assert_found(outcome_of(square, torch.square, normal(259)), None)
+    assert_found(outcome_of(square, torch.exp, normal(259)), "the result differs")
+
+
+# Padding that is counted
+
+
+@triton.jit(do_not_specialize=["width"])
+def _row_kernel(out_ptr, x_ptr, width, KIND: tl.constexpr, COUNTS_PADDING: tl.constexpr):
+    at = tl.arange(0, 1024)
+    x = tl.load(x_ptr + tl.program_id(0) * width + at, at < width, 0.0)
+    counted = (at < width) | COUNTS_PADDING
+    if KIND == "variance":
+        centred = tl.where(counted, x - tl.sum(x) / width, 0.0)
+        result = tl.sum(centred * centred) / width
+    elif KIND == "maximum":
+        result = tl.max(tl.where(counted, x, -float("inf")))
+    else:  # The largest of some probabilities, as a share of their sum. That sum is taken to be 1.
+        result = tl.max(x)
+    tl.store(out_ptr + tl.program_id(0), result)
+
+
+def by_row(kind, counts_padding=False):
+    def by_row(config, out, x):
+        _row_kernel[(len(x),)](out, x, x.shape[1], kind, counts_padding)
+
+    return by_row
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "reference", "cause"),
+    [
+        ("variance", lambda x: x.var(1, correction=0), "on positive inputs, at [3, 641]"),
+        ("maximum", lambda x: x.amax(1), "on negative inputs, at [3, 641]"),
+    ],
+)
+def test_padding_that_is_counted_shows_on_values_of_one_sign(kind, reference, cause, is_wrong):
+    outcome = outcome_of(by_row(kind, is_wrong), reference, normal(3, 1024), tolerance=1e-2)
+    assert_found(outcome, cause if is_wrong else None)
+
+
+def test_probabilities_still_add_up_to_one_at_other_sizes_and_signs():
+    def example(device):
+        return torch.randn(3, 64, device=device).softmax(1)
+
+    assert_found(outcome_of(by_row("share"), lambda x: x.amax(1) / x.sum(1), example), None)
+
+
+def test_redrawn_arguments_keep_their_domain():
+    def make(seed):
+        torch.manual_seed(seed)
+        return torch.randn(64).sort().values, torch.randperm(64), torch.empty(99).uniform_(-1, 1), torch.rand(99), 64
+
+    with torch.random.fork_rng([]):
+        ascending, order, within_one, shares, size = redrawing.one_sided(redrawing.resized(make, {64: 41}), -1)(0)
+    assert (ascending.diff() >= 0).all()
+    assert (sorted(order.tolist()), size) == (list(range(41)), 41)
+    assert -1 <= within_one.min() < within_one.max() <= 0 <= shares.min()
+    assert ascending.max() <= 0
+
+
+def test_a_size_is_not_cut_below_what_may_be_a_length():
+    with pytest.raises(variants.UnfitError):
+        variants.with_lengths((torch.ones(2, 64), torch.tensor([60, 7])), {64: 41})
+
+
+# Sizes that are multiples of another
+
+
+@triton.jit(do_not_specialize=["size", "total"])
+def _group_max_kernel(out_ptr, x_ptr, size, total, IS_MASKED: tl.constexpr, BLOCK: tl.constexpr):
+    lane = tl.arange(0, BLOCK)
+    at = tl.program_id(0) * size + lane
+    inside = lane < size if IS_MASKED else at < total
+    tl.store(out_ptr + tl.program_id(0), tl.max(tl.load(x_ptr + at, inside, -float("inf"))))
+
+
+@pytest.mark.parametrize("is_masked", [True, False])
+@pytest.mark.parametrize("counts_groups", [True, False])
+def test_a_group_size_that_is_no_power_of_two_is_tried(counts_groups, is_masked):
+    def size_of_group(x, number):
+        return x.shape[1] // number if counts_groups else number
+
+    def group_max(config, out, x, number):
+        size = size_of_group(x, number)
+        _group_max_kernel[(out.numel(),)](out, x, size, x.numel(), is_masked, triton.next_power_of_2(size))
+
+    def reference(x, number):
+        return x.unflatten(1, (number, -1) if counts_groups else (-1, number)).amax(2)
+
+    outcome = outcome_of(group_max, reference, lambda device: (torch.randn(5, 128, device=device), 16))
+    assert_found(outcome, None if is_masked else "the result differs")
+
+
+def test_a_size_that_counts_the_groups_of_another_changes_with_it():
+    assert {256: 224, 8: 7} in sizes.one_step_shorter(256, lengths=[256, 8], ints=[32])
+
+
+# Large examples
+
+
+@pytest.mark.parametrize(("width", "cause"), [(1024, None), (4096, "4096]")])
+def test_a_large_example_is_cut_down_but_each_size_is_also_kept(width, cause):
+    """The kernel sees only 1024 columns."""
+    outcome = outcome_of(by_row("maximum"), lambda x: x.amax(1), normal(2**19, width))
+    assert_found(outcome, cause)
+
+
+def test_a_huge_example_that_cannot_be_drawn_smaller_is_not_made():
+    def example(device):
+        return torch.randn(2**30, device=device).view(2**20, 1024)
+
+    outcome = outcome_of(by_row("maximum"), lambda x: x.amax(1), example)
+    assert (outcome.verdict, list(outcome.unchecked)) == ("unchecked", ["the results"])
