@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from users_kernels import declared
 
+from tkernels.core.arguments import Declined
 from tkernels.testing.check import checking, redrawing, sizes, variants
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the wrong kernels would go out of bounds on a GPU")
@@ -87,6 +88,25 @@ def test_a_backward_takes_any_layout_and_overwrites_nothing(backward, cause):
         backward=lambda ctx, grad: backward(grad, *ctx.saved_tensors),
     )
     assert_found(outcome, cause)
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(Declined, "ok"), (ValueError, "ok in part")])
+def test_a_backward_that_raises_at_a_size_that_the_op_takes_leaves_it_unchecked(error, verdict):
+    """An op that a backward calls may decline, though: its reference then runs."""
+
+    def square(config, out, x):
+        product(out, x, x, 1.0)
+
+    def backward(ctx, grad):
+        if len(grad) % 2:
+            raise error("even sizes only")
+        return 2 * grad * ctx.saved_tensors[0]
+
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    outcome = outcome_of(square, torch.square, normal(256), setup_context=setup_context, backward=backward)
+    assert outcome.verdict == verdict
 
 
 def test_a_launcher_may_insist_on_cuda_tensors():

@@ -255,11 +255,11 @@ class _ExampleCheck:
     def _is_drawn_small(self, make_arguments: ArgumentMaker) -> bool:
         """Whether a maker works without a huge tensor on the way. Call it while large tensors take no memory."""
         try:
-            with LargestTensor() as largest:
+            with LargestTensor() as largest:  # type: ignore[no-untyped-call]
                 make_arguments(self.seed)
         except Exception:
             return False
-        return largest.nbytes <= _LARGEST_MADE
+        return bool(largest.nbytes <= _LARGEST_MADE)
 
     # 2. The default config, at each size and layout
 

@@ -15,7 +15,7 @@ import torch
 
 from tkernels.bridge.op import Op
 from tkernels.core import keys
-from tkernels.core.arguments import map_tensors, tensors_in
+from tkernels.core.arguments import Declined, map_tensors, tensors_in
 from tkernels.core.context import backend
 from tkernels.core.space import Config
 from tkernels.testing.check import blame, running, variants
@@ -130,7 +130,7 @@ class Examiner:
             return  # The values may be outside the function's domain.
         try:
             self._check_results(op.default_for(op.key(*args)), [oracle])
-            if op.is_differentiable and _GRADIENT not in self.outcome.unchecked:
+            if op.is_differentiable:
                 self._check_gradient(args, must_run=False, is_lenient=True)
         except WrongError as error:
             raise WrongError(f"on {values}, {error}") from error
@@ -167,11 +167,7 @@ class Examiner:
             outcome.unchecked.setdefault(name, advice)
 
         if op.is_differentiable:
-            if is_main:
-                part = self.optional_part(_GRADIENT)
-            else:
-                part = self.refusable_part(f"{_GRADIENT} at {_shapes(oracle.args)}")
-            with part:
+            with self.optional_part(_GRADIENT if is_main else f"{_GRADIENT} at {_shapes(oracle.args)}"):
                 self._check_gradient(oracle.args, must_run=is_main or is_layout, in_every_layout=is_main)
         if op.cpu is not None:  # It is tried at every size, because it may take only the large ones.
             self._check_cpu_function(oracle, must_run=is_main)
@@ -244,8 +240,14 @@ class Examiner:
             layouts["in training, given a gradient with padded rows"] = variants.padded
 
         def compare(layout: variants.Layout) -> None:
-            for name in gradient.run(layout=layout):
-                unchecked.setdefault(f"the gradient of {name}", "the backward gives none")
+            try:
+                for name in gradient.run(layout=layout):
+                    unchecked.setdefault(f"the gradient of {name}", "the backward gives none")
+            except Declined as refusal:
+                # The backward calls an op that leaves this size or layout to its reference, as it would in training.
+                if in_every_layout and layout is tuple:
+                    raise
+                self.outcome.refused.setdefault(f"{_GRADIENT} at {_shapes(args)}", describe_for_report(refusal))
 
         if self.op.verify is not None:
             unchecked[_GRADIENT] = "an op with verify= has no reference to equal"
