@@ -132,6 +132,19 @@ def test_a_missing_lock_is_a_race():
         sum_under_lock(False, False)
 
 
+def test_races_are_allowed_only_in_the_kernels_that_are_named():
+    sum_under_lock(False, False, allow_races=["add_under_lock"])
+    for others in (["add"], "add_under_lock_too"):
+        with pytest.raises(SimulationError, match="race in global memory"):
+            sum_under_lock(False, False, allow_races=others)
+
+
+def test_the_model_is_that_of_a_plain_stand_in():
+    for model in (None, "NVIDIA H100 80GB HBM3"):
+        with execute(model=model) as run, standin(model=model) as gpu:
+            assert run.model == gpu.model == (model or "stand-in sm_90")
+
+
 def test_a_lock_that_is_never_released_is_a_livelock():
     with pytest.raises(SimulationError, match=r"add_under_lock, test_execute.py:\d+, .*livelock"):
         sum_under_lock(True, False, max_steps=100_000)

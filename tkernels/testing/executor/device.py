@@ -3,7 +3,7 @@
 import random
 import struct
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -54,14 +54,17 @@ class Execution(memory.Watcher, StandIn):
         target: str,
         seed: int,
         *,
+        model: str | None,
         races: bool,
+        allow_races: Collection[str],
         tensors: list[torch.Tensor],
         programs: Programs | None,
         max_steps: int,
     ) -> None:
-        super().__init__(target, model=f"stand-in {target}", index=0, timer=None)
+        super().__init__(target, model=model or f"stand-in {target}", index=0, timer=None)
         self.seed = seed
         self.races = races
+        self.allow_races = frozenset([allow_races] if isinstance(allow_races, str) else allow_races)
         self.tensors = tensors
         self.programs = programs
         self.max_steps = max_steps
@@ -104,7 +107,7 @@ class Execution(memory.Watcher, StandIn):
                 outputs=self._outputs,
                 places=places,
                 seed=self._random.getrandbits(64),
-                races=self.races,
+                races=self.races and launch.name not in self.allow_races,
                 max_steps=self.max_steps,
             )
             programs_run = int(np.prod(launch.grid)) if places is None else len(places)
@@ -163,7 +166,9 @@ def execute(
     target: str = "sm_90",
     seed: int = 0,
     *,
+    model: str | None = None,
     races: bool = True,
+    allow_races: Collection[str] = (),
     tensors: Iterable[torch.Tensor] = (),
     programs: Programs | None = None,
     max_steps: int = ptx.MAX_STEPS,
@@ -175,7 +180,9 @@ def execute(
     Args:
         target: `sm_80` or `sm_90`.
         seed: Fixes the order of programs, of warps and of the lanes of an atomic, and the garbage in unwritten memory.
+        model: The GPU model whose tuning tables apply.
         races: Look for races, which takes more time and memory.
+        allow_races: The names of kernels whose races are meant, and so are not reported.
         tensors: Further tensors that kernels may access by address. The arguments of an op or a launch need no mention.
         programs: Given a launch, returns the programs to run, or None for all. Outputs are then neither poisoned nor
             checked.
@@ -184,7 +191,16 @@ def execute(
     check_target(target)
     if target not in EXECUTABLE_TARGETS:
         raise NotImplementedError(f"the executor runs code for {' and '.join(EXECUTABLE_TARGETS)}, not for {target}")
-    execution = Execution(target, seed, races=races, tensors=list(tensors), programs=programs, max_steps=max_steps)
+    execution = Execution(
+        target,
+        seed,
+        model=model,
+        races=races,
+        allow_races=allow_races,
+        tensors=list(tensors),
+        programs=programs,
+        max_steps=max_steps,
+    )
     with installed(execution), cuda_answered_by(target), backend("triton"):
         yield execution
     execution.check_outputs()
