@@ -115,6 +115,14 @@ def add_under_lock(total_ptr, lock_ptr, count_ptr, x_ptr, LOCKS: tl.constexpr, U
         tl.atomic_xchg(lock_ptr, 0)
 
 
+def test_a_lock_around_sums_whose_rounding_depends_on_the_order_is_no_race():
+    x = torch.rand(100, 256, generator=torch.Generator().manual_seed(0))
+    for seed in range(4):
+        with execute(seed=seed):
+            add_under_lock[(100,)](total := torch.zeros(256), torch.zeros(1).int(), torch.zeros(1).int(), x, True, True)
+        torch.testing.assert_close(total, x.sum(0))
+
+
 def sum_under_lock(locks, unlocks, **options):
     x, total = torch.arange(100 * 256).view(100, 256), torch.zeros(256, dtype=torch.int64)
     with execute(**options):
@@ -176,20 +184,6 @@ def test_lanes_that_round_one_sum_differently_do_not_race():
     with execute():
         sum_of_squares[(32,)](out, x)
     torch.testing.assert_close(out, x.square().sum(1))
-
-
-@triton.jit
-def through_a_table(out_ptr, table_ptr):
-    tl.store(out_ptr, tl.load(tl.load(table_ptr).to(tl.pointer_type(tl.float32))))
-
-
-def test_memory_that_is_reached_by_address_must_be_named():
-    x, out = torch.tensor([3.0]), torch.empty(1)
-    with execute(), pytest.raises(SimulationError, match="out of bounds"):
-        through_a_table[(1,)](out, torch.tensor([x.data_ptr()]))
-    with execute(tensors=[x]):
-        through_a_table[(1,)](out, torch.tensor([x.data_ptr()]))
-    assert out.item() == 3
 
 
 def test_a_sample_of_a_huge_grid_touches_only_its_own_pages():

@@ -20,9 +20,11 @@ from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.shapes import TensorMeta
 from tkernels.testing import memory
 from tkernels.testing.executor import ptx
+from tkernels.testing.executor.addresses import AddressTables
 from tkernels.testing.grids import Grid, three_coordinates
+from tkernels.testing.private.allocator_internals import junk_in_new_memory
 from tkernels.testing.standin.device import RecordedLaunch, StandIn, check_target, installed
-from tkernels.testing.standin.targets import cuda_answered_by
+from tkernels.testing.standin.targets import TARGETS, cuda_answered_by
 
 if HAS_TRITON:
     from tkernels.testing.private import driver_internals
@@ -98,17 +100,22 @@ class Execution(memory.Watcher, StandIn):
         # Triton appends pointers to scratch memory. They are passed as null.
         parameters += [0] * (len(kernel.parameters) - len(parameters))
 
+        integers = [int(value) for kind, value in arguments if kind in ("i64", "u64")]
+
         with self._lock:
+            tensors = [*self.tensors, *tensors]
             counts, fault = ptx.launch(
                 kernel,
                 launch.grid,
                 parameters,
-                [*self.tensors, *tensors],
+                tensors,
                 outputs=self._outputs,
                 places=places,
                 seed=self._random.getrandbits(64),
                 races=self.races and launch.name not in self.allow_races,
                 max_steps=self.max_steps,
+                processors=TARGETS[self.arch].processors,
+                reach=AddressTables(tensors, integers).follow,
             )
             programs_run = int(np.prod(launch.grid)) if places is None else len(places)
             self.launches.append(ExecutedLaunch(**vars(launch), programs_run=programs_run, counts=counts))
@@ -176,6 +183,7 @@ def execute(
     """Compile every Triton launch in the block and run its PTX on CPU tensors. Put tkernels on its `triton` backend.
 
     A fault raises `SimulationError`, and an instruction that the executor lacks raises `NotImplementedError`.
+    Memory from `torch.empty` and its kin is poisoned, so that a use of what nothing wrote shows in the result.
 
     Args:
         target: `sm_80` or `sm_90`.
@@ -183,9 +191,10 @@ def execute(
         model: The GPU model whose tuning tables apply.
         races: Look for races, which takes more time and memory.
         allow_races: The names of kernels whose races are meant, and so are not reported.
-        tensors: Further tensors that kernels may access by address. The arguments of an op or a launch need no mention.
-        programs: Given a launch, returns the programs to run, or None for all. Outputs are then neither poisoned nor
-            checked.
+        tensors: Further tensors that kernels may access. The arguments of an op or a launch need no mention, and nor
+            does a live tensor whose address they hold.
+        programs: Given a launch, returns the programs to run, or None for all. New memory is then not poisoned,
+            and outputs are not checked.
         max_steps: It counts as a livelock if no program ends or touches new memory in this many warp instructions.
     """
     check_target(target)
@@ -201,6 +210,6 @@ def execute(
         programs=programs,
         max_steps=max_steps,
     )
-    with installed(execution), cuda_answered_by(target), backend("triton"):
+    with installed(execution), cuda_answered_by(target), backend("triton"), junk_in_new_memory(programs is None):
         yield execution
     execution.check_outputs()

@@ -35,6 +35,17 @@ CASES = {
     "warps store different values": ("add.u32 r1, warp, 1; st.global.b32 [base], r1;", 2, 1, "race in global"),
     "programs store different values": ("add.u32 r1, pid, 1; st.global.b32 [base], r1;", 1, 2, "race in global"),
     "programs store one value and read it": ("st.global.b32 [base], 3; ld.global.b32 r1, [base];", 2, 9, None),
+    "another program's read, among many of the writer's own": (
+        """setp.eq.u32 p, pid, 0; @p bra own;
+        turn: ld.volatile.global.b32 r1, [base+4]; setp.eq.u32 q, r1, 0; @q bra turn;
+        ld.global.b32 r1, [base]; bar.sync 0; st.volatile.global.b32 [base+8], 1; ret;
+        own: ld.global.b32 r1, [base]; bar.warp.sync -1; red.global.add.u32 [base+12], 1;
+        both: ld.volatile.global.b32 r1, [base+12]; setp.lt.u32 q, r1, 64; @q bra both;
+        st.volatile.global.b32 [base+4], 1;
+        wait: ld.volatile.global.b32 r1, [base+8]; setp.eq.u32 q, r1, 0; @q bra wait;
+        ld.global.b32 r1, [base]; bar.sync 0; st.global.b32 [base], 1;""",
+        *(2, 2, "race in global"),
+    ),
     "lanes store different values": ("st.global.b32 [base], lane;", 1, 1, "two lanes store different"),
     "threads store their copies to shared memory": ("st.shared.b32 [smem], tid;", 2, 1, None),
     "two stores to shared memory": (

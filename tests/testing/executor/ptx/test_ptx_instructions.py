@@ -283,7 +283,7 @@ def test_the_callers_flushing_of_subnormals_neither_reaches_a_kernel_nor_is_lost
         ("max.f32 d32, a32, b32, c32;", "max.f32"),
         ("ld.shared::cluster.b32 d32, [shared];", "ld.shared::cluster.b32"),
         ("bar.sync 1, 64;", "bar.sync"),
-        ("mov.u32 d32, %clock;", "%clock"),
+        ("mov.u32 d32, %pm0;", "%pm0"),
         ("call malloc;", "malloc"),
         ("ret; setmaxnreg.inc.sync.aligned.u32 24;", "setmaxnreg.inc.sync.aligned.u32"),
     ],

@@ -22,8 +22,18 @@ _SPECIAL_REGISTERS = (
     "tid.x",
     "laneid",
     "warpid",
+    "smid",
+    "nsmid",
     *(f"{name}.{axis}" for name in ("ctaid", "nctaid") for axis in "xyz"),
 )
+_CONSTANT_REGISTERS = {
+    "WARP_SZ": WARP_SIZE,
+    "%nwarpid": 64,
+    **dict.fromkeys(("%tid.y", "%tid.z", "%gridid", "%cluster_ctarank", "%is_explicit_cluster"), 0),
+    **dict.fromkeys(("%ntid.y", "%ntid.z", "%cluster_nctarank"), 1),
+    **{f"%cluster_ctaid.{axis}": 0 for axis in "xyz"},
+    **{f"%cluster_nctaid.{axis}": 1 for axis in "xyz"},
+}
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,7 @@ def assemble(text: str, threads: int, dynamic_shared_bytes: int = 0) -> Assemble
     if threads % WARP_SIZE or not 0 < threads <= 1024:
         raise ValueError(f"a program must be 1 to 32 whole warps, not {threads} threads")
     module = parse(text)
-    assembler = _Assembler(module, threads)
+    assembler = _Assembler(module, threads, dynamic_shared_bytes)
     parameters = assembler.assemble_kernel(module.entry)
 
     assembly = assembler.assembly
@@ -89,7 +99,7 @@ _IN_KERNEL = _InlinedCall(end=None, source="", functions=())
 
 
 class _Assembler:
-    def __init__(self, module: Module, threads: int) -> None:
+    def __init__(self, module: Module, threads: int, dynamic_shared_bytes: int) -> None:
         self.module = module
         self.assembly = Assembly()
         self.used_bytes = {"shared": 0, "local": 0}
@@ -98,6 +108,7 @@ class _Assembler:
         # No function calls itself, so all the inlined copies of a block can use the same registers and memory.
         self._variables_of_block: dict[Block, dict[str, Any]] = {}
         self._module_scope = self._make_module_scope(threads)
+        self._module_scope["%dynamic_smem_size"] = self.assembly.constant(dynamic_shared_bytes)
 
     def assemble_kernel(self, entry: Function) -> list[slice]:
         """Assemble the kernel, and return where its parameters lie in constant memory."""
@@ -117,10 +128,13 @@ class _Assembler:
     # Names
 
     def _make_module_scope(self, threads: int) -> Scope:
-        constants = {"%ntid.x": threads, "%ntid.y": 1, "%ntid.z": 1, "%tid.y": 0, "%tid.z": 0, "WARP_SZ": WARP_SIZE}
+        constants = {"%ntid.x": threads, **_CONSTANT_REGISTERS}
         names: dict[str, Any] = {name: self.assembly.constant(value) for name, value in constants.items()}
         for name in _SPECIAL_REGISTERS:
             names[f"%{name}"] = enumerator("REG", name.replace(".", "_"))
+        for axis in "xyz":  # Each program is a cluster of its own.
+            names[f"%clusterid.{axis}"] = names[f"%ctaid.{axis}"]
+            names[f"%nclusterid.{axis}"] = names[f"%nctaid.{axis}"]
         # Extern shared memory has no size. It is placed last, so that it begins where the rest ends.
         for variable in sorted(self.module.variables, key=lambda variable: variable.size == 0):
             names[variable.name] = self._allocate(variable, variable.space)

@@ -22,6 +22,16 @@ NONE = ENUMS["REG_NONE"]
 
 _TEMPORARIES = 8
 _NAME_AND_OFFSET = re.compile(r"(?P<name>[^+-]*)\+?(?P<offset>.*)")
+# Every clock counts the launch's instructions. This is how far each register is shifted.
+_CLOCKS = {"%clock": 0, "%clock64": 0, "%clock_hi": 32, "%globaltimer": 0, "%globaltimer_lo": 0, "%globaltimer_hi": 32}
+# Each mask of lanes is `(first << lane) + second`.
+_LANE_MASKS = {
+    "%lanemask_eq": (1, 0),
+    "%lanemask_lt": (1, -1),
+    "%lanemask_le": (2, -1),
+    "%lanemask_ge": (-1, 0),
+    "%lanemask_gt": (-2, 0),
+}
 
 
 class Unsupported(Exception):
@@ -233,6 +243,13 @@ class Emitter:
             return self.constant(literal(text, float_bits))
         if text[0] == "!":
             return self.emit("xor", "pred", [self.temporary()], [self.value(text[1:]), self.constant(1)])
+        if text in _CLOCKS:
+            time = self.emit("clock", "u64", [self.temporary()])
+            return self.emit("shr", "u64", [time], [time, self.constant(_CLOCKS[text])])
+        if text in _LANE_MASKS:
+            first, second = map(self.constant, _LANE_MASKS[text])
+            shifted = self.emit("shl", "b32", [self.temporary()], [first, ENUMS["REG_LANEID"]])
+            return self.emit("add", "u32", [shifted], [shifted, second])
 
         name, _, offset = text.partition("+")
         found = self.lookup(name)

@@ -1,7 +1,8 @@
 """Runs an assembled kernel in the C interpreter, and describes the fault if there is one."""
 
 import ctypes
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -77,18 +78,22 @@ def launch(
     seed: int = 0,
     races: bool = True,
     max_steps: int = MAX_STEPS,
+    processors: int = 1,
+    reach: Callable[[], Sequence[torch.Tensor]] | None = None,
 ) -> tuple[Counts, Fault | None]:
     """Run a kernel until it ends or faults.
 
     Args:
         grid: The three sizes of the grid.
         parameters: The bits of each parameter.
-        tensors: All the memory that the kernel may touch.
+        tensors: The memory that the kernel may touch.
         outputs: Each of these has its written bytes marked.
         places: The programs to run, by their positions in the grid with axis 0 fastest. All of them run by default.
         seed: Fixes the schedule, and the garbage in registers and shared memory.
         races: Whether to look for races.
         max_steps: This many warp instructions without progress count as a livelock.
+        processors: The number of multiprocessors that the kernel is told of.
+        reach: Returns further tensors that the kernel may touch. It is called when an access lies in none so far.
     """
     if places is None:
         places = np.arange(grid[0] * grid[1] * grid[2])
@@ -97,7 +102,6 @@ def launch(
 
     # `state` holds only the addresses of these, so they must stay in variables until the kernel has run.
     constant_memory = _constant_memory(kernel, parameters)
-    c_regions, _dims = _c_regions(kernel, tensors)
     c_outputs = _c_outputs(outputs)
     state = STRUCTS["Launch"](
         code=ctypes.addressof(kernel.steps),
@@ -109,8 +113,7 @@ def launch(
         shared_bytes=kernel.shared_bytes,
         local_bytes=kernel.local_bytes,
         grid=tuple(grid),
-        regions=ctypes.addressof(c_regions),
-        region_count=len(c_regions),
+        processors=processors,
         outputs=ctypes.addressof(c_outputs),
         output_count=len(c_outputs),
         programs=order.ctypes.data,
@@ -120,8 +123,11 @@ def launch(
         checks_races=races,
         print=ctypes.cast(vprintf, ctypes.c_void_p),
     )
+    regions = _Regions(state, [*tensors, *map(torch.from_numpy, kernel.global_variables)], reach)
 
-    status = _run_to_end(state)
+    status = _run(state, order)
+    if regions.error is not None:
+        raise regions.error
     if status == "no_memory":
         raise MemoryError(f"{kernel.name}: the executor ran out of memory; races=False or programs= needs less")
     counts = Counts(*(getattr(state.counts, field.name) for field in fields(Counts)))
@@ -145,12 +151,47 @@ def _constant_memory(kernel: AssembledKernel, parameters: Sequence[int]) -> Any:
     return buffer
 
 
-def _c_regions(kernel: AssembledKernel, tensors: Sequence[torch.Tensor]) -> tuple[Any, list[NDArray[np.int64]]]:
-    """A C array with a `Region` for each tensor and global variable, and the arrays of dimensions that it points to."""
+class _Regions:
+    """Gives a `Launch` of interface.h its regions, and adds those of `reach` whenever the interpreter asks."""
+
+    def __init__(
+        self, state: Any, tensors: list[torch.Tensor], reach: Callable[[], Sequence[torch.Tensor]] | None
+    ) -> None:
+        self.error: BaseException | None = None  # An exception cannot pass through C, so it waits here.
+        self._state = state
+        self._tensors = tensors
+        self._reach = reach
+        self._publish()
+        if reach is not None:
+            # The callback refers to this object weakly, so that the tensors are freed as soon as the launch ends.
+            proxy = weakref.proxy(self)
+            self._callback = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: proxy._widen())
+            state.reach = ctypes.cast(self._callback, ctypes.c_void_p).value
+
+    def _publish(self) -> None:
+        self._array, self._dims = _c_regions(self._tensors)
+        self._state.regions = ctypes.addressof(self._array)
+        self._state.region_count = len(self._array)
+
+    def _widen(self) -> bool:
+        assert self._reach is not None
+        try:
+            further = self._reach()
+            if further:
+                self._tensors += further
+                self._publish()
+        except BaseException as error:
+            self.error = error
+            return False
+        return bool(further)
+
+
+def _c_regions(tensors: Sequence[torch.Tensor]) -> tuple[Any, list[NDArray[np.int64]]]:
+    """A C array with a `Region` for each tensor, and the arrays of dimensions that it points to."""
     regions = []
     all_dims = []
     shift_by_allocation: dict[int, int] = {}
-    for tensor in (*tensors, *map(torch.from_numpy, kernel.global_variables)):
+    for tensor in tensors:
         if not tensor.numel():
             continue
         region = memory.Region(tensor)
@@ -175,19 +216,51 @@ def _c_outputs(outputs: Sequence[memory.Output]) -> Any:
     return (STRUCTS["Output"] * len(items))(*items)
 
 
-def _run_to_end(state: Any) -> str:
-    """Run a `Launch` of interface.h, and return the name of its final `Status`."""
-    interpreter = library()
-    machine = interpreter.machine_create(ctypes.addressof(state))
+def _run(state: Any, order: NDArray[np.int64]) -> str:
+    """Run a `Launch` of interface.h, whose `programs` is `order`, and return the name of its final `Status`."""
+    machine = library().machine_create(ctypes.addressof(state))
     if not machine:
         return "no_memory"
-    status = "running"
+    first_order = order.copy()  # The interpreter may sort the programs that have not started.
+
+    def ends_otherwise(store_pc: int) -> bool:
+        order[:] = first_order
+        library().machine_rewind(machine, store_pc)
+        try:
+            status = _run_to_end(machine)
+        finally:
+            differed = library().machine_restore(machine)
+        if status == "no_memory":
+            raise MemoryError("the executor ran out of memory; races=False or programs= needs less")
+        return bool(differed) or status != "done"
+
     try:
-        while status == "running":
-            status = _STATUSES[interpreter.machine_run(machine, _STEPS_PER_CALL)]
+        status = _run_to_end(machine)
+        if status == "done" and state.suspect_count:
+            return _judge_suspects(state, ends_otherwise)
+        return status
     finally:
-        interpreter.machine_destroy(machine)
+        library().machine_destroy(machine)
+
+
+def _run_to_end(machine: int) -> str:
+    status = "running"
+    while status == "running":
+        status = _STATUSES[library().machine_run(machine, _STEPS_PER_CALL)]
     return status
+
+
+def _judge_suspects(state: Any, ends_otherwise: Callable[[int], bool]) -> str:
+    """Rerun a launch to see whether the races that may be harmless are so. csrc/contests.c explains these."""
+    counts = STRUCTS["Counts"].from_buffer_copy(state.counts)
+    state.print = None
+    state.output_count = 0
+    is_harmful = ends_otherwise(-1)
+    if is_harmful:
+        suspects = state.suspects[: state.suspect_count]
+        state.fault = next((each for each in suspects[1:] if ends_otherwise(each.pc)), suspects[0])
+    state.counts = counts
+    return "contest" if is_harmful else "done"
 
 
 def _coordinates(place: int, grid: Sequence[int]) -> tuple[int, ...]:
@@ -215,6 +288,12 @@ def _describe_fault(status: str, kernel: AssembledKernel, state: Any) -> str:
             return (
                 f"race in {space} memory: nothing orders this {kind} by warp {fault.thread // WARP_SIZE} "
                 f"after the {other_kind} at {other_source} by {other} ({access})"
+            )
+        case "contest":
+            return (
+                f"race in global memory: nothing orders this {kind} by warp {fault.thread // WARP_SIZE} and the "
+                f"{other_kind} at {other_source} by warp {fault.other_warp}, and the result depends on which is first; "
+                f"put tl.debug_barrier() between them ({access})"
             )
         case "in_flight" if kind == "wait":
             return f"missing wait: an operand of a product was overwritten before this wait for it ({access})"

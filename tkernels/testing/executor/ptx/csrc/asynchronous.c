@@ -54,7 +54,7 @@ void start_copy(Machine *machine, const Instruction *instruction, Mask lanes) {
     }
 }
 
-static void finish_copy(Machine *machine, const Pending *pending) {
+static void finish_copy(Machine *machine, Pending *pending) {
     const Request *request = &pending->request;
     EACH_LANE(lane, request->lanes) {
         if (machine->shadow) note_copy(machine, request, lane, false);
@@ -67,8 +67,8 @@ void hold_operand(Machine *machine, const Request *request) {
     EACH_LANE(lane, request->lanes) memcpy(pending->data[lane], request->host[lane], sizeof pending->data[lane]);
 }
 
-static void release_operand(Machine *machine, const Pending *pending) {
-    const Request *request = &pending->request;
+static void release_operand(Machine *machine, Pending *pending) {
+    Request *request = &pending->request;
     EACH_LANE(lane, request->lanes)
         if (memcmp(pending->data[lane], request->host[lane], sizeof pending->data[lane]))
             fail_access(machine, STATUS_IN_FLIGHT, request, lane);

@@ -22,7 +22,8 @@ typedef enum {
     OP_LOAD_MATRIX, OP_STORE_MATRIX, OP_COMMIT, OP_WAIT, OP_PRODUCT,
     OP_MOVE_MATRIX, OP_SHUFFLE, OP_VOTE, OP_REDUX, OP_MATCH, OP_WARP_SYNC,
     /* warp.c */
-    OP_PACK, OP_UNPACK, OP_ACTIVE_MASK, OP_FENCE, OP_NOP, OP_PRINT, OP_BRANCH, OP_BARRIER, OP_EXIT, OP_ASSERT, OP_TRAP,
+    OP_PACK, OP_UNPACK, OP_ACTIVE_MASK, OP_CLOCK, OP_FENCE, OP_NOP, OP_PRINT, OP_BRANCH, OP_BARRIER, OP_EXIT, OP_ASSERT,
+    OP_TRAP,
 } Opcode;
 
 typedef enum {
@@ -54,7 +55,7 @@ typedef enum {
    nobody wants. */
 typedef enum {
     REG_NONE, REG_CARRY, REG_TID_X, REG_LANEID, REG_WARPID, REG_CTAID_X, REG_CTAID_Y, REG_CTAID_Z,
-    REG_NCTAID_X, REG_NCTAID_Y, REG_NCTAID_Z, REG_FIRST_FREE,
+    REG_NCTAID_X, REG_NCTAID_Y, REG_NCTAID_Z, REG_SMID, REG_NSMID, REG_FIRST_FREE,
 } Register;
 
 /* A generic address holds its space in its top byte, except that a global one is simply the host's address. */
@@ -107,14 +108,17 @@ typedef struct {
     const Instruction *code;
     const uint64_t *constants; /* each repeated for 32 lanes */
     uint8_t *constant_memory;
-    int64_t registers, threads, constant_bytes, shared_bytes, local_bytes, grid[3];
+    int64_t registers, threads, constant_bytes, shared_bytes, local_bytes, processors, grid[3];
     const Region *regions;
     const Output *outputs;
     int64_t *programs; /* places in the flattened grid, in the order in which they start */
     int64_t region_count, output_count, program_count, seed, max_steps, checks_races;
-    void *print; /* void (const char *format, const void *arguments) */
+    void *print; /* void (const char *format, const void *arguments), or NULL */
+    void *reach; /* int (void), or NULL. It is called before an access counts as stray, and says if it added regions. */
     Counts counts;
     Fault fault;
+    Fault suspects[32]; /* races that may be harmless, each with its store at `pc`: see contests.c */
+    int64_t suspect_count;
 } Launch;
 
 typedef struct Machine Machine;
@@ -123,5 +127,9 @@ typedef struct Machine Machine;
 Machine *machine_create(Launch *launch);
 /* Run about `steps` warp instructions. While this returns STATUS_RUNNING it may be called again. */
 Status machine_run(Machine *machine, int64_t steps);
+/* Prepare a rerun in which the loads that race with the store at `store_pc`, or with any if it is -1, come late. */
+void machine_rewind(Machine *machine, int64_t store_pc);
+/* After a rerun, put back the results of the first run. Return whether those of the rerun differed. */
+int machine_restore(Machine *machine);
 void machine_destroy(Machine *machine);
 #pragma GCC visibility pop

@@ -8,6 +8,7 @@
 #include "interface.h"
 
 enum { WARP_SIZE = 32, MAX_WARPS = 32, MAX_RESIDENT = 132, TOUCHED_BITS = 1 << 23 };
+enum { MAX_ACCESS_BYTES = 32, PAGE_BYTES = 256 };
 
 /* One register of a warp. Bits above an instruction's type are ignored when it is read. */
 typedef uint64_t Lanes[WARP_SIZE];
@@ -55,10 +56,25 @@ typedef struct {
     uint32_t serial; /* its place in Launch.programs, from 1 */
     Mask runnable_warps;
     int arrived, barrier_pc;
+    uint32_t barriers; /* how many it has passed */
     uint32_t barrier_time, acquire_time; /* see races.c */
 } Program;
 
 typedef struct Shadow Shadow;
+typedef struct History History;
+typedef struct Contest Contest;
+
+/* See contests.c. */
+typedef struct {
+    History *histories; /* a linked list */
+    Contest *table;     /* a hash table */
+    size_t capacity, used;
+    uint64_t *atomics; /* the warp that performed each atomic of the first run */
+    size_t atomic_count, atomic_capacity, next_atomic;
+    bool is_rerun;
+    int64_t store_pc;
+    uint8_t seen[WARP_SIZE][MAX_ACCESS_BYTES];
+} Contests;
 
 struct Machine {
     Launch *launch;
@@ -69,8 +85,9 @@ struct Machine {
     Warp *warp;
     const Region *last_region;
     Shadow *shadow; /* NULL unless races are checked */
+    Contests contests;
     uint8_t *garbage;
-    uint64_t random;
+    uint64_t turn_random, lane_random, garbage_random; /* apart, so that a change of turns leaves the others alone */
     int64_t progress_step;               /* when a program last ended, or a new line of memory was touched */
     uint8_t touched[TOUCHED_BITS / 8];   /* one bit for each line of memory, wrapping around */
     Status status;
@@ -87,15 +104,15 @@ typedef struct {
     uint8_t *host[WARP_SIZE]; /* where the bytes lie on the host; set only for the lanes that take part */
 } Request;
 
-static inline uint64_t random_bits(Machine *machine) { /* SplitMix64 */
-    uint64_t bits = machine->random += 0x9E3779B97F4A7C15;
+static inline uint64_t random_bits(uint64_t *state) { /* SplitMix64 */
+    uint64_t bits = *state += 0x9E3779B97F4A7C15;
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
     return bits ^ bits >> 31;
 }
 
-static inline uint32_t random_below(Machine *machine, uint32_t limit) {
-    return (random_bits(machine) >> 32) * limit >> 32;
+static inline uint32_t random_below(uint64_t *state, uint32_t limit) {
+    return (random_bits(state) >> 32) * limit >> 32;
 }
 
 static inline int bits_of(Type type) {
@@ -165,7 +182,7 @@ void run_collective(Machine *machine, const Instruction *instruction, Mask lanes
 
 /* memory.c */
 void locate(Machine *machine, Request *request);
-void note_reads(Machine *machine, const Request *request);
+void note_reads(Machine *machine, Request *request);
 void access_memory(Machine *machine, const Instruction *instruction, Mask lanes);
 void access_matrices(Machine *machine, const Instruction *instruction);
 uint8_t *local_memory(const Machine *machine, int lane);
@@ -189,10 +206,19 @@ void count_shared(Counts *counts, const Request *request);
 
 /* races.c */
 Shadow *shadow_create(int64_t programs);
+void shadow_clear(Shadow *shadow, int64_t programs);
 void shadow_destroy(Shadow *shadow);
-void note_read(Machine *machine, const Request *request, int lane);
+void note_read(Machine *machine, Request *request, int lane);
 void note_write(Machine *machine, const Request *request, int lane, const uint8_t *data);
 void note_copy(Machine *machine, const Request *request, int lane, bool starts);
 void note_release(Machine *machine);
 void note_fence(Machine *machine);
 void note_barrier(Machine *machine);
+
+/* contests.c */
+void record_write(Machine *machine, History **slot, uint8_t *bytes, int count, bool is_first);
+void record_contest(Machine *machine, History *history, const Fault *race, Mask writers, const uint8_t *new);
+void settle_contests(Machine *machine, const History *history, Request *request, int lane);
+bool admits_atomic(Machine *machine);
+void rewind_memory(Contests *contests, int64_t store_pc);
+void free_contests(Contests *contests);

@@ -1,7 +1,6 @@
 /* Loads, stores and atomics. No byte is touched before its address has been checked. */
 #include "machine.h"
 
-enum { MAX_ACCESS_BYTES = 32 };
 typedef uint8_t Data[WARP_SIZE][MAX_ACCESS_BYTES + sizeof(uint64_t)];
 
 /* A fixed size lets the compiler use one move, where a call of memcpy would take most of an access's time. */
@@ -54,7 +53,9 @@ static const Region *region_of(Machine *machine, uint64_t address, int bytes) {
     if (machine->last_region && holds(machine->last_region, address, bytes)) return machine->last_region;
     for (int64_t at = 0; at < launch->region_count; at++)
         if (holds(&launch->regions[at], address, bytes)) return machine->last_region = &launch->regions[at];
-    return NULL;
+    int (*reach)(void) = launch->reach;
+    machine->last_region = NULL;
+    return reach && reach() ? region_of(machine, address, bytes) : NULL;
 }
 
 /* Touching a new line counts as progress. An endless loop soon runs out of new lines, and a long pass over a tensor
@@ -126,7 +127,7 @@ static bool may_race(const Machine *machine, const Request *request) {
     return machine->shadow && (request->space == SPACE_GLOBAL || request->space == SPACE_SHARED);
 }
 
-void note_reads(Machine *machine, const Request *request) {
+void note_reads(Machine *machine, Request *request) {
     if (may_race(machine, request)) EACH_LANE(lane, request->lanes) note_read(machine, request, lane);
 }
 
@@ -172,7 +173,7 @@ static inline void load_elements(Machine *machine, const Request *request, int b
     }
 }
 
-static void load(Machine *machine, const Request *request) {
+static void load(Machine *machine, Request *request) {
     note_reads(machine, request);
     switch (element_bytes(request->instruction)) { /* The usual sizes get loops of their own. */
     case 4: load_elements(machine, request, 4); break;
@@ -211,7 +212,7 @@ static void update(Machine *machine, const Request *request) {
     const int bytes = element_bytes(instruction);
     int order[WARP_SIZE], count = 0;
     EACH_LANE(lane, request->lanes) {
-        int place = random_below(machine, ++count);
+        int place = random_below(&machine->lane_random, ++count);
         order[count - 1] = place == count - 1 ? (int)lane : order[place];
         order[place] = lane;
     }
@@ -252,7 +253,10 @@ static void perform(Machine *machine, Request *request, Space space, Mask lanes)
     request->space = space;
     request->lanes = lanes;
     locate(machine, request);
-    (opcode == OP_LOAD ? load : opcode == OP_STORE ? store : update)(machine, request);
+    if (opcode == OP_LOAD)
+        load(machine, request);
+    else
+        (opcode == OP_STORE ? store : update)(machine, request);
     if (machine->shadow && HAS(request->instruction, RELEASE)) note_release(machine);
 }
 

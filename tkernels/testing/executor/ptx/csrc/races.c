@@ -7,7 +7,7 @@
 
 #include "machine.h"
 
-enum { PAGE_BYTES = 256, FIRST_CAPACITY = 256 };
+enum { FIRST_CAPACITY = 256 };
 
 typedef struct {
     uint32_t program; /* the program's serial, or 0 if there has been no access */
@@ -27,6 +27,7 @@ typedef struct {
     uint64_t number;
     Cell *cells;
     int cell_shift;
+    History *history; /* NULL until the page is written, and for shared memory */
 } Page;
 
 struct Shadow {
@@ -38,6 +39,14 @@ struct Shadow {
 };
 
 Shadow *shadow_create(int64_t programs) { return calloc(1, sizeof(Shadow) + (programs + 1) * sizeof(uint32_t)); }
+
+/* Forget all accesses. The histories stay. */
+void shadow_clear(Shadow *shadow, int64_t programs) {
+    for (Page *page = shadow->pages; page < shadow->pages + shadow->capacity; page++)
+        if (page->cells) memset(page->cells, 0, (PAGE_BYTES >> page->cell_shift) * sizeof(Cell));
+    shadow->time = 0;
+    memset(shadow->release_time, 0, (programs + 1) * sizeof(uint32_t));
+}
 
 void shadow_destroy(Shadow *shadow) {
     if (!shadow) return;
@@ -71,7 +80,7 @@ static void split_cells(Machine *machine, Page *page, int cell_shift) {
     page->cell_shift = cell_shift;
 }
 
-/* The first cell of a lane's access. An access is aligned, so it lies within one page. */
+/* The first cell of a lane's access. An access is aligned, so it lies within one page, which becomes `last_page`. */
 static Cell *cells_of(Machine *machine, const Request *request, int lane, int *cell_bytes) {
     Shadow *shadow = machine->shadow;
     uint64_t address = (uint64_t)request->host[lane], number = address / PAGE_BYTES;
@@ -136,10 +145,20 @@ static void acquire(Machine *machine, const Request *request, const Cell *cell) 
         program->acquire_time = cell->write.time + 1;
 }
 
-/* Triton loads a small block in every warp and stores it from one. So in global memory, a warp that overwrites what it
-   loaded does not race with the other warps' copies of that same load. */
+/* Leave it to contests.c to judge a race between a store to a cell and other warps' copies of the writer's own load. */
+static void contest(Machine *machine, const Cell *cell, const Access *store, const Access *load, const uint8_t *new) {
+    const Page *page = machine->shadow->last_page;
+    const int64_t program = machine->launch->programs[store->program - 1];
+    const uint64_t address = page->number * PAGE_BYTES + ((cell - page->cells) << page->cell_shift);
+    const Fault race = {.pc = store->pc, .program = program, .thread = __builtin_ctz(store->warps) * WARP_SIZE,
+                        .space = SPACE_GLOBAL, .bytes = 1 << page->cell_shift, .address = address, .other_pc = load->pc,
+                        .other_program = program, .other_warp = __builtin_ctz(load->warps & ~store->warps)};
+    record_contest(machine, page->history, &race, store->warps, new ? new : (const uint8_t *)address);
+}
+
 static bool repeats_writers_load(const Machine *machine, const Request *request, const Cell *cell, const Access *now) {
     if (request->space != SPACE_GLOBAL || cell->write.program != now->program) return false;
+    if (request->instruction->opcode == OP_ATOMIC) return false;
     for (const Access *read = cell->reads; read < cell->reads + 2; read++)
         if (is_recent(machine, read) && read->pc == now->pc && read->warps & cell->write.warps) return true;
     return false;
@@ -152,36 +171,55 @@ static void remember_read(const Machine *machine, const Request *request, Cell *
             read->time = now->time;
             return;
         }
-    const Access *first = &cell->reads[0];
+    Access *first = &cell->reads[0], *second = &cell->reads[1];
     bool is_covered = is_synchronised(machine, request, first) || (is_own(first, now) && first->warps == now->warps);
-    cell->reads[is_covered ? 0 : 1] = *now;
+    if (is_covered) {
+        *first = *now;
+    } else if (first->program == now->program && second->program != now->program &&
+               !is_synchronised(machine, request, second)) { /* Keep the only trace of another program. */
+        first->warps |= now->warps;
+        first->time = now->time;
+    } else {
+        *second = *now;
+    }
 }
 
-static void read_cell(Machine *machine, const Request *request, int lane, Cell *cell, const Access *now) {
+/* Return whether the read comes after a store that it is in contest with. */
+static bool read_cell(Machine *machine, const Request *request, int lane, Cell *cell, const Access *now) {
     const Access *write = &cell->write;
-    if (conflicts(machine, request, write, now) && !write->is_silent && !is_own(write, now) &&
-        !repeats_writers_load(machine, request, cell, now))
-        fail_race(machine, request, lane, write, write->warps);
+    const bool races = conflicts(machine, request, write, now) && !write->is_silent && !is_own(write, now);
+    if (races) {
+        if (!repeats_writers_load(machine, request, cell, now)) fail_race(machine, request, lane, write, write->warps);
+        contest(machine, cell, write, now, NULL);
+    }
     remember_read(machine, request, cell, now);
+    return races;
 }
 
-void note_read(Machine *machine, const Request *request, int lane) {
+/* Call this before the lane's bytes are read, since it may point the lane at others. */
+void note_read(Machine *machine, Request *request, int lane) {
     const Access now = access_of(machine, request);
+    bool is_late = false;
     int cell_bytes;
     Cell *cell = cells_of(machine, request, lane, &cell_bytes);
     for (int at = 0; at < request->bytes; at += cell_bytes, cell++) {
         check_landed(machine, request, lane, cell);
         acquire(machine, request, cell);
-        read_cell(machine, request, lane, cell, &now);
+        is_late |= read_cell(machine, request, lane, cell, &now);
     }
+    if (is_late || machine->contests.is_rerun)
+        settle_contests(machine, machine->shadow->last_page->history, request, lane);
 }
 
-static void check_change(Machine *machine, const Request *request, int lane, const Cell *cell, const Access *now) {
+static void check_change(Machine *machine, const Request *request, int lane, const Cell *cell, const Access *now,
+                         const uint8_t *new) {
     if (conflicts(machine, request, &cell->write, now) && !is_own(&cell->write, now))
         fail_race(machine, request, lane, &cell->write, cell->write.warps);
     for (const Access *read = cell->reads; read < cell->reads + 2; read++) {
-        Mask others = !is_own(read, now) ? read->warps : request->space == SPACE_GLOBAL ? 0 : read->warps & ~now->warps;
-        if (others && conflicts(machine, request, read, now)) fail_race(machine, request, lane, read, others);
+        Mask others = is_own(read, now) ? read->warps & ~now->warps : read->warps;
+        if (!others || !conflicts(machine, request, read, now)) continue;
+        if (!is_own(read, now) || request->space != SPACE_GLOBAL) fail_race(machine, request, lane, read, others);
+        contest(machine, cell, now, read, new);
     }
 }
 
@@ -203,7 +241,10 @@ void note_write(Machine *machine, const Request *request, int lane, const uint8_
         acquire(machine, request, cell);
         now.is_silent = is_copy_of_last_write(machine, request, cell, &now) ||
                         !memcmp(request->host[lane] + at, data + at, cell_bytes);
-        if (!now.is_silent) check_change(machine, request, lane, cell, &now);
+        if (request->space == SPACE_GLOBAL)
+            record_write(machine, &machine->shadow->last_page->history, request->host[lane] + at, cell_bytes,
+                         !is_recent(machine, &cell->write) || is_synchronised(machine, request, &cell->write));
+        if (!now.is_silent) check_change(machine, request, lane, cell, &now, data + at);
         if (now.is_silent && is_recent(machine, &cell->write) && cell->write.is_strong == now.is_strong) {
             cell->write.warps |= now.warps;
             cell->write.time = now.time;
@@ -224,7 +265,7 @@ void note_copy(Machine *machine, const Request *request, int lane, bool starts) 
     for (int at = 0; at < request->bytes; at += cell_bytes, cell++) {
         if (starts && !is_copy_of_last_write(machine, request, cell, &now)) {
             check_landed(machine, request, lane, cell);
-            check_change(machine, request, lane, cell, &now);
+            check_change(machine, request, lane, cell, &now, NULL);
         }
         cell->write = now;
     }

@@ -36,12 +36,13 @@ static size_t aligned(size_t bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT
 static void fill_with_garbage(Machine *machine, uint8_t *memory, size_t bytes) {
     if (!machine->garbage) {
         uint64_t *words = allocated(machine, 2 * GARBAGE_BYTES);
-        for (size_t at = 0; at < 2 * GARBAGE_BYTES / sizeof *words; at++) words[at] = random_bits(machine);
+        for (size_t at = 0; at < 2 * GARBAGE_BYTES / sizeof *words; at++)
+            words[at] = random_bits(&machine->garbage_random);
         machine->garbage = (uint8_t *)words;
     }
     for (size_t at = 0; at < bytes; at += GARBAGE_BYTES) {
         size_t length = bytes - at < GARBAGE_BYTES ? bytes - at : GARBAGE_BYTES;
-        memcpy(memory + at, machine->garbage + random_below(machine, GARBAGE_BYTES), length);
+        memcpy(memory + at, machine->garbage + random_below(&machine->garbage_random, GARBAGE_BYTES), length);
     }
 }
 
@@ -53,6 +54,8 @@ static void start_warp(const Launch *launch, Warp *warp, int number, uint8_t *me
         warp->registers[REG_TID_X][lane] = number * WARP_SIZE + lane;
         warp->registers[REG_LANEID][lane] = lane;
         warp->registers[REG_WARPID][lane] = number;
+        warp->registers[REG_SMID][lane] = place % launch->processors;
+        warp->registers[REG_NSMID][lane] = launch->processors;
     }
     for (int axis = 0; axis < 3; place /= launch->grid[axis++]) {
         uint64_t size = launch->grid[axis], index = place % size;
@@ -79,7 +82,7 @@ static void start_program(Machine *machine) {
     program->shared = program->memory;
     program->serial = machine->started;
     program->runnable_warps = low_bits(warps);
-    program->arrived = program->barrier_time = program->acquire_time = 0;
+    program->arrived = program->barriers = program->barrier_time = program->acquire_time = 0;
     for (int at = 0; at < warps; at++) {
         start_warp(launch, &program->warps[at], at, program->memory + shared_bytes + at * warp_bytes, place);
         abandon_flight(program->warps[at].flight = &program->flights[at]);
@@ -117,15 +120,16 @@ static void check_progress(Machine *machine) {
 }
 
 static void take_turn(Machine *machine) {
-    int slot = random_below(machine, machine->resident_count);
+    uint64_t *random = &machine->turn_random;
+    int slot = random_below(random, machine->resident_count);
     Program *program = machine->program = machine->resident[slot];
     Mask warps = program->runnable_warps;
-    for (int skipped = random_below(machine, __builtin_popcount(warps)); skipped; skipped--) warps &= warps - 1;
+    for (int skipped = random_below(random, __builtin_popcount(warps)); skipped; skipped--) warps &= warps - 1;
     machine->warp = &program->warps[__builtin_ctz(warps)];
     check_progress(machine);
     /* Short turns interleave warps finely, and long ones let a warp get far ahead. */
-    int longest = 4 << random_below(machine, 8);
-    run_warp(machine, 1 + random_below(machine, longest));
+    int longest = 4 << random_below(random, 8);
+    run_warp(machine, 1 + random_below(random, longest));
     if (!program->runnable_warps) end_program(machine, slot);
 }
 
@@ -150,12 +154,20 @@ Status machine_run(Machine *machine, int64_t steps) {
     return machine->status;
 }
 
+static void start_machine(Machine *machine, Launch *launch) {
+    launch->counts = (Counts){0};
+    machine->launch = launch;
+    uint64_t seed = launch->seed;
+    machine->turn_random = random_bits(&seed);
+    machine->lane_random = random_bits(&seed);
+    machine->garbage_random = random_bits(&seed);
+    machine->resident_limit = FIRST_RESIDENT;
+}
+
 Machine *machine_create(Launch *launch) {
     Machine *machine = calloc(1, sizeof(Machine));
     if (!machine) return NULL;
-    machine->launch = launch;
-    machine->random = launch->seed;
-    machine->resident_limit = FIRST_RESIDENT;
+    start_machine(machine, launch);
     if (launch->checks_races && !(machine->shadow = shadow_create(launch->program_count))) {
         free(machine);
         return NULL;
@@ -163,13 +175,31 @@ Machine *machine_create(Launch *launch) {
     return machine;
 }
 
-void machine_destroy(Machine *machine) {
+static void free_programs(Machine *machine) {
     for (int at = 0; at < MAX_RESIDENT && machine->resident[at]; at++) {
         for (int warp = 0; warp < MAX_WARPS; warp++) free_flight(&machine->resident[at]->flights[warp]);
         free(machine->resident[at]->memory);
         free(machine->resident[at]);
     }
-    shadow_destroy(machine->shadow);
     free(machine->garbage);
+}
+
+void machine_rewind(Machine *machine, int64_t store_pc) {
+    Launch *launch = machine->launch;
+    Shadow *shadow = machine->shadow;
+    Contests contests = machine->contests;
+    free_programs(machine);
+    shadow_clear(shadow, launch->program_count);
+    rewind_memory(&contests, store_pc);
+    memset(machine, 0, sizeof *machine);
+    machine->shadow = shadow;
+    machine->contests = contests;
+    start_machine(machine, launch);
+}
+
+void machine_destroy(Machine *machine) {
+    free_programs(machine);
+    shadow_destroy(machine->shadow);
+    free_contests(&machine->contests);
     free(machine);
 }

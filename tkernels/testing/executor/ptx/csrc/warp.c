@@ -83,6 +83,7 @@ static void unpack(Machine *machine, const Instruction *instruction, Mask lanes)
 
 static void print(Machine *machine, const Instruction *instruction, Mask lanes) {
     void (*callback)(uint64_t, const void *) = machine->launch->print;
+    if (!callback) return;
     const uint64_t *format = operand(machine, instruction->sources[0]);
     const uint64_t *arguments = operand(machine, instruction->sources[1]);
     EACH_LANE(lane, lanes) callback(format[lane], local_memory(machine, lane) + (uint32_t)arguments[lane]);
@@ -126,6 +127,7 @@ static void arrive(Machine *machine, Mask lanes) {
     for (int at = 0; at < warps; at++) program->warps[at].at_barrier = 0;
     program->runnable_warps = low_bits(warps);
     program->arrived = 0;
+    program->barriers++;
     if (machine->shadow) note_barrier(machine);
 }
 
@@ -154,6 +156,9 @@ static void perform(Machine *machine, const Instruction *instruction, Mask lanes
     case OP_PACK: pack(machine, instruction, lanes); break;
     case OP_UNPACK: unpack(machine, instruction, lanes); break;
     case OP_ACTIVE_MASK: EACH_LANE(lane, lanes) warp->registers[instruction->targets[0]][lane] = lanes; break;
+    case OP_CLOCK:
+        EACH_LANE(lane, lanes) warp->registers[instruction->targets[0]][lane] = machine->launch->counts.instructions;
+        break;
     case OP_FENCE: if (machine->shadow) note_fence(machine); break;
     case OP_NOP: break;
     case OP_PRINT: print(machine, instruction, lanes); break;
@@ -180,6 +185,7 @@ void run_warp(Machine *machine, int steps) {
         const Instruction *instruction = &launch->code[warp->pc];
         Mask active = warp->active, lanes = guarded_lanes(machine, instruction);
         launch->counts.instructions += !HAS(instruction, CONTINUED);
+        if (lanes && instruction->opcode == OP_ATOMIC && machine->shadow && !admits_atomic(machine)) return;
         if (lanes) perform(machine, instruction, lanes);
         has_parted = warp->active != active;
         warp->pc++;

@@ -1,0 +1,106 @@
+"""What a kernel finds in new memory, and which tensors it may reach by address."""
+
+import resource
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from tkernels.testing import SimulationError, execute
+
+LARGE = 2**24  # So large an allocation gets fresh pages, which hold zeros.
+ALLOCATORS = {
+    "empty": lambda: torch.empty(LARGE),
+    "empty_like": lambda: torch.empty_like(torch.zeros(1).expand(LARGE)),
+    "empty_strided": lambda: torch.empty_strided((LARGE,), (1,)),
+    "new_empty": lambda: torch.zeros(1).new_empty(LARGE),
+    "resize_": lambda: torch.zeros(0).resize_(LARGE),
+    "on a thread": lambda: ThreadPoolExecutor(1).submit(torch.empty, LARGE).result(),
+}
+
+
+@pytest.mark.parametrize("allocate", ALLOCATORS.values(), ids=ALLOCATORS)
+def test_new_memory_is_poisoned(allocate):
+    with execute():
+        assert allocate().isnan().all()
+
+
+@pytest.mark.ecosystem
+def test_new_memory_is_poisoned_in_a_compiled_function():
+    with execute():
+        assert torch.compile(lambda x: torch.empty(LARGE), backend="aot_eager", fullgraph=True)(1).isnan().all()
+
+
+def test_new_memory_is_untouched_for_a_sample_of_programs_and_after_the_block():
+    def is_touched():
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        torch.empty(2**25)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before > 50
+
+    with execute():
+        with execute(programs=lambda launch: [0]):
+            assert not is_touched()
+        assert is_touched()
+    assert not is_touched()
+
+
+@triton.jit(do_not_specialize=["start"])
+def copy_by_address(out_ptr, table_ptr, start, DEPTH: tl.constexpr):
+    address = tl.load(table_ptr.to(tl.pointer_type(tl.int64)) + tl.program_id(0))
+    for _ in tl.static_range(DEPTH):
+        address = tl.load(address.to(tl.pointer_type(tl.int64)))
+    at = tl.arange(0, 8)
+    tl.store(out_ptr + tl.program_id(0) * 8 + at, tl.load(address.to(tl.pointer_type(tl.float32)) + start + at))
+
+
+def copied(addresses, start=0, depth=0, dtype=torch.int64, **options):
+    out = torch.zeros(len(addresses), 8)
+    with execute(**options):
+        copy_by_address[(len(addresses),)](out, torch.tensor(addresses).view(dtype), start, depth)
+    return out
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8])
+def test_a_table_reaches_live_tensors(dtype):
+    group, matrix = [torch.rand(8) for _ in range(3)], torch.rand(3, 8)
+    addresses = [each.data_ptr() for each in group] + [matrix[2].data_ptr()]
+    assert torch.equal(copied(addresses, dtype=dtype), torch.stack([*group, matrix[2]]))
+
+
+def test_a_table_reaches_another_table():
+    x = torch.rand(8)
+    inner = torch.tensor([x.data_ptr()])
+    assert torch.equal(copied([inner.data_ptr()], depth=1)[0], x)
+
+
+@pytest.mark.parametrize("start", [-1, 1])
+def test_an_overrun_through_a_table_is_found_even_if_it_lands_in_a_live_tensor(start):
+    whole = torch.rand(24)
+    parts = whole.split(8)
+    with pytest.raises(SimulationError, match="load out of bounds"):
+        copied([parts[1].data_ptr()], start)
+    assert torch.equal(copied([parts[1].data_ptr()], start, tensors=[whole])[0], whole[8 + start : 16 + start])
+
+
+def test_a_table_keeps_no_tensor_alive_and_reaches_no_freed_one():
+    x = torch.zeros(LARGE)
+    address, reference = x.data_ptr() + 2**20, weakref.ref(x)
+    copied([address])
+    del x
+    assert reference() is None
+    with pytest.raises(SimulationError, match="load out of bounds"):
+        copied([address])
+
+
+def test_an_integer_argument_reaches_a_live_tensor():
+    @triton.jit
+    def set_to_one(address):
+        tl.store(address.to(tl.pointer_type(tl.float32)), 1.0)
+
+    x = torch.zeros(LARGE)  # Its address needs 64 bits.
+    with execute():
+        set_to_one[(1,)](x.data_ptr())
+    assert x[0] == 1
