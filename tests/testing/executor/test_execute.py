@@ -242,17 +242,6 @@ def test_other_targets_are_refused(target, error):
         pass
 
 
-def test_tensor_descriptors_are_refused():
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
-    @triton.jit
-    def clear(descriptor):
-        descriptor.store([0, 0], tl.zeros((16, 16), tl.float32))
-
-    with execute(), pytest.raises(NotImplementedError, match="clear: the executor lacks tensor descriptors"):
-        clear[(1,)](TensorDescriptor.from_tensor(torch.ones(16, 16), [16, 16]))
-
-
 @triton.autotune([triton.Config({"BLOCK": block}) for block in (32, 64, 128, 256)], key=["count"])
 @triton.heuristics({"WHOLE": lambda args: args["count"] % args["BLOCK"] == 0})
 @triton.jit

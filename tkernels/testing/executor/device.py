@@ -1,7 +1,6 @@
 """`execute`, and the stand-in GPU behind it, which hands each launch to the PTX interpreter."""
 
 import random
-import struct
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from tkernels.shapes import TensorMeta
 from tkernels.testing import memory
 from tkernels.testing.executor import ptx
 from tkernels.testing.executor.addresses import AddressTables
+from tkernels.testing.executor.arguments import Arguments
 from tkernels.testing.grids import Grid, three_coordinates
 from tkernels.testing.private.allocator_internals import junk_in_new_memory
 from tkernels.testing.standin.device import RecordedLaunch, StandIn, check_target, installed
@@ -92,18 +92,14 @@ class Execution(memory.Watcher, StandIn):
     def launch(self, launch: RecordedLaunch) -> None:
         """Run a launch, and raise `SimulationError` if it faults."""
         kernel = _assembled(launch.compiled)
-        arguments = driver_internals.typed_arguments(launch.compiled, launch.args)
-        tensors = _tensors_among(arguments, launch.name)
+        arguments = Arguments(launch)
         chosen = self.programs(launch) if self.programs else None
         places = None if chosen is None else _flat_places(launch, chosen)
-        parameters = [_parameter_bits(kind, value) for kind, value in arguments]
-        # Triton appends pointers to scratch memory. They are passed as null.
-        parameters += [0] * (len(kernel.parameters) - len(parameters))
-
-        integers = [int(value) for kind, value in arguments if kind in ("i64", "u64")]
+        # The last parameter points to a profiler's scratch memory. It is passed as null.
+        parameters = arguments.bits + [0] * (len(kernel.parameters) - len(arguments.bits))
 
         with self._lock:
-            tensors = [*self.tensors, *tensors]
+            tensors = [*self.tensors, *arguments.tensors]
             counts, fault = ptx.launch(
                 kernel,
                 launch.grid,
@@ -115,7 +111,7 @@ class Execution(memory.Watcher, StandIn):
                 races=self.races and launch.name not in self.allow_races,
                 max_steps=self.max_steps,
                 processors=TARGETS[self.arch].processors,
-                reach=AddressTables(tensors, integers).follow,
+                reach=AddressTables(tensors, arguments.integers).follow,
             )
             programs_run = int(np.prod(launch.grid)) if places is None else len(places)
             self.launches.append(ExecutedLaunch(**vars(launch), programs_run=programs_run, counts=counts))
@@ -130,31 +126,6 @@ def _assembled(compiled: Any) -> ptx.AssembledKernel:
         raise NotImplementedError(f"{compiled.name}: the executor lacks {lacking}")
     threads = ptx.WARP_SIZE * compiled.metadata.num_warps
     return _assemble(compiled.asm["ptx"], threads, compiled.metadata.shared)
-
-
-def _tensors_among(arguments: list[tuple[str, Any]], kernel_name: str) -> list[torch.Tensor]:
-    # A reinterpreted tensor keeps its real tensor in `base`.
-    values = [getattr(value, "base", value) for _, value in arguments]
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    other_devices = {str(tensor.device) for tensor in tensors if not tensor.is_cpu}
-    if other_devices:
-        raise ValueError(f"{kernel_name}: the executor takes CPU tensors, but one is on {min(other_devices)}")
-    return tensors
-
-
-def _parameter_bits(kind: str, value: Any) -> int:
-    """The bits that Triton's launcher passes for an argument. `kind` is its type, such as `i32` or `*fp16`."""
-    if kind.startswith("*"):
-        if hasattr(value, "data_ptr"):
-            return int(value.data_ptr())
-        return int(value or 0)  # It is a plain address, or None.
-    if kind == "fp64":
-        return int.from_bytes(struct.pack(">d", value))
-    if kind in ("fp32", "f32", "fp16", "bf16"):
-        with np.errstate(over="ignore"):
-            bits = int.from_bytes(np.array(value, ">f2" if kind == "fp16" else ">f4").tobytes())
-        return bits >> 16 if kind == "bf16" else bits  # A bfloat16 is the upper half of a float32.
-    return int(value)
 
 
 def _flat_places(launch: RecordedLaunch, programs: Iterable[int | Grid]) -> NDArray[np.int64]:

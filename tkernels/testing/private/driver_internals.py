@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime import _allocation
 from triton.runtime.cache import get_cache_manager
 
 from tkernels.core.private.triton_internals import replaced
@@ -73,10 +74,64 @@ def typed_arguments(compiled: Any, args: Sequence[Any]) -> list[tuple[str, Any]]
     return list(flattened(compiled.src.signature.values(), args))
 
 
+class HostTensorMap(NamedTuple):
+    """What Triton's launcher has the driver encode for a descriptor. The dimensions are in torch's order."""
+
+    base: Any
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    element_bytes: int
+    element_type: int  # As `tensormap.replace` numbers it.
+    swizzle: int
+    fills_with_nan: bool
+
+
+_TF32_ELEMENT_TYPE = 11
+
+
+def _descriptor_layouts(compiled: Any) -> list[dict[str, Any]]:
+    """The compiler's choices for each descriptor argument. There are none on a target that has no bulk copies."""
+    return getattr(compiled.metadata, "tensordesc_meta", None) or []
+
+
+def expanded_arguments(compiled: Any, args: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """`typed_arguments`, with each descriptor split into its parameters. A `HostTensorMap` has the type `tensormap`."""
+    layouts = iter(_descriptor_layouts(compiled))
+    for kind, value in typed_arguments(compiled, args):
+        if not kind.startswith("tensordesc"):
+            yield kind, value
+            continue
+
+        shape, strides, fills_with_nan = tuple(value.shape), tuple(value.strides), value.padding == "nan"
+        rounds = getattr(value, "round_f32_to_tf32", None)  # Triton 3.6 has no such option.
+        if layout := next(layouts, None):
+            element = layout["elem_size"], _TF32_ELEMENT_TYPE if rounds else layout["elem_type"]
+            box = tuple(layout["block_size"])
+            yield (
+                "tensormap",
+                HostTensorMap(value.base, shape, strides, box, *element, layout["swizzle"], fills_with_nan),
+            )
+        else:
+            yield "*i8", value.base
+            yield from (("i64", number) for number in (*shape, *strides))
+            yield from (("i1", flag) for flag in (fills_with_nan, rounds) if flag is not None)
+        yield from (("i32", size) for size in shape)
+        yield from (("i64", stride) for stride in strides)
+
+
+def global_scratch(compiled: Any, programs: int, stream: int) -> Any:
+    """The memory that a launch asks of the allocator from `triton.set_allocator`, or None if it needs none."""
+    size = compiled.metadata.global_scratch_size
+    if not size:
+        return None
+    return _allocation._allocator.get()(programs * size, compiled.metadata.global_scratch_align, stream)
+
+
 def special_launch_needs(compiled: Any) -> str | None:
     """Name what a kernel needs of its launcher beyond a grid, shared memory and plain arguments, if anything."""
-    if "tensordesc" in str(compiled.src.signature.values()) or compiled.metadata.global_scratch_size:
-        return "tensor descriptors"
+    if any(layout["fp4_padded"] or layout.get("is_im2col") for layout in _descriptor_layouts(compiled)):
+        return "padded and im2col tensor descriptors"
     if compiled.metadata.num_ctas > 1:
         return "clusters (num_ctas > 1)"
     return None

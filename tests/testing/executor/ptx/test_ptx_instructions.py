@@ -278,7 +278,7 @@ def test_the_callers_flushing_of_subnormals_neither_reaches_a_kernel_nor_is_lost
 @pytest.mark.parametrize(
     ("body", "named"),
     [
-        ("cp.async.bulk.commit_group;", "cp.async.bulk.commit_group"),
+        ("mbarrier.arrive.shared.b64 _, [shared];", "mbarrier.arrive.shared.b64"),
         ("prmt.b32.f4e d32, a32, b32, c32;", "prmt.b32.f4e"),
         ("max.f32 d32, a32, b32, c32;", "max.f32"),
         ("ld.shared::cluster.b32 d32, [shared];", "ld.shared::cluster.b32"),

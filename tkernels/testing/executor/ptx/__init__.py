@@ -8,6 +8,7 @@ and `launch` runs them.
     emitting.py       What a decoder uses to read its statement and to add steps.
     arithmetic.py     The decoders of instructions that compute.
     communication.py  The decoders of memory accesses, shuffles, fences and barriers.
+    bulk.py           The decoders of bulk copies, tensor maps and mbarriers.
     products.py       The decoders of the tensor cores' instructions.
     registers.py      Renumbers the registers, so that fewer are needed.
     launching.py      Runs the steps, and describes a fault.
@@ -17,5 +18,8 @@ and `launch` runs them.
 
 from tkernels.testing.executor.ptx.assembling import WARP_SIZE, AssembledKernel, assemble
 from tkernels.testing.executor.ptx.launching import MAX_STEPS, Counts, Fault, launch
+from tkernels.testing.executor.ptx.native import STRUCTS
 
-__all__ = ["MAX_STEPS", "WARP_SIZE", "AssembledKernel", "Counts", "Fault", "assemble", "launch"]
+TensorMap = STRUCTS["TensorMap"]
+
+__all__ = ["MAX_STEPS", "WARP_SIZE", "AssembledKernel", "Counts", "Fault", "TensorMap", "assemble", "launch"]

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tkernels.testing.executor.ptx import arithmetic, communication, products
+from tkernels.testing.executor.ptx import arithmetic, bulk, communication, products
 from tkernels.testing.executor.ptx.emitting import Assembly, Emitter, Label, Memory, Scope, Unsupported
 from tkernels.testing.executor.ptx.native import ENUMS, STRUCTS, enumerator
 from tkernels.testing.executor.ptx.parsing import Block, Function, Module, Statement, Variable, parse
 from tkernels.testing.executor.ptx.registers import share_registers
 
 WARP_SIZE = 32
-_DECODERS = arithmetic.DECODERS | communication.DECODERS | products.DECODERS
+_DECODERS = arithmetic.DECODERS | bulk.DECODERS | communication.DECODERS | products.DECODERS
 _SPECIAL_REGISTERS = (
     "tid.x",
     "laneid",

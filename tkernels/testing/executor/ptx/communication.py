@@ -5,6 +5,7 @@
 
 from typing import Any
 
+from tkernels.testing.executor.ptx import bulk
 from tkernels.testing.executor.ptx.arithmetic import BITS, FLOATS, INTEGERS
 from tkernels.testing.executor.ptx.emitting import NONE, Decoder, Emitter, Unsupported, bits_of, is_packed
 from tkernels.testing.executor.ptx.native import ENUMS, enumerator
@@ -164,6 +165,9 @@ def _matrices(code: Emitter) -> None:
 def _copy(code: Emitter) -> None:
     """`cp.async`, which starts a copy from global to shared memory, and its commits and waits."""
     code.require_all("async")
+    if code.flags("bulk"):
+        bulk.copy(code)
+        return
     if not code.optional(("ca", "cg")):
         group_operation(code, "copies")
         return
@@ -245,6 +249,14 @@ def _barrier(code: Emitter) -> None:
 
 
 def _fence(code: Emitter) -> None:
+    if code.flags("tensormap::generic"):  # This fence makes a new tensor map visible. Here it is visible at once.
+        code.require_all("proxy")
+        code.required(_SCOPES)
+        if code.required(("acquire", "release")) == "acquire":
+            code.address("generic")
+            code.input()  # The map's size.
+        code.emit("nop")
+        return
     if code.flags("proxy"):  # This fence makes stores visible to the tensor cores. Here they are visible at once.
         code.require_all("async")
         code.optional(("shared::cta", "global"))

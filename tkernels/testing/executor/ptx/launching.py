@@ -295,12 +295,18 @@ def _describe_fault(status: str, kernel: AssembledKernel, state: Any) -> str:
                 f"{other_kind} at {other_source} by warp {fault.other_warp}, and the result depends on which is first; "
                 f"put tl.debug_barrier() between them ({access})"
             )
-        case "in_flight" if kind == "wait":
+        case "overwritten" if other_kind == "bulk store":
+            return f"missing wait: the source of the bulk store at {other_source} was overwritten in flight ({access})"
+        case "overwritten":
             return f"missing wait: an operand of a product was overwritten before this wait for it ({access})"
         case "in_flight":
             return f"missing wait: this {kind} meets the copy at {other_source}, which is still in flight ({access})"
         case "unfinished":
             return f"missing wait: this uses the result of the product at {other_source}, which is still in flight"
+        case "bad_map":
+            return f"invalid tensor descriptor in a {kind}: its base and strides must be multiples of 16 bytes"
+        case "bad_corner":
+            return f"misaligned {kind}: the offset in the last dimension must be a multiple of 16 bytes"
         case "lane_race":
             return f"race in {space} memory: two lanes store different values to one address ({access})"
         case "divergent" if fault.other_pc != fault.pc:

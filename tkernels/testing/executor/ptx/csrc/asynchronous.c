@@ -1,7 +1,8 @@
-/* Work that a warp starts and later waits for: cp.async and wgmma. A GPU may do it at any time between the two.
+/* Work that a warp starts and later waits for: copies and wgmma. A GPU may do it at any time between the two.
 
    A copy reads at its start and writes at its wait. A product is worked out at its start, but until its wait its sums
-   may not be used, and its operands in shared memory may not change. */
+   may not be used, and its operands in shared memory may not change. A bulk store likewise writes at its start, and
+   until its wait its source may not change. The wait for a bulk load is a test of its mbarrier. */
 #include <stdlib.h>
 
 #include "machine.h"
@@ -62,17 +63,85 @@ static void finish_copy(Machine *machine, Pending *pending) {
     }
 }
 
-void hold_operand(Machine *machine, const Request *request) {
-    Pending *pending = enqueue(machine, &machine->warp->flight->queues[QUEUE_PRODUCTS], request);
+void hold_operand(Machine *machine, const Request *request, QueueKind kind) {
+    Pending *pending = enqueue(machine, &machine->warp->flight->queues[kind], request);
     EACH_LANE(lane, request->lanes) memcpy(pending->data[lane], request->host[lane], sizeof pending->data[lane]);
 }
 
 static void release_operand(Machine *machine, Pending *pending) {
     Request *request = &pending->request;
     EACH_LANE(lane, request->lanes)
-        if (memcmp(pending->data[lane], request->host[lane], sizeof pending->data[lane]))
-            fail_access(machine, STATUS_IN_FLIGHT, request, lane);
+        if (memcmp(pending->data[lane], request->host[lane], sizeof pending->data[lane])) {
+            machine->launch->fault.other_pc = request->instruction - machine->launch->code;
+            fail_access(machine, STATUS_OVERWRITTEN, request, lane);
+        }
     note_reads(machine, request);
+}
+
+/* A warp that ends has not waited for these, but their sources must have lasted all the same. */
+void finish_stores(Machine *machine) {
+    Queue *queue = &machine->warp->flight->queues[QUEUE_STORES];
+    for (size_t at = 0; at < queue->count; at++) release_operand(machine, &queue->pending[at]);
+    queue->count = 0;
+}
+
+void hold_bulk_load(Machine *machine, const Request *request, Data data, uint32_t mbarrier) {
+    if (machine->shadow) EACH_LANE(lane, request->lanes) note_copy(machine, request, lane, true);
+    Pending *pending = enqueue(machine, &machine->program->bulk_loads, request);
+    pending->group = mbarrier;
+    EACH_LANE(lane, request->lanes) memcpy(pending->data[lane], data[lane], request->bytes);
+}
+
+/* The 8 bytes of an mbarrier. A phase ends when no arrivals and no bytes are missing. */
+typedef struct {
+    uint16_t arrivals, missing_arrivals;
+    signed missing_bytes : 31;
+    unsigned parity : 1;
+} Mbarrier;
+
+static void end_phase_if_complete(Mbarrier *mbarrier) {
+    if (mbarrier->missing_arrivals || mbarrier->missing_bytes) return;
+    mbarrier->missing_arrivals = mbarrier->arrivals;
+    mbarrier->parity ^= 1;
+}
+
+/* Finish just as many of an mbarrier's loads as its phase needs. If it expects too few bytes, some stay in flight. */
+static void finish_bulk_loads(Machine *machine, Mbarrier *mbarrier, uint32_t address) {
+    Queue *queue = &machine->program->bulk_loads;
+    size_t kept = 0;
+    for (Pending *pending = queue->pending; pending < queue->pending + queue->count; pending++) {
+        if (pending->group == address && !mbarrier->missing_arrivals) {
+            finish_copy(machine, pending);
+            mbarrier->missing_bytes -= __builtin_popcount(pending->request.lanes) * pending->request.bytes;
+            end_phase_if_complete(mbarrier);
+        } else if (&queue->pending[kept++] != pending) {
+            queue->pending[kept - 1] = *pending;
+        }
+    }
+    queue->count = kept;
+}
+
+/* Arrive and announce bytes, or test whether the phase of some parity has ended. Either must come after the `init`. */
+void use_mbarrier(Machine *machine, const Instruction *instruction, Mask lanes) {
+    const uint64_t *base = operand(machine, instruction->address), *values = operand(machine, instruction->sources[0]);
+    Request request = {.instruction = instruction, .space = SPACE_SHARED, .lanes = lanes, .bytes = sizeof(Mbarrier)};
+    EACH_LANE(lane, lanes) request.address[lane] = base[lane] + instruction->offset;
+    locate(machine, &request);
+    note_reads(machine, &request);
+    EACH_LANE(lane, lanes) {
+        Mbarrier mbarrier;
+        memcpy(&mbarrier, request.host[lane], sizeof mbarrier);
+        if (instruction->opcode == OP_EXPECT_BYTES) {
+            mbarrier.missing_bytes += (uint32_t)values[lane];
+            mbarrier.missing_arrivals--;
+            end_phase_if_complete(&mbarrier);
+        } else {
+            const unsigned parity = values[lane] & 1;
+            if (mbarrier.parity == parity) finish_bulk_loads(machine, &mbarrier, request.address[lane]);
+            machine->warp->registers[instruction->targets[0]][lane] = mbarrier.parity != parity;
+        }
+        memcpy(request.host[lane], &mbarrier, sizeof mbarrier);
+    }
 }
 
 void commit_group(Machine *machine, const Instruction *instruction) {
@@ -113,14 +182,13 @@ void watch_sums(Machine *machine, const Instruction *instruction) {
 
 /* Reset a flight for the next program. The numbers of the groups keep rising, so that no origin needs clearing. */
 void abandon_flight(Flight *flight) {
-    for (Queue *queue = flight->queues; queue < flight->queues + 2; queue++) {
+    for (Queue *queue = flight->queues; queue < flight->queues + QUEUE_COUNT; queue++) {
         queue->count = 0;
         queue->finished = ++queue->committed;
     }
 }
 
 void free_flight(Flight *flight) {
-    free(flight->queues[QUEUE_COPIES].pending);
-    free(flight->queues[QUEUE_PRODUCTS].pending);
+    for (int kind = 0; kind < QUEUE_COUNT; kind++) free(flight->queues[kind].pending);
     free(flight->origins);
 }

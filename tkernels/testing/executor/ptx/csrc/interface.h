@@ -16,9 +16,9 @@ typedef enum {
     OP_INT_TO_FLOAT,
     /* memory.c */
     OP_LOAD, OP_STORE, OP_ATOMIC,
-    /* asynchronous.c and products.c */
-    OP_COPY, OP_DESCRIBED_ROWS,
-    /* The three files above, and collectives.c. These first wait for all the lanes in `members`. */
+    /* asynchronous.c, bulk.c and products.c */
+    OP_COPY, OP_EXPECT_BYTES, OP_TEST_PHASE, OP_BULK_LOAD, OP_BULK_STORE, OP_DESCRIBED_ROWS,
+    /* The files above, and collectives.c. These first wait for all the lanes in `members`. */
     OP_LOAD_MATRIX, OP_STORE_MATRIX, OP_COMMIT, OP_WAIT, OP_PRODUCT,
     OP_MOVE_MATRIX, OP_SHUFFLE, OP_VOTE, OP_REDUX, OP_MATCH, OP_WARP_SYNC,
     /* warp.c */
@@ -44,7 +44,7 @@ typedef enum { SPACE_GENERIC, SPACE_GLOBAL, SPACE_SHARED, SPACE_LOCAL, SPACE_CON
 
 /* The numbers of the bits of `flags`. A comparison is true for each of LESS, EQUAL, GREATER and UNORDERED that is set.
    PACKED works on both 16-bit halves. STRONG marks a volatile or atomic access. CONTINUED marks all but the first of
-   the steps into which one PTX instruction was split. ASYNC marks the steps of a wgmma. */
+   the steps into which one PTX instruction was split. ASYNC marks those of a wgmma, a bulk copy or an mbarrier. */
 typedef enum {
     FLAG_LESS, FLAG_EQUAL, FLAG_GREATER, FLAG_UNORDERED, FLAG_PACKED, FLAG_FTZ, FLAG_SAT, FLAG_SATFINITE, FLAG_RELU,
     FLAG_NAN, FLAG_APPROX, FLAG_CLAMP, FLAG_SHIFTAMT, FLAG_TRANS, FLAG_STRONG, FLAG_ACQUIRE, FLAG_RELEASE,
@@ -62,15 +62,25 @@ typedef enum {
 typedef enum { WINDOW_SHIFT = 56 } Window;
 
 /* The kind of asynchronous work that a commit or a wait refers to. */
-typedef enum { QUEUE_COPIES, QUEUE_PRODUCTS } QueueKind;
+typedef enum { QUEUE_COPIES, QUEUE_PRODUCTS, QUEUE_STORES, QUEUE_COUNT } QueueKind;
 
 /* Where a product's operands begin among its sources. The last says whether to add to the sums, or to start from 0. */
 typedef enum { PRODUCT_A = 0, PRODUCT_B = 8, PRODUCT_SUMS = 12, PRODUCT_ADDS = 16 } ProductOperand;
 
+/* Where a bulk copy's operands lie among its sources. The corner has a coordinate for each dimension. */
+typedef enum { BULK_MBARRIER, BULK_MAP, BULK_CORNER } BulkOperand;
+
+/* What a bulk copy knows of a tensor. The fields are those of `tensormap.replace`, so `rank` is one less than the
+   number of dimensions. The innermost dimension comes first, and has no stride. The strides are in bytes. */
+typedef struct {
+    int64_t global_address, global_stride[4];
+    int32_t global_dim[5], box_dim[5], element_stride[5], rank, elemtype, interleave_layout, swizzle_mode, fill_mode;
+} TensorMap;
+
 /* One step. An operand is the number of a register, or the bitwise complement of the number of a constant. */
 typedef struct {
     int32_t opcode, flags, guard, type, source_type, second_type, mode, rounding, space;
-    int32_t count; /* the number of elements, matrices, blocks or copied bytes; for a commit or a wait, a QueueKind */
+    int32_t count; /* how many elements, matrices, blocks, bytes or dimensions; for a commit or a wait, a QueueKind */
     int32_t address, members;
     int32_t targets[8], sources[17];
     int64_t offset; /* added to an address; for a branch, its destination; for a wait, the groups left in flight */
@@ -95,7 +105,8 @@ typedef struct {
 
 typedef enum {
     STATUS_RUNNING, STATUS_DONE, STATUS_STRAY, STATUS_MISALIGNED, STATUS_RACE, STATUS_LANE_RACE, STATUS_DIVERGENT,
-    STATUS_IN_FLIGHT, STATUS_UNFINISHED, STATUS_ASSERT, STATUS_TRAP, STATUS_LIVELOCK, STATUS_NO_MEMORY,
+    STATUS_IN_FLIGHT, STATUS_UNFINISHED, STATUS_OVERWRITTEN, STATUS_BAD_MAP, STATUS_BAD_CORNER, STATUS_ASSERT,
+    STATUS_TRAP, STATUS_LIVELOCK, STATUS_NO_MEMORY,
 } Status;
 
 /* Where a launch stopped. The `other_` fields locate the second party: the earlier access of a race, the unfinished

@@ -23,7 +23,7 @@ typedef uint32_t Mask;
 typedef struct Pending Pending;
 typedef struct Origin Origin;
 
-/* A warp's asynchronous copies, or its asynchronous products, oldest first. Their groups are numbered from 1. */
+/* Asynchronous work of one kind, oldest first. Its groups are numbered from 1. */
 typedef struct {
     Pending *pending;
     size_t count, capacity;
@@ -32,7 +32,7 @@ typedef struct {
 
 /* The asynchronous work that a warp has started and has not yet waited for. */
 typedef struct {
-    Queue queues[2];
+    Queue queues[QUEUE_COUNT];
     Origin *origins; /* indexed by register */
 } Flight;
 
@@ -52,6 +52,7 @@ typedef struct {
 typedef struct {
     Warp warps[MAX_WARPS];
     Flight flights[MAX_WARPS];
+    Queue bulk_loads; /* each has the address of its mbarrier in place of a group */
     uint8_t *memory, *shared;
     uint32_t serial; /* its place in Launch.programs, from 1 */
     Mask runnable_warps;
@@ -103,6 +104,8 @@ typedef struct {
     Lanes address;
     uint8_t *host[WARP_SIZE]; /* where the bytes lie on the host; set only for the lanes that take part */
 } Request;
+
+typedef uint8_t Data[WARP_SIZE][MAX_ACCESS_BYTES + sizeof(uint64_t)];
 
 static inline uint64_t random_bits(uint64_t *state) { /* SplitMix64 */
     uint64_t bits = *state += 0x9E3779B97F4A7C15;
@@ -183,18 +186,26 @@ void run_collective(Machine *machine, const Instruction *instruction, Mask lanes
 /* memory.c */
 void locate(Machine *machine, Request *request);
 void note_reads(Machine *machine, Request *request);
+void write_lane(Machine *machine, const Request *request, int lane, const uint8_t *data);
+void mark_written(const Launch *launch, const Request *request);
 void access_memory(Machine *machine, const Instruction *instruction, Mask lanes);
 void access_matrices(Machine *machine, const Instruction *instruction);
 uint8_t *local_memory(const Machine *machine, int lane);
 
 /* asynchronous.c */
 void start_copy(Machine *machine, const Instruction *instruction, Mask lanes);
-void hold_operand(Machine *machine, const Request *request);
+void hold_operand(Machine *machine, const Request *request, QueueKind kind);
+void hold_bulk_load(Machine *machine, const Request *request, Data data, uint32_t mbarrier);
+void use_mbarrier(Machine *machine, const Instruction *instruction, Mask lanes);
+void finish_stores(Machine *machine);
 void commit_group(Machine *machine, const Instruction *instruction);
 void wait_for_groups(Machine *machine, const Instruction *instruction);
 void watch_sums(Machine *machine, const Instruction *instruction);
 void abandon_flight(Flight *flight);
 void free_flight(Flight *flight);
+
+/* bulk.c */
+void start_bulk_copy(Machine *machine, const Instruction *instruction, int issuer);
 
 /* products.c */
 void multiply_matrices(Machine *machine, const Instruction *instruction);

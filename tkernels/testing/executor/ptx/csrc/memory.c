@@ -1,8 +1,6 @@
 /* Loads, stores and atomics. No byte is touched before its address has been checked. */
 #include "machine.h"
 
-typedef uint8_t Data[WARP_SIZE][MAX_ACCESS_BYTES + sizeof(uint64_t)];
-
 /* A fixed size lets the compiler use one move, where a call of memcpy would take most of an access's time. */
 static inline void copy(void *to, const void *from, int bytes) {
     switch (bytes) {
@@ -111,7 +109,7 @@ static void locate_on_chip(Machine *machine, Request *request) {
         request->host[lane] = (uint8_t *)((uintptr_t)base + lane * lane_step + offset);
     }
     EACH_LANE(lane, outside & request->lanes) fail_access(machine, STATUS_STRAY, request, lane);
-    /* A wgmma's reads are not counted as requests of its warps, which share one read of B. */
+    /* Neither a bulk copy nor a wgmma makes requests of a warp. The warps of a wgmma share one read of B. */
     if (is_shared && !HAS(request->instruction, ASYNC)) count_shared(&launch->counts, request);
 }
 
@@ -131,7 +129,7 @@ void note_reads(Machine *machine, Request *request) {
     if (may_race(machine, request)) EACH_LANE(lane, request->lanes) note_read(machine, request, lane);
 }
 
-static void mark_written(const Launch *launch, const Request *request) {
+void mark_written(const Launch *launch, const Request *request) {
     uint8_t ones[MAX_ACCESS_BYTES];
     memset(ones, 1, sizeof ones);
     for (int64_t at = 0; request->space == SPACE_GLOBAL && at < launch->output_count; at++) {
@@ -144,7 +142,7 @@ static void mark_written(const Launch *launch, const Request *request) {
     }
 }
 
-static void write_lane(Machine *machine, const Request *request, int lane, const uint8_t *data) {
+void write_lane(Machine *machine, const Request *request, int lane, const uint8_t *data) {
     if (may_race(machine, request)) note_write(machine, request, lane, data);
     copy(request->host[lane], data, request->bytes);
 }
@@ -286,7 +284,7 @@ void access_matrices(Machine *machine, const Instruction *instruction) {
     request.lanes = low_bits(8 * instruction->count);
     locate(machine, &request);
     if (loads) note_reads(machine, &request);
-    if (HAS(instruction, ASYNC)) hold_operand(machine, &request);
+    if (HAS(instruction, ASYNC)) hold_operand(machine, &request, QUEUE_PRODUCTS);
     for (int matrix = 0; matrix < instruction->count; matrix++) {
         uint64_t *target = machine->warp->registers[instruction->targets[matrix]];
         const uint64_t *source = operand(machine, instruction->sources[matrix]);

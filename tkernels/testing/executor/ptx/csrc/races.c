@@ -260,6 +260,7 @@ void note_write(Machine *machine, const Request *request, int lane, const uint8_
 void note_copy(Machine *machine, const Request *request, int lane, bool starts) {
     Access now = access_of(machine, request);
     now.is_in_flight = starts;
+    if (!starts && request->instruction->opcode == OP_BULK_LOAD) now.warps = ~(Mask)0; /* Any warp may wait for it. */
     int cell_bytes;
     Cell *cell = cells_of(machine, request, lane, &cell_bytes);
     for (int at = 0; at < request->bytes; at += cell_bytes, cell++) {

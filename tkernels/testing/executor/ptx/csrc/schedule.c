@@ -82,6 +82,7 @@ static void start_program(Machine *machine) {
     program->shared = program->memory;
     program->serial = machine->started;
     program->runnable_warps = low_bits(warps);
+    program->bulk_loads.count = 0;
     program->arrived = program->barriers = program->barrier_time = program->acquire_time = 0;
     for (int at = 0; at < warps; at++) {
         start_warp(launch, &program->warps[at], at, program->memory + shared_bytes + at * warp_bytes, place);
@@ -178,6 +179,7 @@ Machine *machine_create(Launch *launch) {
 static void free_programs(Machine *machine) {
     for (int at = 0; at < MAX_RESIDENT && machine->resident[at]; at++) {
         for (int warp = 0; warp < MAX_WARPS; warp++) free_flight(&machine->resident[at]->flights[warp]);
+        free(machine->resident[at]->bulk_loads.pending);
         free(machine->resident[at]->memory);
         free(machine->resident[at]);
     }

@@ -152,6 +152,8 @@ static void perform(Machine *machine, const Instruction *instruction, Mask lanes
     switch (opcode) {
     case OP_LOAD: case OP_STORE: case OP_ATOMIC: access_memory(machine, instruction, lanes); break;
     case OP_COPY: start_copy(machine, instruction, lanes); break;
+    case OP_EXPECT_BYTES: case OP_TEST_PHASE: use_mbarrier(machine, instruction, lanes); break;
+    case OP_BULK_LOAD: case OP_BULK_STORE: EACH_LANE(lane, lanes) start_bulk_copy(machine, instruction, lane); break;
     case OP_DESCRIBED_ROWS: describe_rows(machine, instruction); break;
     case OP_PACK: pack(machine, instruction, lanes); break;
     case OP_UNPACK: unpack(machine, instruction, lanes); break;
@@ -164,13 +166,20 @@ static void perform(Machine *machine, const Instruction *instruction, Mask lanes
     case OP_PRINT: print(machine, instruction, lanes); break;
     case OP_BRANCH: branch(warp, instruction, lanes); break;
     case OP_BARRIER: arrive(machine, lanes); break;
-    case OP_EXIT: warp->alive &= ~lanes, warp->active &= ~lanes; break;
+    case OP_EXIT:
+        warp->alive &= ~lanes, warp->active &= ~lanes;
+        if (!warp->alive) finish_stores(machine);
+        break;
     case OP_ASSERT:
         machine->launch->fault.address = operand(machine, instruction->sources[0])[__builtin_ctz(lanes)];
         fail(machine, STATUS_ASSERT, __builtin_ctz(lanes));
     case OP_TRAP: fail(machine, STATUS_TRAP, __builtin_ctz(lanes));
     default: if (has_gathered(machine, instruction, lanes)) perform_together(machine, instruction, lanes);
     }
+}
+
+static bool is_atomic(const Instruction *instruction) {
+    return instruction->opcode == OP_ATOMIC || (instruction->opcode == OP_BULK_STORE && instruction->mode != MODE_NONE);
 }
 
 void run_warp(Machine *machine, int steps) {
@@ -185,7 +194,7 @@ void run_warp(Machine *machine, int steps) {
         const Instruction *instruction = &launch->code[warp->pc];
         Mask active = warp->active, lanes = guarded_lanes(machine, instruction);
         launch->counts.instructions += !HAS(instruction, CONTINUED);
-        if (lanes && instruction->opcode == OP_ATOMIC && machine->shadow && !admits_atomic(machine)) return;
+        if (lanes && is_atomic(instruction) && machine->shadow && !admits_atomic(machine)) return;
         if (lanes) perform(machine, instruction, lanes);
         has_parted = warp->active != active;
         warp->pc++;
