@@ -145,7 +145,9 @@ def _descriptor_kernel(out_ptr, x_ptr, BLOCK: tl.constexpr):
     tl.store(out_ptr + tl.program_id(0), tl.max(tl.where(tl.arange(0, BLOCK) < 63, rows, -float("inf"))))
 
 
-def test_the_simulator_runs_each_config_of_what_the_executor_lacks():
+def test_the_simulator_runs_each_config_of_what_the_executor_lacks(monkeypatch):
+    monkeypatch.setattr("tkernels.testing.private.driver_internals.special_launch_needs", lambda compiled: "a feature")
+
     def checked(*blocks):
         kernel = triton.autotune([triton.Config({"BLOCK": block}) for block in blocks], key=[])(_descriptor_kernel)
 

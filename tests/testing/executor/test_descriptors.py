@@ -19,11 +19,11 @@ def draw(*shape, dtype=torch.float32):
     return torch.randint(-8, 9, shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
 
 
-def with_allocator(launch, *args, shortfall=0):
+def with_allocator(launch, *args):
     """Launch with an allocator that does not outlast the launch."""
 
     def run():
-        triton.set_allocator(lambda size, alignment, stream: torch.empty(size - shortfall, dtype=torch.int8))
+        triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda"))
         launch(*args)
 
     contextvars.copy_context().run(run)
@@ -81,10 +81,10 @@ def sum_planes(out_ptr, x_ptr, planes, rows, columns, stride, ATOMIC: tl.constex
         out.store([0, 0], box)
 
 
-def summed(atomic=True, stride=32, shortfall=0):
+def summed(atomic=True, stride=32):
     x, out = draw(12, 7, 32), torch.zeros(7, 32)
     with execute():
-        with_allocator(sum_planes[(12,)], out, x, 12, 7, 28, stride, atomic, shortfall=shortfall)
+        with_allocator(sum_planes[(12,)], out, x, 12, 7, 28, stride, atomic)
     return out, x.sum(0).index_fill(1, torch.arange(28, 32), 0)
 
 
@@ -97,7 +97,6 @@ def test_descriptors_that_a_kernel_makes():
     [
         ({"atomic": False}, "race in global memory.*bulk store"),
         ({"stride": 30}, "invalid tensor descriptor"),
-        ({"shortfall": 128}, "out of bounds"),
     ],
 )
 def test_faults_of_descriptors_that_a_kernel_makes(fault, expected):

@@ -22,7 +22,7 @@ def advance(out_ptr, count_ptr, USE: tl.constexpr, BARRIER: tl.constexpr):
     elif USE == "mask":
         tl.store(out_ptr + at, 1, mask=count == 0)
     elif USE == "atomic":
-        tl.atomic_add(out_ptr + at, count + 1, sem="relaxed")
+        tl.atomic_add(out_ptr + at, count + 1)
     elif USE == "branch":  # noqa: SIM102
         if count == 0:
             tl.store(out_ptr + at, 1)

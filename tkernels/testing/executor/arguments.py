@@ -30,7 +30,9 @@ class Arguments:
 def _plain_arguments(launch: RecordedLaunch) -> Iterator[tuple[str, Any]]:
     """The type and the value of each parameter. The last is the scratch memory in which a kernel makes descriptors."""
     yield from driver_internals.expanded_arguments(launch.compiled, launch.args)
-    yield "*i8", driver_internals.global_scratch(launch.compiled, int(np.prod(launch.grid)), launch.stream)
+    # The program's own allocator is not used, since it would ask for a GPU's memory.
+    size = driver_internals.global_scratch_bytes(launch.compiled) * int(np.prod(launch.grid))
+    yield "*i8", torch.empty(size, dtype=torch.int8, device="cpu") if size else None
 
 
 def _tensor_behind(value: Any) -> torch.Tensor | None:

@@ -120,12 +120,13 @@ def expanded_arguments(compiled: Any, args: Sequence[Any]) -> Iterator[tuple[str
         yield from (("i64", stride) for stride in strides)
 
 
-def global_scratch(compiled: Any, programs: int, stream: int) -> Any:
-    """The memory that a launch asks of the allocator from `triton.set_allocator`, or None if it needs none."""
+def global_scratch_bytes(compiled: Any) -> int:
+    """The scratch memory that each program needs. As on a GPU, it is an error to need some with no allocator set."""
     size = compiled.metadata.global_scratch_size
-    if not size:
-        return None
-    return _allocation._allocator.get()(programs * size, compiled.metadata.global_scratch_align, stream)
+    allocator = _allocation._allocator.get()
+    if size and isinstance(allocator, _allocation.NullAllocator):
+        allocator(size, compiled.metadata.global_scratch_align, None)  # It raises Triton's own error.
+    return int(size)
 
 
 def special_launch_needs(compiled: Any) -> str | None:

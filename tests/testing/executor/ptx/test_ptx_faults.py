@@ -21,6 +21,19 @@ mad.wide.u32 at, pid, 4, base; setp.eq.u32 p, pid, 0; @p bra go;
 wait: ld.volatile.global.b32 r1, [at+-4]; setp.eq.u32 q, r1, 0; @q bra wait;
 go: st.volatile.global.b32 [at], 1;"""
 
+# Warp 0 writes, warp 1 releases, and warp 2 acquires and reads.
+RELEASED_BY_ANOTHER = """
+setp.eq.u32 p, warp, 0; @p st.global.b32 [base+8], 7; @p st.volatile.global.b32 [base], 1; @p ret;
+setp.eq.u32 p, warp, 2; @p bra last;
+first: ld.volatile.global.b32 r1, [base]; setp.eq.u32 q, r1, 0; @q bra first;
+st.release.gpu.global.b32 [base+4], 1; ret;
+last: ld.acquire.gpu.global.b32 r1, [base+4]; setp.eq.u32 q, r1, 0; @q bra last;
+ld.global.b32 r2, [base+8];"""
+
+
+def between_warps(body):
+    return body.replace("pid", "warp")
+
 
 def message(acquire, release, fence=""):
     return MESSAGE.format(acquire=acquire, release=release, fence=fence)
@@ -63,6 +76,8 @@ CASES = {
     "a message between fences": (message("volatile", "volatile", "membar.gl;"), 1, 4, None),
     "a message that is not acquired": (message("relaxed.gpu", "release.gpu"), 1, 4, "race in global"),
     "a message that is not released": (message("acquire.gpu", "relaxed.gpu"), 1, 4, "race in global"),
+    "a message between warps": (between_warps(message("acquire.gpu", "release.gpu")), 2, 1, None),
+    "a message that another warp than the writer releases": (RELEASED_BY_ANOTHER, 3, 1, "race in global"),
     "more programs wait in a chain than fit at once": (CHAIN, 1, 200, None),
     "an endless loop that counts": ("again: red.global.add.u32 [base], 1; bra again;", 2, 3, "livelock"),
     "a warp skips a barrier": ("setp.eq.u32 p, warp, 0; @p bar.sync 0;", 2, 1, "divergent barrier"),

@@ -46,6 +46,7 @@ typedef struct {
     Mask active;  /* the lanes at `pc`; the others are at `lane_pc` */
     int pc, lane_pc[WARP_SIZE];
     int rejoin_pc; /* the next instruction at which other lanes stand */
+    uint32_t release_time, acquire_time; /* see races.c */
 } Warp;
 
 /* A Triton program, which CUDA calls a block. */

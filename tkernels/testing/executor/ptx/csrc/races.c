@@ -2,7 +2,8 @@
 
    Two accesses race if one changes the value, they are not both volatile or atomic, and nothing orders them. They are
    ordered within a warp, by a barrier within a program, and by a release and a later acquire. Time is a single counter,
-   which advances at each barrier and release. Where it is too coarse to decide, the accesses count as ordered. */
+   which advances at each barrier and release. Where it is too coarse to decide, the accesses count as ordered.
+   One kind of race is often harmless, and contests.c judges it. */
 #include <stdlib.h>
 
 #include "machine.h"
@@ -113,6 +114,12 @@ static bool is_synchronised(const Machine *machine, const Request *request, cons
     /* Shared memory is private to a program. A cell that names another program is left over from one that has ended. */
     if (request->space == SPACE_SHARED) return !is_recent(machine, access);
     if (access->program == 0 || (access->program == program->serial && !is_recent(machine, access))) return true;
+    if (access->program == program->serial) { /* With no barrier, a warp releases and acquires only for itself. */
+        if (access->time >= machine->warp->acquire_time) return false;
+        for (Mask rest = access->warps & ~((Mask)1 << machine->warp->number); rest; rest &= rest - 1)
+            if (access->time >= program->warps[__builtin_ctz(rest)].release_time) return false;
+        return true;
+    }
     return access->time < program->acquire_time && access->time < machine->shadow->release_time[access->program];
 }
 
@@ -140,9 +147,10 @@ static void check_landed(Machine *machine, const Request *request, int lane, con
 }
 
 static void acquire(Machine *machine, const Request *request, const Cell *cell) {
-    Program *program = machine->program;
-    if (HAS(request->instruction, ACQUIRE) && cell->write.program && cell->write.time >= program->acquire_time)
-        program->acquire_time = cell->write.time + 1;
+    if (!HAS(request->instruction, ACQUIRE) || !cell->write.program) return;
+    const uint32_t time = cell->write.time + 1;
+    if (time > machine->program->acquire_time) machine->program->acquire_time = time;
+    if (time > machine->warp->acquire_time) machine->warp->acquire_time = time;
 }
 
 /* Leave it to contests.c to judge a race between a store to a cell and other warps' copies of the writer's own load. */
@@ -273,12 +281,12 @@ void note_copy(Machine *machine, const Request *request, int lane, bool starts) 
 }
 
 void note_release(Machine *machine) {
-    machine->shadow->release_time[machine->program->serial] = ++machine->shadow->time;
+    machine->warp->release_time = machine->shadow->release_time[machine->program->serial] = ++machine->shadow->time;
 }
 
 void note_fence(Machine *machine) {
     note_release(machine);
-    machine->program->acquire_time = machine->shadow->time;
+    machine->warp->acquire_time = machine->program->acquire_time = machine->shadow->time;
 }
 
 void note_barrier(Machine *machine) { machine->program->barrier_time = ++machine->shadow->time; }
