@@ -31,7 +31,7 @@ def copy(code: Emitter) -> None:
     """`cp.async.bulk.tensor` and `cp.reduce.async.bulk.tensor`, and their commits and waits."""
     if operation := code.optional(("commit_group", "wait_group")):
         # A single lane may do these, so it waits for no other.
-        group = {"count": ENUMS["QUEUE_STORES"], "members": code.constant(0)}
+        group: dict[str, Any] = {"count": ENUMS["QUEUE_STORES"], "members": code.constant(0)}
         if operation == "commit_group":
             code.emit("commit", **group)
         else:
