@@ -3,6 +3,7 @@
 import resource
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -104,3 +105,18 @@ def test_an_integer_argument_reaches_a_live_tensor():
     with execute():
         set_to_one[(1,)](x.data_ptr())
     assert x[0] == 1
+
+
+@triton.jit
+def fill_with_ones(out_ptr, SIZE: tl.constexpr):
+    tl.store(out_ptr + tl.arange(0, SIZE), 1.0)
+
+
+def test_a_pointer_that_is_no_tensor_reaches_its_tensor_and_no_further():
+    out = torch.zeros(32)
+    pointer = SimpleNamespace(data_ptr=out.data_ptr, dtype=out.dtype)
+    with execute():
+        fill_with_ones[(1,)](pointer, 32)
+        assert out.tolist() == [1] * 32
+        with pytest.raises(SimulationError, match="out of bounds"):
+            fill_with_ones[(1,)](pointer, 64)

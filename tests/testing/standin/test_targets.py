@@ -1,12 +1,13 @@
-"""What libraries hear when they ask about the GPU inside `execute` and `simulate`."""
+"""What libraries hear when they ask about the GPU inside `execute`, `simulate` and `standin`."""
 
 from functools import partial
 
 import pytest
 import torch
 import triton
+import triton.language as tl
 
-from tkernels.testing import execute, simulate
+from tkernels.testing import execute, simulate, standin
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the true answers must be those of no GPU")
 
@@ -14,6 +15,7 @@ BLOCKS = [
     (partial(execute, "sm_80"), "A100", 8, 108, 166_912),
     (execute, "H100", 9, 132, 232_448),
     (simulate, "H100", 9, 132, 232_448),
+    (partial(standin, "sm_100"), "B200", 10, 148, 232_448),
 ]
 
 
@@ -31,6 +33,12 @@ def test_the_answers_are_the_targets(block, name, major, processors, shared_byte
         assert torch.cuda.device_count() == 1
     assert torch.cuda.device_count() == 0
     assert "device" not in vars(torch.Tensor)
+
+
+def test_an_amd_target_is_answered_for():
+    with standin("gfx942"):
+        assert torch.cuda.get_device_capability() == (9, 4)
+        assert torch.cuda.get_device_properties(0).gcnArchName == "gfx942"
 
 
 def has_gpu():
@@ -60,3 +68,21 @@ def test_torch_itself_hears_of_no_gpu():
     with execute(), torch.random.fork_rng(), torch.cuda.device(x.device):
         torch.cuda.synchronize()
         assert torch.rand(1).is_cpu
+
+
+@triton.jit
+def fill_kernel(out_ptr, value, BLOCK: tl.constexpr):
+    tl.store(out_ptr + tl.arange(0, BLOCK), value)
+
+
+def test_a_compiled_kernel_may_be_called_without_its_last_constexprs_where_triton_allows_it():
+    out = torch.zeros(32)
+    with execute() as run:
+        launch = fill_kernel[(1,)](out, 2.0, 32)[(1, 1, 1)]
+        with pytest.raises(TypeError, match="takes 3 arguments"):
+            launch(out)
+        if triton.__version__.startswith("3.6."):
+            return
+        launch(out, 3.0)
+    assert out.tolist() == [3] * 32
+    assert run.launches[-1].arguments["BLOCK"] == 32

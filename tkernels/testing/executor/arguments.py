@@ -22,6 +22,9 @@ class Arguments:
         arguments = list(_plain_arguments(launch))
         self.bits = [_parameter_bits(kind, value) for kind, value in arguments]
         self.integers = [int(value) for kind, value in arguments if kind in ("i64", "u64")]
+        # A library may pass an object that has only `data_ptr()`. Its tensor is found by that address.
+        pointers = [(kind, value) for kind, value in arguments if kind.startswith("*")]
+        self.integers += [_parameter_bits(kind, value) for kind, value in pointers if _tensor_behind(value) is None]
         self.tensors = [tensor for _, value in arguments if (tensor := _tensor_behind(value)) is not None]
         if other_devices := {str(tensor.device) for tensor in self.tensors if not tensor.is_cpu}:
             raise ValueError(f"{launch.name}: the executor takes CPU tensors, but one is on {min(other_devices)}")

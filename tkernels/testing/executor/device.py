@@ -18,13 +18,14 @@ from tkernels.core.measuring.agreement import poison
 from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.shapes import TensorMeta
 from tkernels.testing import memory
+from tkernels.testing.cuda.answers import cuda_answered_by
 from tkernels.testing.executor import ptx
 from tkernels.testing.executor.addresses import AddressTables
 from tkernels.testing.executor.arguments import Arguments
 from tkernels.testing.grids import Grid, three_coordinates
 from tkernels.testing.private.allocator_internals import junk_in_new_memory
 from tkernels.testing.standin.device import RecordedLaunch, StandIn, check_target, installed
-from tkernels.testing.standin.targets import TARGETS, cuda_answered_by
+from tkernels.testing.standin.targets import TARGETS
 
 if HAS_TRITON:
     from tkernels.testing.private import driver_internals

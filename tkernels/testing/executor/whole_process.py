@@ -1,97 +1,123 @@
-"""The part of `tkernels run --execute` that runs inside each process of the command.
+"""The part of `tkernels run --execute` that runs inside each process of the command, and what it reports.
 
 The process stays inside `execute()` until it ends, so its Triton kernels run on the CPU. The program was written for a
-GPU, so torch is also made to report one, and to put on the CPU whatever is asked for on "cuda".
+GPU, so it is also made to see one. Each event is reported as it happens, because the program may swallow an error.
 """
 
+import os
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from enum import Enum, auto
 from pathlib import Path
-from typing import Any
-
-import torch
-from torch.overrides import TorchFunctionMode
+from types import TracebackType
+from typing import NoReturn
 
 from tkernels.core.private.optional_triton import HAS_TRITON
-from tkernels.core.processes.ledger import Ledger, read_ledgers
+from tkernels.core.processes.ledger import Ledger
+from tkernels.testing.cuda.pretending import cuda_on_cpu
 from tkernels.testing.executor.device import execute
+from tkernels.testing.memory import SimulationError
 from tkernels.testing.standin.device import RecordedLaunch
-from tkernels.testing.standin.targets import answering, is_library
 
 if HAS_TRITON:
     from tkernels.core.private.triton_internals import replaced
     from tkernels.testing.private import driver_internals
 
+# An error with this attribute says that something cannot be executed here. cli/executed/pytest_plugin.py reads it too.
+_LEFT_OUT_MARK = "tkernels_left_out"
+
+
+class Event(Enum):
+    """What a process reports. Each comes with one value."""
+
+    LAUNCH = auto()  # The kernel's name.
+    TEST_LAUNCHED = auto()  # The ID of a test of pytest that launched a kernel.
+    CONFIG = auto()  # An autotuned kernel's name, its number of configs, and one that ran.
+    FAULT = auto()  # A message.
+    LEFT_OUT = auto()  # A message.
+    STOPPED = auto()  # The ID of the parent of a process that ended because something was left out.
+
+
+class Reporter:
+    """Writes one process's events into the folder of the run."""
+
+    def __init__(self, folder: Path, *, all_configs: bool) -> None:
+        self._all_configs = all_configs
+        self._ledger = Ledger(folder)
+        # How many faults and omissions have been reported.
+        self.problems = 0
+
+    def add(self, event: Event, value: object) -> None:
+        self._ledger.add((event, value), 1)
+
+    def fault(self, message: str) -> None:
+        self.problems += 1
+        self.add(Event.FAULT, message)
+
+    def left_out(self, message: str) -> None:
+        self.problems += 1
+        self.add(Event.LEFT_OUT, message)
+
+    def ran_first_config(self, kernel: str, config_count: int) -> None:
+        self.add(Event.CONFIG, (f"{kernel} under Inductor", config_count, "the first"))
+        if self._all_configs:
+            self.left_out(f"{kernel}: under Inductor, only the first of its configs runs")
+
+    def refuse(self, message: str) -> NoReturn:
+        with self.watching():
+            raise NotImplementedError(message)
+
+    @contextmanager
+    def watching(self, kernel: str = "") -> Iterator[None]:
+        """Report an error of the executor, and let it go on to the program."""
+        try:
+            yield
+        except SimulationError as error:
+            self.fault(str(error))
+            raise
+        except Exception as error:
+            self.left_out(str(error) if kernel in str(error) else f"{kernel}: {error}")
+            setattr(error, _LEFT_OUT_MARK, isinstance(error, NotImplementedError))
+            raise
+
 
 @contextmanager
-def executing(folder: Path, target: str) -> Iterator[None]:
-    """Execute this process's kernels on the CPU, and count their launches into `folder`."""
-    ledger = Ledger(folder)
-    with execute(target) as execution, driver_internals.interpreting_refused(), _cuda_on_cpu():
+def executing(reporter: Reporter, target: str, model: str | None, allow_races: Sequence[str]) -> Iterator[None]:
+    """Execute this process's kernels on the CPU, and report what happens."""
+    with (
+        execute(target, model=model, allow_races=allow_races) as execution,
+        driver_internals.interpreting_refused(),
+        cuda_on_cpu(reporter.left_out, reporter.refuse, reporter.ran_first_config),
+    ):
         execute_launch = execution.launch
 
-        def count_and_launch(launch: RecordedLaunch) -> None:
-            ledger.add(launch.name, 1)
+        def report_and_launch(launch: RecordedLaunch) -> None:
+            reporter.add(Event.LAUNCH, launch.name)
+            if test := os.environ.get("PYTEST_CURRENT_TEST"):
+                test_id, _, _phase = test.rpartition(" ")
+                reporter.add(Event.TEST_LAUNCHED, test_id)
             try:
-                execute_launch(launch)
+                with reporter.watching(launch.name):
+                    execute_launch(launch)
             finally:
                 # The execution remembers every launch. Nobody reads their tensors, which would fill the memory.
                 if execution.launches:
                     execution.launches[-1] = replace(execution.launches[-1], args=())
 
-        with replaced(execution, "launch", count_and_launch):
+        with (
+            replaced(execution, "launch", report_and_launch),
+            replaced(execution, "check_outputs", reporter.watching()(execution.check_outputs)),
+            replaced(sys, "excepthook", _reporting_stop(reporter, sys.excepthook)),
+        ):
             yield
 
 
-def executed_in(folder: Path) -> Counter[str]:
-    """Count the launches of each kernel, over all the processes that wrote into `folder`."""
-    launches: Counter[str] = Counter()
-    for name, (count,) in read_ledgers(folder):
-        launches[name] += count
-    return launches
+def _reporting_stop(reporter: Reporter, real_hook: Callable[..., object]) -> Callable[..., None]:
+    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        if getattr(error, _LEFT_OUT_MARK, False):
+            reporter.add(Event.STOPPED, os.getppid())
+        real_hook(kind, error, traceback)
 
-
-@contextmanager
-def _cuda_on_cpu() -> Iterator[None]:
-    """Pretend that the CPU is a GPU. Tests skip without one, and launchers refuse tensors that are not on one."""
-    set_default_device = torch.set_default_device
-    is_cuda = property(lambda tensor: tensor.is_cpu and is_library(sys._getframe(1)))
-    with (
-        _CudaOnCpu(),
-        replaced(torch.Tensor, "is_cuda", is_cuda),
-        replaced(torch.cuda, "is_available", answering(lambda: False, True)),
-        replaced(torch, "set_default_device", lambda device: set_default_device(_on_cpu(device))),
-    ):
-        yield
-
-
-class _CudaOnCpu(TorchFunctionMode):
-    """Rewrites each request for a CUDA device into one for the CPU."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = dict(kwargs or {})
-        if "device" in kwargs:
-            kwargs["device"] = _on_cpu(kwargs["device"])
-
-        if func is torch.device and args and _is_cuda(args[0]) and is_library(sys._getframe(1)):
-            return func("cpu")
-        if func is torch.Tensor.cuda:
-            return args[0]
-        if func is torch.Tensor.to and len(args) > 1:
-            args = (args[0], _on_cpu(args[1]), *args[2:])
-        return func(*args, **kwargs)
-
-
-def _is_cuda(device: object) -> bool:
-    if type(device) is int:  # torch takes a bare number for a GPU's index.
-        return True
-    return isinstance(device, (str, torch.device)) and str(device).startswith("cuda")
-
-
-def _on_cpu(device: Any) -> Any:
-    return "cpu" if _is_cuda(device) else device
+    return hook

@@ -1,11 +1,14 @@
 """The private APIs of Triton's driver and compiler, which the stand-in and the executor use."""
 
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler.compiler import CompiledKernel
 from triton.runtime import _allocation
 from triton.runtime.cache import get_cache_manager
 
@@ -42,10 +45,27 @@ def split_launcher_arguments(given: tuple[Any, ...]) -> tuple[tuple[int, ...], i
 # Compiled kernels
 
 
-def loaded_kernel(source: Any, device: object) -> Any:
-    """The compiled kernel for which Triton is asking the driver to make a launcher."""
-    compiled_kernels = source.fn.device_caches[device][0].values()
-    return next(compiled for compiled in compiled_kernels if compiled.src is source)
+def loaded_kernel(source: Any) -> Any:
+    """The compiled kernel for which Triton is asking the driver to make a launcher.
+
+    It is found among the callers, because no cache holds a kernel that came straight from `triton.compile`.
+    """
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next(owner for owner in owners if isinstance(owner, CompiledKernel) and owner.src is source)
+
+
+def with_last_constexprs(compiled: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Add the constexprs at the end of a kernel's parameters, which a call of the compiled kernel may omit."""
+    missing = list(compiled.src.signature.values())[len(args) :]
+    if not missing:
+        return args
+
+    from triton.backends.nvidia import driver
+
+    # The launcher of Triton 3.6 counts its arguments. Later ones read only those that reach the kernel.
+    if not hasattr(driver, "annotate_arguments") or any(kind != "constexpr" for kind in missing):
+        raise TypeError(f"{compiled.name} takes {len(args) + len(missing)} arguments ({len(args)} given)")
+    return (*args, *(compiled.src.constants.get((len(args) + at,)) for at in range(len(missing))))
 
 
 def forget_handles(compiled: Any) -> None:

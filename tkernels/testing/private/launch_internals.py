@@ -6,11 +6,13 @@ from typing import Any
 
 from triton.compiler.compiler import CompiledKernel
 from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from tkernels.core.private.autotuner_internals import pruned_configs, run_config
+from tkernels.core.private.torch_internals import hidden_from_dynamo
 from tkernels.core.private.triton_internals import STAND_IN, autotuner_run, replaced
 
 # The errors for which Triton's autotuner drops a config. A config that raises none of them is *viable*.
@@ -72,6 +74,33 @@ def launches_reported(report: Callable[[str], None]) -> Iterator[None]:
         return launch
 
     with replaced(CompiledKernel, "run", property(reporting_launcher)):
+        yield
+
+
+@contextmanager
+def autotuned_calls_observed(before_call: Callable[..., None], after_launch: Callable[..., None]) -> Iterator[None]:
+    """Observe the calls of each `@triton.autotune` kernel that has a choice of configs. Use it inside a stand-in.
+
+    `before_call` is given the tuner and the call's arguments. `after_launch` is given the tuner, a config that ran, and
+    `is_timed`. Only a library's subclass of the tuner, with a `run` of its own, still times its configs.
+    """
+    real_run, real_bench = Autotuner.run, Autotuner._bench
+
+    @hidden_from_dynamo
+    def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if len(tuner.configs) < 2 or kwargs.get("warmup"):
+            return real_run(tuner, *args, **kwargs)
+        before_call(tuner, args, kwargs)
+        launched = real_run(tuner, *args, **kwargs)
+        after_launch(tuner, tuner.best_config, is_timed=False)
+        return launched
+
+    def bench(tuner: Any, /, *args: Any, config: Any, **kwargs: Any) -> Any:
+        times = real_bench(tuner, *args, config=config, **kwargs)
+        after_launch(tuner, config, is_timed=True)
+        return times
+
+    with replaced(Autotuner, "run", run), replaced(Autotuner, "_bench", bench):
         yield
 
 

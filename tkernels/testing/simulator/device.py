@@ -17,9 +17,10 @@ from tkernels.core.measuring.agreement import poison
 from tkernels.core.private.optional_triton import HAS_TRITON, tl
 from tkernels.shapes import TensorMeta
 from tkernels.testing import memory
+from tkernels.testing.cuda.answers import cuda_answered_by
 from tkernels.testing.grids import Grid, three_coordinates
 from tkernels.testing.simulator.launches import SimulatedLaunch, launch_of
-from tkernels.testing.standin.targets import DescribingDriver, cuda_answered_by
+from tkernels.testing.standin.targets import DescribingDriver
 
 if HAS_TRITON:
     from tkernels.core.private.triton_internals import bound_arguments, replaced

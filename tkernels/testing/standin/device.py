@@ -17,6 +17,7 @@ from tkernels.core.devices import Gpu, GpuRuntime, cpu_tensors_on
 from tkernels.core.measuring.timers import Timer
 from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.shapes import TensorMeta
+from tkernels.testing.cuda.answers import cuda_answered_by
 from tkernels.testing.grids import Grid, check_grid
 from tkernels.testing.standin import fake_libcuda
 from tkernels.testing.standin.kernel_facts import KernelFacts, facts_of
@@ -139,13 +140,14 @@ class _Driver(DescribingDriver):
         """Make the function through which Triton launches one compiled kernel."""
         pass_on: Callable[..., None] = self._real_launcher(source, metadata) if self._real_launcher else _do_nothing
         _, gpu = self.get_current_device()
-        compiled = driver_internals.loaded_kernel(source, self.get_current_device())
+        compiled = driver_internals.loaded_kernel(source)
         self.device.loaded.append(compiled)
         if not self.records:
             return pass_on
 
         def launch(*given: Any) -> None:
             grid, stream, args = driver_internals.split_launcher_arguments(given)
+            args = driver_internals.with_last_constexprs(compiled, args)
             check_grid(compiled.name, grid)
             if gpu != self.device.current:
                 raise RuntimeError(f"{compiled.name} was loaded on GPU {gpu}, but {self.device.current} is current")
@@ -216,7 +218,10 @@ def standin(
     """
     check_target(target)
     device = StandIn(target, model or f"stand-in {target}", index, timer)
-    with installed(device, real_launcher=real_launcher, records=records):
+    with (
+        installed(device, real_launcher=real_launcher, records=records),
+        cuda_answered_by(target, counts_processors=records),
+    ):
         yield device
 
 

@@ -1,0 +1,76 @@
+"""A program for a GPU, which calls the functions that its arguments name. test_run_execute.py runs it."""
+
+import sys
+from contextlib import suppress
+
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def copy_kernel(out_ptr, x_ptr, count, BLOCK: tl.constexpr, BUG: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.static_assert(BLOCK < 512)
+    x = tl.load(x_ptr + at, (at < count) | (BUG == "overrun" and BLOCK == 256))
+    tl.store(out_ptr + at, x + (BUG == "result" and BLOCK == 256), at < count)
+
+
+@triton.jit
+def racing_kernel(out_ptr):
+    tl.store(out_ptr, tl.program_id(0))
+
+
+CONFIGS = [triton.Config({"BLOCK": block}) for block in (32, 64, 256, 512)]
+tuned_copy = triton.autotune(CONFIGS, key=[], do_bench=triton.testing.do_bench)(copy_kernel)
+
+
+def copy(bug=""):
+    x = torch.arange(100.0, device="cuda")
+    out = torch.empty_like(x)
+    tuned_copy[lambda args: (triton.cdiv(100, args["BLOCK"]),)](out, x, 100, BUG=bug)
+    assert torch.equal(out, x)
+
+
+def wrong_config():
+    copy("result")
+
+
+def overrunning_config():
+    copy("overrun")
+
+
+def swallowed_race():
+    with suppress(AssertionError):
+        racing_kernel[(2,)](torch.zeros(1, dtype=torch.int32, device="cuda"))
+
+
+def unexecutable():
+    x = torch.ones(32, device="cuda")
+    copy_kernel[(1,)](x.clone(), x, 32, BLOCK=32, BUG="", num_ctas=2)
+
+
+def swallowed_graph():
+    with suppress(RuntimeError):
+        torch.cuda.CUDAGraph()
+
+
+def exit_7():
+    sys.exit(7)
+
+
+def test_launching():
+    copy()
+
+
+def test_idle():
+    pass
+
+
+def test_unexecutable():
+    unexecutable()
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        globals()[name]()
