@@ -46,7 +46,7 @@ def row_sum(fault=None, rows=256, columns=8192, **fields):
         if fault == "keeps its first input":
             x = kept.setdefault(x.shape, x.clone())
         if fault == "wants a gpu":
-            torch.cuda.default_stream()
+            torch.cuda.cudart()  # The stand-in answers questions about the GPU, but this needs a real one.
         _row_sum_kernel[(len(x) - (fault == "skips a row"),)](out, x, x.shape[1], fault, **config)
 
     fields |= by_key(rows, columns)
