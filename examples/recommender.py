@@ -187,6 +187,8 @@ def main():
             print(f"epoch {epoch} on {ranks} x {device}: held-out accuracy {accuracy:.3f}")
 
     if mesh is not None:
+        # Without a barrier, a thread of gloo's that is still freeing a tensor can abort the exit.
+        torch.distributed.barrier()
         torch.distributed.destroy_process_group()
 
 

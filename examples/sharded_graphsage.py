@@ -140,6 +140,7 @@ def main(path, epochs):
         if rank == 0:
             print(f"epoch {epoch}, batches by rank: {counts}, held-out accuracy {accuracy:.3f}")
 
+    dist.barrier()  # Without it, a thread of gloo's that is still freeing a tensor can abort the exit.
     dist.destroy_process_group()
 
 

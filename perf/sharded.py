@@ -240,6 +240,7 @@ def main() -> None:
         results = Results.for_this_machine()
         results.notes += _NOTES
         report_rows(results, rows, options.out)
+    dist.barrier()  # Without it, a thread of gloo's that is still freeing a tensor can abort the exit.
     dist.destroy_process_group()
 
 

@@ -35,6 +35,7 @@ def rank_main(rank, rendezvous):
         sharded = DTensor.from_local(torch.full((1, 1), float(rank)), init_device_mesh("cpu", (2,)), [Shard(0)])
         with tk.backend("auto"):
             assert tk.cat([sharded, sharded], 1).full_tensor().tolist() == [[0, 0], [1, 1]]
+    dist.barrier()  # Without it, a thread of gloo's that is still freeing a tensor can abort the exit.
     dist.destroy_process_group()
 
 
