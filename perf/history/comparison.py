@@ -71,7 +71,7 @@ class RowChange:
     row: Row
     verdict: Verdict
     # The two times that were judged. It is None for a verdict on the whole row.
-    figure: TimeChange | None = None
+    time_change: TimeChange | None = None
     # If torch's time moved as well, the cause may be the machine.
     torch_change: TimeChange | None = None
     # Whether this is the time from which the row's speed-up is computed.
@@ -100,7 +100,7 @@ def compare_runs(old: Results, new: Results, *, relative: bool = False) -> list[
     for row in new.rows:
         changes += _compare_rows(old_rows.get(row.name), row, is_gpu=new.is_gpu, relative=relative)
 
-    if not any(change.figure or change.verdict in ("fails", "fixed") for change in changes):
+    if not any(change.time_change or change.verdict in ("fails", "fixed") for change in changes):
         message = "the runs have no timed row with the same name and shapes"
         if relative:
             message += ", and a time of torch's"
@@ -137,7 +137,7 @@ def _compare_our_times(old: Row, new: Row, *, is_gpu: bool, relative: bool) -> I
             yield RowChange(
                 row=new,
                 verdict=change.verdict,
-                figure=change,
+                time_change=change,
                 torch_change=compare_time(old, new, TORCH, clock),
                 is_headline=variant == AUTO and clock == clocks[0],
             )

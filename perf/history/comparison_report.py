@@ -64,7 +64,7 @@ def _is_listed(change: RowChange) -> bool:
 
 
 def _change_line(change: RowChange) -> tuple[str, ...]:
-    cells = _time_cells(change.row, change.figure, change.torch_change)
+    cells = _time_cells(change.row, change.time_change, change.torch_change)
     verdict = change.verdict.upper() if change.is_regression else change.verdict
     return change.row.name, *cells, verdict
 

@@ -90,7 +90,7 @@ def test_the_tuner_prefers_the_config_that_is_done_first(machine):
 def test_a_wall_time_is_not_compared_with_an_earlier_device_time(machine):
     old, new = (row_of(machine, machine.call(), machine.call(waits_after=at)) for at in (None, 1))
     runs = [Results(device="GPU", is_gpu=True, versions={}, commit=None, date="", rows=[row]) for row in (old, new)]
-    assert [(change.figure.clock, change.verdict) for change in compare_runs(*runs)] == [("wall", "same")]
+    assert [(change.time_change.clock, change.verdict) for change in compare_runs(*runs)] == [("wall", "same")]
 
 
 @pytest.mark.gpu

@@ -69,8 +69,8 @@ def _digest(files: Iterable[Path]) -> bytes:
     return hashlib.sha256(b"".join(contents)).digest()
 
 
-# It covers every file whose code can be compiled into a loop.
-_SOURCE_HASH = _digest([*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[1].glob("ops/**/loops/*.py")])
+# It covers every file whose code or constants can be compiled into a loop.
+_SOURCE_HASH = _digest([*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[1].glob("ops/**/*.py")])
 
 
 def _cache_name(function: Callable[..., Any], argument_types: tuple[Any, ...]) -> str:

@@ -156,15 +156,15 @@ def _setitem(vector: Any, at: Any, value: Any) -> Any:
 
 
 @intrinsic
-def prefetch(typing: Any, elements: Any, at: Any) -> Any:
+def prefetch(typing: Any, container_type: Any, at: Any) -> Any:
     """Start to bring an element of a vector or an array into the cache. Any index is safe, because nothing is read."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         container, at = args
-        if elements == VECTOR:
+        if container_type == VECTOR:
             pointer = _pointer_to(builder, container, at, _BYTE)
         else:
-            first_element = context.make_array(elements)(context, builder, container).data
+            first_element = context.make_array(container_type)(context, builder, container).data
             pointer = builder.bitcast(builder.gep(first_element, [at]), _BYTE_POINTER)
 
         function_type = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER, _INT32, _INT32, _INT32])
@@ -172,7 +172,7 @@ def prefetch(typing: Any, elements: Any, at: Any) -> Any:
         for_reading, into_every_cache, of_data = _INT32(0), _INT32(3), _INT32(1)
         builder.call(function, [pointer, for_reading, into_every_cache, of_data])
 
-    return types.void(elements, types.int64), emit
+    return types.void(container_type, types.int64), emit
 
 
 @intrinsic

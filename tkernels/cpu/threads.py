@@ -35,7 +35,7 @@ def share(loop: Callable[..., LoopResult], count: int, grain: int, *args: object
     """Run `loop(plan, *args)`, on several threads if that pays. Return whether every part of the work succeeded.
 
     Args:
-        loop: A compiled loop that passes its plan to `in_parts`, and returns the outcome.
+        loop: A compiled loop that passes its plan to `in_parts`, and returns what that returns.
         count: The number of units of work.
         grain: The fewest units that are worth handing to another thread.
     """

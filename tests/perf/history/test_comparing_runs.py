@@ -11,7 +11,10 @@ from tkernels.perf.results import Row
 
 def verdicts(old_rows, new_rows):
     return {
-        (change.row.name, *((change.figure.variant, change.figure.clock) if change.figure else ())): change.verdict
+        (
+            change.row.name,
+            *((change.time_change.variant, change.time_change.clock) if change.time_change else ()),
+        ): change.verdict
         for change in compare_runs(run(old_rows), run(new_rows))
     }
 

@@ -28,7 +28,9 @@ def index_select(input: Tensor, dim: int, index: Tensor, *, out: Tensor | None =
     """As `torch.index_select`."""
     if out is not None:
         return bridge.computed_into(out, (input, index), lambda: index_select(input, dim, index))
-    dim, wraps = bridge.integer(dim), False
+
+    dim = bridge.integer(dim)
+    wraps = False
     if index.ndim == 1 and input.ndim:
         result: Tensor = index_select_op.serve(input, dim, index, wraps)
         return result
@@ -73,24 +75,29 @@ def _strides_along_output(strides: Strides, dim: int, index_strides: Strides) ->
     """How far the source and the index move for each dimension of the output, and the axis that is picked along."""
     dim %= len(strides)
     before, after = strides[:dim], strides[dim + 1 :]
+    # The output has the dimensions before `dim`, then the index's, then those after. Each part moves only one tensor.
     in_source = before + (0,) * len(index_strides) + after
-    return in_source, (0,) * len(before) + index_strides + (0,) * len(after), slice(dim, dim + 1)
+    in_index = (0,) * len(before) + index_strides + (0,) * len(after)
+    return in_source, in_index, slice(dim, dim + 1)
 
 
 # The gradient
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    """It saves what torch's op saves, so that a checkpoint may recompute the call with either."""
+    """Save the same tensor as `torch.index_select`, so that a checkpoint may recompute the call with either."""
     input, dim, index, last = inputs
     wraps = bool(last)  # The drop-in shares this function. Its last argument is `out`, which is always None here.
-    ctx.shape, ctx.dim = input.shape, bridge.integer(dim) % max(input.ndim, 1)
+    ctx.shape = input.shape
+    ctx.dim = bridge.integer(dim) % max(input.ndim, 1)
     ctx.save_for_backward(gather_kernel.wrapped(index, input.shape[dim]) if wraps else index)
 
 
 def _backward(ctx: Any, grad: Tensor) -> Tensor:
     """Each slice of `grad` is added to the slice that it was picked from."""
-    shape, dim, picks = ctx.shape or (1,), ctx.dim, ctx.saved_tensors[0].reshape(-1)
+    shape = ctx.shape or (1,)  # A 0-D input counts as a vector of one element.
+    dim = ctx.dim
+    picks = ctx.saved_tensors[0].reshape(-1)
     slices = grad.reshape((*shape[:dim], picks.shape[0], *shape[dim + 1 :]))
 
     def on_kernels() -> Tensor:  # The backward kernel adds up the rows of a matrix.
@@ -107,8 +114,15 @@ def _backward(ctx: Any, grad: Tensor) -> Tensor:
 
 def _key(input: Tensor, dim: int, index: Tensor, wraps: bool) -> keys.Key:
     """The coarse description of a call under which a tuned config is stored."""
-    pitch = None if input.is_contiguous() else input.stride(dim) if input.stride(-1) == 1 else 1
-    source = _key_of_source(input.shape, dim, pitch, input.dtype, input.data_ptr() % key_parts.WIDEST_ACCESS)
+    # The pitch is the step between the runs of neighbouring elements. It limits how wide a load can be.
+    if input.is_contiguous():
+        pitch = None
+    elif input.stride(-1) == 1:
+        pitch = input.stride(dim)
+    else:
+        pitch = 1
+    misalignment = input.data_ptr() % key_parts.WIDEST_ACCESS
+    source = _key_of_source(input.shape, dim, pitch, input.dtype, misalignment)
     return {**source, "picks": keys.bucket(index.numel())}
 
 
@@ -116,7 +130,8 @@ def _key(input: Tensor, dim: int, index: Tensor, wraps: bool) -> keys.Key:
 def _key_of_source(shape: torch.Size, dim: int, pitch: int | None, dtype: torch.dtype, misalignment: int) -> keys.Key:
     """The input is seen as `[outer, rows, width]`. `access` is the widest load that its alignment allows."""
     dim %= len(shape)
-    outer, width = math.prod(shape[:dim]), math.prod(shape[dim + 1 :])
+    outer = math.prod(shape[:dim])
+    width = math.prod(shape[dim + 1 :])
     return {
         "dtype": keys.dtype_name(dtype),
         "layout": "dense" if pitch is None else "strided",
@@ -129,12 +144,19 @@ def _key_of_source(shape: torch.Size, dim: int, pitch: int | None, dtype: torch.
 
 def _inputs(key: keys.Key, device: torch.device, seed: int) -> tuple[Tensor, int, Tensor, bool]:
     """Random arguments that have this key, for tuning and checking."""
-    draw, dtype = random_inputs.Draw(device, seed), keys.dtype_named(key["dtype"])
-    outer, rows, picks = (random_inputs.size_in(key, name) for name in ("outer", "rows", "picks"))
-    shape = (outer, rows, random_inputs.width_in(int(key["width"]), key["access"], dtype))
-    input, index = draw.values(shape, dtype, strided=key["layout"] == "strided"), draw.indices((picks,), rows)
-    # torch has a faster kernel for the usual 2-D form, and it is the rival.
-    return (input[0], 0, index, False) if outer == 1 else (input.squeeze(2), 1, index, False)
+    draw = random_inputs.Draw(device, seed)
+    dtype = keys.dtype_named(key["dtype"])
+    outer = random_inputs.size_in(key, "outer")
+    rows = random_inputs.size_in(key, "rows")
+    picks = random_inputs.size_in(key, "picks")
+    width = random_inputs.width_in(int(key["width"]), key["access"], dtype)
+
+    input = draw.values((outer, rows, width), dtype, strided=key["layout"] == "strided")
+    index = draw.indices((picks,), rows)
+    wraps = False
+    if outer == 1:  # torch has a faster kernel for the usual 2-D form, and that is the one to beat.
+        return input[0], 0, index, wraps
+    return input.squeeze(2), 1, index, wraps
 
 
 def _bytes_moved(input: Tensor, dim: int, index: Tensor, *_: object, **__: object) -> int:

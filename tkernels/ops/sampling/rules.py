@@ -4,9 +4,10 @@ A *rule* is a row of integers that describes one edge type in one hop. A plain g
 one edge type, so the CPU loops and the reference need only one sampler each.
 
 The node types share one numbering: the ids of the first type come first, then those of the second, and so on. The edge
-types share one `Graph`, in which each type has a column for every node of its target type. A hop's *items* are the
-pairs of an edge type and a node of the frontier that it leads to. The rules are sorted by source type, so a hop finds
-its new nodes in the order of their types too.
+types share one `Graph`, in which each type has a column for every node of its target type.
+
+A hop has one *item* of work for each node of its frontier and each edge type that leads to that node. The rules are
+sorted by source type, so a hop finds its new nodes in the order of their types too.
 """
 
 from typing import NamedTuple

@@ -48,7 +48,7 @@ def _copy_part(
 def copy_rows(
     picks: Plan, out: Vector, column: int, out_width: int, table: Vector, width: int, index: Vector
 ) -> LoopResult:
-    """`out[:, column : column + width] = table[index]`. The outcome is a failure if an index is out of range.
+    """`out[:, column : column + width] = table[index]`. It fails if an index is out of range.
 
     Both matrices are passed as flat vectors of words, and `column`, `out_width` and `width` count those words.
     """
