@@ -4,6 +4,7 @@ import math
 import shutil
 import sys
 import time
+from contextlib import nullcontext
 from typing import Annotated, Literal
 
 import torch
@@ -12,11 +13,13 @@ import typer
 from tkernels.bridge.registry import select_ops
 from tkernels.cli.common import Modules, OpNames, console, print_table
 from tkernels.core import keys
+from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.testing.check import checking
 from tkernels.testing.check.config_coverage import MOST_CONFIGS
 from tkernels.testing.check.forking import usable_processes
 from tkernels.testing.check.outcome import ExampleOutcome
 from tkernels.testing.check.running import DEFAULT_TARGET, executed_target
+from tkernels.testing.cuda.answers import gpu_described
 from tkernels.testing.standin.device import check_target
 
 _SECONDS_BETWEEN_LOG_LINES = 10
@@ -43,7 +46,10 @@ def check(
     if target is not None:
         check_target(target)
     limit = _parse_limit(configs)
-    ops = select_ops(op, module)
+    # A module may ask about the GPU as it is imported, to size its grids for example.
+    stands_in = HAS_TRITON and not torch.cuda.is_available()
+    with gpu_described(executed_target(target)) if stands_in else nullcontext():
+        ops = select_ops(op, module)
 
     # An op that has no examples still gets one outcome, which says so.
     progress = _Progress(example_count=sum(len(each.examples) or 1 for each in ops))
@@ -127,6 +133,8 @@ def _print_details(outcomes: list[ExampleOutcome]) -> None:
     for outcome in outcomes:
         for size, reason in outcome.refused.items():
             print_line(outcome, f"refuses {size}: {reason}")
+        for part, reason in outcome.untried.items():
+            print_line(outcome, f"not tried: {part}: {reason}; to try that, add it as an example")
     _print_untried_offsets(outcomes)
     for outcome in outcomes:
         for part, reason in outcome.unchecked.items():

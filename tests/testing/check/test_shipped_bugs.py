@@ -4,8 +4,10 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from typer.testing import CliRunner
 from users_kernels import declared
 
+from tkernels.cli import build_app
 from tkernels.core.arguments import Declined
 from tkernels.testing.check import checking, redrawing, sizes, variants
 
@@ -61,11 +63,22 @@ def guarded(grad, x):
     return product(torch.empty(x.shape, device=x.device), dense(grad), dense(x))
 
 
+def wrong_only_on_a_gpu(grad, x):
+    return product(x.new_empty(x.shape), dense(grad), dense(x), 3.0) if grad.is_cuda else 2 * grad * x
+
+
+def allocating_on_cuda(grad, x):
+    with torch.cuda.device(x.device):
+        return product(torch.empty(x.shape, device="cuda"), dense(grad), dense(x))
+
+
 @pytest.mark.parametrize(
     ("backward", "cause"),
     [
         (lambda grad, x: product(x.new_empty(x.shape), dense(grad), dense(x)), None),
         (guarded, None),
+        (allocating_on_cuda, None),
+        (wrong_only_on_a_gpu, "in training: the gradient of"),
         (lambda grad, x: product(dense(grad), dense(grad), dense(x)), "overwrites its incoming gradient"),
         (lambda grad, x: product(dense(x), dense(grad), dense(x)), "overwrites the argument x"),
         (lambda grad, x: product(x.new_empty(x.shape), grad, dense(x)), "given a transposed gradient"),
@@ -119,6 +132,17 @@ def test_a_launcher_may_insist_on_cuda_tensors():
     assert_found(outcome_of(square, torch.exp, normal(259)), "the result differs")
 
 
+def test_a_module_may_ask_about_the_gpu_as_it_is_imported(tmp_path, own_ops, monkeypatch):
+    (tmp_path / "asks_at_import.py").write_text(
+        "import torch, triton\n"
+        "PROCESSORS = torch.cuda.get_device_properties(0).multi_processor_count\n"
+        "raise SystemExit(f'{PROCESSORS} of sm_{triton.runtime.driver.active.get_current_target().arch}')\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    result = CliRunner().invoke(build_app(), ["check", "--module", "asks_at_import", "--target", "sm_80"])
+    assert str(result.exception).endswith("108 of sm_80")
+
+
 # Padding that is counted
 
 
@@ -155,6 +179,45 @@ def by_row(kind, counts_padding=False):
 def test_padding_that_is_counted_shows_on_values_of_one_sign(kind, reference, cause, is_wrong):
     outcome = outcome_of(by_row(kind, is_wrong), reference, normal(3, 1024), tolerance=1e-2)
     assert_found(outcome, cause if is_wrong else None)
+
+
+@pytest.mark.parametrize(
+    "example",
+    [
+        lambda device: torch.rand(3, 1024, device=device) * 2 - 1,
+        lambda device: torch.empty(3, 1024, device=device).uniform_(0, 4) - 2,
+    ],
+)
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_uniform_numbers_that_were_centred_get_one_sign_too(example, is_wrong):
+    outcome = outcome_of(by_row("maximum", is_wrong), lambda x: x.amax(1), example)
+    assert_found(outcome, "on negative inputs" if is_wrong else None)
+
+
+def test_values_and_sizes_that_cannot_be_derived_are_named():
+    def example(device):
+        return torch.linspace(-1, 1, 64, device=device).repeat(3, 1), torch.tensor([60, 7], device=device)
+
+    outcome = outcome_of(lambda config, out, x, _: by_row("maximum")(config, out, x), lambda x, _: x.amax(1), example)
+    assert_found(outcome, None)
+    assert list(outcome.untried) == ["a size well below 64", "positive inputs", "negative inputs"]
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_an_op_with_verify_gets_short_sizes_and_values_of_one_sign(is_wrong):
+    def verify(result, x):
+        assert torch.equal(result, x.amax(1)), "it is not the largest"
+
+    outcome = outcome_of(by_row("maximum", is_wrong), lambda x: x.amax(1), normal(3, 1024), verify=verify)
+    assert_found(outcome, "on negative inputs, at [3, 641]" if is_wrong else None)
+
+
+def test_a_verify_that_suits_only_the_example_leaves_other_values_unchecked():
+    def verify(result, x):
+        assert (result > 0).all(), "some normal number is positive"
+
+    outcome = outcome_of(by_row("maximum"), lambda x: x.amax(1), normal(3, 1024), verify=verify)
+    assert (outcome.verdict, list(outcome.unchecked)) == ("ok in part", ["negative inputs"])
 
 
 def test_probabilities_still_add_up_to_one_at_other_sizes_and_signs():

@@ -22,7 +22,6 @@ What is tried:
 
 How it runs:
     running.py          Runs kernels on a GPU, in the executor or in the simulator.
-    cuda_guards.py      Gets a launcher past `assert x.is_cuda`.
     untouched.py        Huge tensors that take no memory.
     forking.py          Spreads jobs over processes.
 """

@@ -33,7 +33,6 @@ from tkernels.core.space import Config
 from tkernels.testing.check import blame, config_coverage, full_size, redrawing, running, sizes, variants
 from tkernels.testing.check.blame import FaultError, WrongError
 from tkernels.testing.check.config_coverage import MOST_CONFIGS, Candidate, Coverage, autotuners_steered, candidate_of
-from tkernels.testing.check.cuda_guards import past_cuda_guards
 from tkernels.testing.check.examiner import Examiner
 from tkernels.testing.check.forking import in_processes
 from tkernels.testing.check.outcome import ExampleOutcome
@@ -224,11 +223,12 @@ class _ExampleCheck:
                         full_size.check_offsets(op, config, args)
 
     def _compile(self, config: Config, args: Sequence[Any]) -> None:
-        target = self.options.target or running.DEFAULT_TARGET
+        def launch() -> None:
+            with running.gpu_pretended_for(self.op):
+                self.op.kernels.run_config(config, args)
+
         try:
-            self.outcome.facts = compile_for(
-                target, past_cuda_guards, partial(self.op.kernels.run_config, config, args)
-            )
+            self.outcome.facts = compile_for(self.options.target or running.DEFAULT_TARGET, launch)
         except Exception as error:
             if not (isinstance(error, triton.TritonError) or blame.raised_during(triton.compile, error)):
                 raise
@@ -337,9 +337,8 @@ class _ExampleCheck:
                 odd = derived(f"the size {length - 1} in place of {length}", [{length: length - 1}])
                 multiple = derived(f"a size just below {length}", sizes.one_step_shorter(length, lengths, ints))
                 yield odd._replace(if_refused=multiple)
-            if self.op.verify is None:  # A `verify` may test statistics, for which it needs the example's size.
-                short = derived(f"a size well below {length}", sizes.well_short(length, lengths, ints))
-                yield short._replace(is_padded=True)
+            short = derived(f"a size well below {length}", sizes.well_short(length, lengths, ints))
+            yield short._replace(is_padded=True)
         for factor in ints:
             yield derived(f"the argument {factor - 1} in place of {factor}", sizes.with_smaller_factor(factor, lengths))
 
@@ -373,15 +372,15 @@ class _ExampleCheck:
 
     def _run_one_sided(self, accepted: Sequence[_Accepted]) -> None:
         """Run the default config on positive and on negative values, which show padding that is counted."""
-        if self.op.verify is not None:  # Its tolerances were chosen for the example's values, and cannot be widened.
-            return
 
         def run(arguments: _Accepted, sign: int, examiner: Examiner) -> None:
             values = "positive inputs" if sign > 0 else "negative inputs"
             with examiner.refusable_part(values):
                 args = redrawing.one_sided(arguments.make_arguments, sign)(self.seed)
-                if not _are_same(args, arguments.make_arguments(self.seed)):  # The example may draw no such numbers.
+                if not _are_same(args, arguments.make_arguments(self.seed)):
                     examiner.check_for_gross_errors(args, values)
+                elif redrawing.count_two_sided(args):
+                    raise variants.UnfitError("the example does not draw its numbers with torch's rand or randn")
 
         tasks = [partial(run, arguments, sign) for arguments in accepted for sign in (1, -1)]
         self._in_parallel("runs on other values", tasks)

@@ -81,8 +81,8 @@ class Examiner:
             yield
         except WrongError:
             raise
-        except variants.UnfitError:
-            pass
+        except variants.UnfitError as error:
+            self.outcome.untried.setdefault(name, str(error))
         except Exception as error:
             notes = self.outcome.unchecked if blame.is_beyond_this_machine(error) else self.outcome.refused
             notes.setdefault(name, describe_for_report(error))
@@ -125,7 +125,7 @@ class Examiner:
     def check_for_gross_errors(self, args: Sequence[Any], values: str) -> None:
         """Check the default config on values that the op's tolerances were not chosen for. `values` describes them."""
         op = self.op
-        oracle = Oracle(op, args, is_lenient=True)
+        oracle = Oracle(op, args, is_derived=True, is_lenient=True)
         if not all(result.double().isfinite().all() for result in oracle.expected.values() if not result.is_complex()):
             return  # The values may be outside the function's domain.
         try:
@@ -140,7 +140,7 @@ class Examiner:
     ) -> None:
         """Check a config of the op's space. If `config` is None, check the `wanted` configs of autotuned kernels."""
         op = self.op
-        oracle = Oracle(op, make_arguments(self.seed))
+        oracle = Oracle(op, make_arguments(self.seed), is_derived=not is_main)
         own_config = config or op.default_for(op.key(*oracle.args))
         self._check_results(own_config, [oracle], wanted=wanted, must_run=is_main)
         if config is None and op.is_differentiable:  # An autotuned kernel may belong to the backward pass.
@@ -149,7 +149,7 @@ class Examiner:
     def _check_everything(self, make_arguments: ArgumentMaker, *, is_main: bool, is_layout: bool) -> None:
         """Make every comparison that applies, with the default config."""
         op, outcome = self.op, self.outcome
-        oracle = Oracle(op, make_arguments(self.seed))
+        oracle = Oracle(op, make_arguments(self.seed), is_derived=not is_main)
         key = op.key(*oracle.args)
         config = op.default_for(key)
         outcome.key = outcome.key or key
@@ -261,7 +261,7 @@ class Examiner:
     def _check_cpu_function(self, oracle: Oracle, *, must_run: bool) -> None:
         """Check the op's `cpu=` function, if it takes these arguments."""
         if self.on_gpu:
-            oracle = Oracle(self.op, map_tensors(torch.Tensor.cpu, oracle.args))
+            oracle = Oracle(self.op, map_tensors(torch.Tensor.cpu, oracle.args), is_derived=oracle.is_derived)
         way = next(ways_to_call(self.op))
         with self.findings_fail(f"at {_shapes(oracle.args)}, with cpu=", any_error=must_run), backend("auto"):
             if way.route(oracle.args) == "cpu":
@@ -310,12 +310,19 @@ class Examiner:
             with autotuners_steered(wanted, self._autotuned):
                 work()
 
+        def note_difference(message: str) -> None:
+            outcome.unchecked.setdefault("the path that a GPU takes", message)
+
+        def work_as_on_gpu() -> None:
+            with running.gpu_pretended_for(self.op, note_difference):
+                steered_work()
+
         outcome = self.outcome
         self.schedule_seed += 1
         if self.on_gpu:
             running.on_gpu(steered_work)
         else:
-            run = running.on_cpu(steered_work, self.target, self.schedule_seed, races=self.looks_for_races)
+            run = running.on_cpu(work_as_on_gpu, self.target, self.schedule_seed, races=self.looks_for_races)
             if must_launch and not run.grids:
                 raise FaultError("no kernel was launched")
             if run.why_simulated is not None:

@@ -12,7 +12,7 @@ from tkernels.bridge.op import Op
 from tkernels.core.arguments import span, tensors_in
 from tkernels.core.inference import bytes_of_each_tensor, listed
 from tkernels.core.space import Config
-from tkernels.testing.check.cuda_guards import past_cuda_guards
+from tkernels.testing.check.running import gpu_pretended_for
 from tkernels.testing.grids import Grid
 from tkernels.testing.memory import SimulationError
 from tkernels.testing.simulator.device import simulate
@@ -53,9 +53,9 @@ def check_offsets(op: Op, config: Config, args: Sequence[Any]) -> None:
 
 def _simulated_fault(op: Op, config: Config, args: Sequence[Any], *, allow_overflow: bool) -> SimulationError | None:
     try:
-        with simulate(programs=_far_programs, allow_overflow=allow_overflow) as simulation:
+        with simulate(programs=_far_programs, allow_overflow=allow_overflow) as simulation, gpu_pretended_for(op):
             simulation.steps_left = _SIMULATED_STEPS
-            past_cuda_guards(lambda: op.kernels.run_config(config, args))
+            op.kernels.run_config(config, args)
     except SimulationError as fault:
         return fault
     return None

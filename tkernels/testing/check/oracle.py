@@ -13,11 +13,13 @@ from tkernels.bridge.op import Op
 from tkernels.core.arguments import map_tensors, tensors_in
 from tkernels.core.inference import listed
 from tkernels.core.private.torch_internals import TorchDispatchMode
-from tkernels.testing.check.blame import differences_are_findings
+from tkernels.testing.check.blame import CannotCheckError, differences_are_findings
 from tkernels.testing.comparing import assert_same, copy_of
 
 # A kernel that adds in another order may be this many times further from the exact result than the reference is.
 _ERROR_RATIO = 4
+# A `verify` function may test statistics. It suits some arguments if it passes this many of the reference's results.
+_REFERENCE_DRAWS = 200
 
 # The tensors that a call returned or wrote in place, by the names that messages use for them.
 NamedResults = dict[str, torch.Tensor]
@@ -27,11 +29,15 @@ class Oracle:
     """Knows what a call of `op` with `args` must return, what it must write, and what it must leave alone.
 
     `args` must stay unchanged, so never give them to a kernel. `check_call` makes copies.
-    `is_lenient` is for values that the op's tolerances were not chosen for. Only a gross error then counts.
+
+    Args:
+        is_derived: The arguments are not an example's own, so the op's `verify` function may not suit them.
+        is_lenient: The op's tolerances were not chosen for these values. Only a gross error then counts.
     """
 
-    def __init__(self, op: Op, args: Sequence[Any], *, is_lenient: bool = False) -> None:
+    def __init__(self, op: Op, args: Sequence[Any], *, is_derived: bool = False, is_lenient: bool = False) -> None:
         self.op = op
+        self.is_derived = is_derived
         self.is_lenient = is_lenient
         self.args = args
         # An op that has a `verify` function is judged by that, and not by its reference.
@@ -62,10 +68,7 @@ class Oracle:
             assert_same(tensor, before[name], name=f"{name} is not in mutates=, but after the call it")
 
         if self.op.verify is not None:
-            try:
-                self.op.verify(result, *args_after)
-            except Exception as error:
-                raise AssertionError(f"verify= raised {type(error).__name__}: {error}") from error
+            self._assert_verified(self.op.verify, result, args_after)
             return
 
         results = self._named_results(result, args_after)
@@ -81,6 +84,26 @@ class Oracle:
             for name, tensor in self.expected.items()
             if tensor.is_floating_point() and tensor.numel() and 0 < tensor.float().abs().max() <= self.op.atol
         ]
+
+    def _assert_verified(self, verify: Callable[..., object], result: Any, args_after: Sequence[Any]) -> None:
+        try:
+            verify(result, *args_after)
+        except Exception as error:
+            message = f"verify= raised {type(error).__name__}: {error}"
+            if self.is_derived and not self._passes_the_reference(verify):
+                raise CannotCheckError(f"{message}, but it rejects a result of the reference there too") from error
+            raise AssertionError(message) from error
+
+    def _passes_the_reference(self, verify: Callable[..., object]) -> bool:
+        try:
+            with torch.no_grad(), torch.random.fork_rng():
+                for seed in range(_REFERENCE_DRAWS):
+                    torch.manual_seed(seed)
+                    args = copy_of(self.args)
+                    verify(self.op.reference(*args), *args)
+        except Exception:
+            return False
+        return True
 
     def _assert_close(self, name: str, actual: torch.Tensor) -> None:
         expected = self.expected[name]

@@ -28,6 +28,8 @@ class ExampleOutcome:
     failure: str | None = None
     # The parts that could not be checked, each with the reason.
     unchecked: dict[str, str] = field(default_factory=dict)
+    # The sizes and values for which no valid arguments could be derived from the example, each with the reason.
+    untried: dict[str, str] = field(default_factory=dict)
     # The sizes, layouts and configs that the op refused, each with its error.
     refused: dict[str, str] = field(default_factory=dict)
 
@@ -56,7 +58,10 @@ class ExampleOutcome:
         self.most_programs = max(self.most_programs, part.most_programs)
         self.ran_cpu |= part.ran_cpu
         self.failure = self.failure or part.failure
-        for name, reason in part.unchecked.items():
-            self.unchecked.setdefault(name, reason)
-        for name, reason in part.refused.items():
-            self.refused.setdefault(name, reason)
+        self.unchecked = _merged(self.unchecked, part.unchecked)
+        self.untried = _merged(self.untried, part.untried)
+        self.refused = _merged(self.refused, part.refused)
+
+
+def _merged(earlier: dict[str, str], later: dict[str, str]) -> dict[str, str]:
+    return earlier | {name: reason for name, reason in later.items() if name not in earlier}

@@ -47,10 +47,22 @@ def one_sided(make_arguments: ArgumentMaker, sign: int) -> ArgumentMaker:
     """
 
     def make_one_sided(seed: int) -> Sequence[Any]:
-        with _OneSided(sign):
-            return make_arguments(seed)
+        with _OneSided(sign, shifts_rand=False):
+            args = make_arguments(seed)
+        if not count_two_sided(args):
+            return args
+        # Numbers from `rand` often make masks or shares. They are moved only if that helps, as in `rand() * 2 - 1`.
+        with _OneSided(sign, shifts_rand=True):
+            shifted = make_arguments(seed)
+        return shifted if count_two_sided(shifted) < count_two_sided(args) else args
 
     return make_one_sided
+
+
+def count_two_sided(args: Sequence[Any]) -> int:
+    """How many float tensors hold both negative and positive values."""
+    floats = [tensor.float() for tensor in tensors_in(args) if tensor.is_floating_point()]
+    return sum(bool((tensor < 0).any() and (tensor > 0).any()) for tensor in floats)
 
 
 class _Resizing(TorchDispatchMode):
@@ -72,9 +84,10 @@ class _Resizing(TorchDispatchMode):
 
 
 class _OneSided(TorchDispatchMode):
-    def __init__(self, sign: int) -> None:
+    def __init__(self, sign: int, *, shifts_rand: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._sign = sign
+        self._shifts_rand = shifts_rand
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -84,10 +97,11 @@ class _OneSided(TorchDispatchMode):
         # as they were, so that a maximum does not become a tie.
         if (deviation := _deviation_around_zero(op, args)) and result.is_floating_point():
             result.div_(3 * deviation).exp_().mul_(self._sign * deviation)
-        elif op is _aten.uniform_:
-            low, high = _with_defaults(args[1:], (0, 1))
-            if low == -high:
-                result.mul_(0.375).add_(0.6 * high).mul_(self._sign)
+        elif op in (_aten.uniform_, _aten.rand, _aten.rand_like):
+            low, high = _with_defaults(args[1:] if op is _aten.uniform_ else (), (0, 1))
+            if low == -high or self._shifts_rand:  # Squeeze the numbers into one half of their range.
+                middle, reach = (low + high) / 2, (high - low) / 2
+                result.sub_(middle).mul_(0.375).add_(0.6 * reach).mul_(self._sign).add_(middle)
         return result
 
 

@@ -1,8 +1,8 @@
 """Runs an op's kernels on the best that this machine has: a GPU, or else the executor, or else the simulator."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -14,7 +14,7 @@ from tkernels.core.measuring.agreement import poison
 from tkernels.core.space import Config
 from tkernels.shapes import TensorMeta
 from tkernels.testing.check import blame
-from tkernels.testing.check.cuda_guards import past_cuda_guards
+from tkernels.testing.cuda.pretending import cuda_on_cpu
 from tkernels.testing.executor.device import EXECUTABLE_TARGETS, execute
 from tkernels.testing.grids import Grid
 from tkernels.testing.simulator.device import Simulation, simulate
@@ -79,12 +79,31 @@ def executed_target(target: str | None) -> str:
     return target if target is not None and target in EXECUTABLE_TARGETS else DEFAULT_TARGET
 
 
+def gpu_pretended_for(op: Op, left_out: Callable[[str], None] = lambda message: None) -> AbstractContextManager[None]:
+    """Make a user's op take the paths that it takes on a GPU, such as that behind `if x.is_cuda`.
+
+    `left_out` is told of whatever still differs from a GPU. Built-in ops ask no such questions, and run faster without.
+    """
+    if op.is_built_in:
+        return nullcontext()
+
+    def refuse(message: str) -> NoReturn:
+        raise blame.CannotCheckError(message)
+
+    def ran_first_config(kernel: str, config_count: int) -> None:
+        left_out(f"under Inductor, {kernel} runs only the first of its {config_count} configs")
+
+    return cuda_on_cpu(left_out, refuse, ran_first_config)
+
+
 def on_cpu(work: Callable[[], None], target: str | None, seed: int, *, races: bool) -> CpuRun:
     """Do `work` in the executor. If that lacks something, do it again in the simulator."""
     try:
         with execute(executed_target(target), seed, races=races) as execution:
-            past_cuda_guards(work)
+            work()
         return CpuRun([launch.grid for launch in execution.launches], why_simulated=None)
+    except blame.CannotCheckError:
+        raise
     except NotImplementedError as error:
         why_simulated = blame.describe_for_report(error)
 
@@ -103,7 +122,7 @@ def _in_simulator(work: Callable[[], None], seed: int) -> list[Grid]:
     with simulate(seed, max_steps=_SIMULATED_STEPS, allow_overflow=True) as simulation:
         simulation.steps_left = _SIMULATED_STEPS
         try:
-            past_cuda_guards(work)
+            work()
         except (AssertionError, NotImplementedError):
             raise
         except Exception as error:

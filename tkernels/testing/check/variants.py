@@ -52,7 +52,7 @@ def with_lengths(args: Sequence[Any], lengths: Mapping[int, int]) -> Arguments:
 
 
 class UnfitError(ValueError):
-    """No valid arguments are known at these sizes. It says nothing about the op."""
+    """No valid arguments are known at these sizes, or with these values. It says nothing about the op."""
 
 
 def _index_within(index: torch.Tensor, lengths: Mapping[int, int]) -> torch.Tensor:

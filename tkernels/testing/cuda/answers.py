@@ -12,10 +12,11 @@ import torch
 from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.testing.cuda import streams
 from tkernels.testing.cuda.callers import for_libraries, is_library, returning
-from tkernels.testing.standin.targets import REGISTERS, TARGETS, Target
+from tkernels.testing.standin.targets import REGISTERS, TARGETS, DescribingDriver, Target
 
 if HAS_TRITON:
     from tkernels.core.private.triton_internals import replaced
+    from tkernels.testing.private import driver_internals
 
 # This is less than any target has. Tests that need much GPU memory then skip, and do not exhaust the host's.
 _MEMORY_BYTES = 4 * 2**30
@@ -93,6 +94,13 @@ def cuda_answered_by(target: str, *, counts_processors: bool = True) -> Iterator
         stack.enter_context(replaced(torch.cuda.device, "__init__", select))
         if counts_processors:
             stack.enter_context(_gpu_for_counting_processors())
+        yield
+
+
+@contextmanager
+def gpu_described(target: str) -> Iterator[None]:
+    """Answer the questions that libraries ask of both `torch.cuda` and Triton's driver. No kernel can be launched."""
+    with cuda_answered_by(target), driver_internals.active_driver(DescribingDriver(target)):
         yield
 
 

@@ -19,6 +19,14 @@ Patches = list[tuple[object, str, object]]
 # Is given the name of a library's autotuned kernel that Inductor has taken over, and its number of configs.
 RanFirstConfig = Callable[[str, int], None]
 
+# These have Inductor write Triton for CPU tensors, compile it in this process, and keep its results to this run.
+_INDUCTOR_SETTINGS = {
+    "cpu_backend": "triton",
+    "compile_threads": 1,
+    "fx_graph_cache": False,
+    "autotune_local_cache": False,
+}
+
 
 def _dynamo_tensors(module: Any) -> Patches:
     """Have a traced library take its path for a GPU. Here every CPU tensor counts as on the GPU."""
@@ -39,15 +47,6 @@ def _dynamo_tensors(module: Any) -> Patches:
 
 def _dynamo_devices(module: Any) -> Patches:
     return [(module.CpuInterface, "raise_if_triton_unavailable", staticmethod(lambda device=None: None))]
-
-
-def _inductor_settings(config: Any) -> Patches:
-    """Have Inductor write Triton for CPU tensors, compile it in this process, and keep its results to this run."""
-    config.cpu_backend = "triton"
-    config.compile_threads = 1
-    config.fx_graph_cache = False
-    config.autotune_local_cache = False
-    return []
 
 
 def _inductor_drivers(module: Any) -> Patches:
@@ -97,7 +96,6 @@ def compiler_adapted(ran_first_config: RanFirstConfig) -> Iterator[None]:
     patches_by_module: dict[str, Callable[[Any], Patches]] = {
         "torch._dynamo.variables.tensor": _dynamo_tensors,
         "torch._dynamo.device_interface": _dynamo_devices,
-        "torch._inductor.config": _inductor_settings,
         "torch._inductor.runtime.triton_helpers": _inductor_drivers,
         "torch._inductor.runtime.triton_heuristics": partial(_inductor_kernels, ran_first_config=ran_first_config),
     }
@@ -107,9 +105,13 @@ def compiler_adapted(ran_first_config: RanFirstConfig) -> Iterator[None]:
             for patch in patches_by_module[module.__name__](module):
                 stack.enter_context(replaced(*patch))
 
-        for name in patches_by_module.keys() & sys.modules.keys():
-            adapt(sys.modules[name])
-        hook = _AfterImport(dict.fromkeys(patches_by_module, adapt))
+        def configure(config: Any) -> None:
+            stack.enter_context(config.patch(_INDUCTOR_SETTINGS))
+
+        callbacks = {**dict.fromkeys(patches_by_module, adapt), "torch._inductor.config": configure}
+        for name in callbacks.keys() & sys.modules.keys():
+            callbacks[name](sys.modules[name])
+        hook = _AfterImport(callbacks)
         sys.meta_path.insert(0, hook)
         stack.callback(sys.meta_path.remove, hook)
         stack.enter_context(replaced(torch.utils._triton, "has_triton", lambda: True))

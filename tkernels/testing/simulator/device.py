@@ -17,14 +17,13 @@ from tkernels.core.measuring.agreement import poison
 from tkernels.core.private.optional_triton import HAS_TRITON, tl
 from tkernels.shapes import TensorMeta
 from tkernels.testing import memory
-from tkernels.testing.cuda.answers import cuda_answered_by
+from tkernels.testing.cuda.answers import gpu_described
 from tkernels.testing.grids import Grid, three_coordinates
 from tkernels.testing.simulator.launches import SimulatedLaunch, launch_of
-from tkernels.testing.standin.targets import DescribingDriver
 
 if HAS_TRITON:
     from tkernels.core.private.triton_internals import bound_arguments, replaced
-    from tkernels.testing.private import driver_internals, interpreter_internals, launch_internals
+    from tkernels.testing.private import interpreter_internals, launch_internals
     from tkernels.testing.simulator import arithmetic, reductions, syntax
     from tkernels.testing.simulator.accesses import AccessChecks
     from tkernels.testing.simulator.assertions import AssertionChecks
@@ -136,8 +135,7 @@ def simulate(
     )
     with (
         cpu_tensors_on(simulation),
-        cuda_answered_by(simulation.arch),
-        driver_internals.active_driver(DescribingDriver(simulation.arch)),
+        gpu_described(simulation.arch),
         backend("triton"),
         launch_internals.launches_sent_to(simulation.run),
         launch_internals.autotuning_skipped(),
