@@ -303,7 +303,9 @@ class KernelRoute:
             if choice.entry.winner == "torch":
                 return Decision(op.name, "torch", "torch was measured faster", None, choice.source, table, key)
             reason = "Triton was measured faster"
-        elif op.prefer_torch is not None and (reason := op.prefer_torch(key, op.bytes_moved(*args))):
+        elif op.prefer_torch is None:
+            reason = "the op has no rule that leaves a call to torch"
+        elif reason := op.prefer_torch(key, op.bytes_moved(*args)):
             return Decision(op.name, "torch", reason, key=key)
         else:
             reason = "the size and layout rule favours Triton"

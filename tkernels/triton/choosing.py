@@ -164,8 +164,11 @@ class Chooser:
 
         if self._settings.on_miss == "error":
             reason = "its entry has no config that this call can use" if own else "it has no entry"
-            where = self._device.model if self._device else "this device"
-            raise RuntimeError(f"{call} is not tuned for {where}: {reason}; run `tkernels tune -- COMMAND`")
+            device = self._device.model if self._device else "this device"
+            raise RuntimeError(
+                f"{call}, the key of a call{self._at_sizes()}, is not tuned for {device}: {reason}; "
+                "run `tkernels tune -- COMMAND`"
+            )
 
         for choice in entries.other_choices():
             source = Source.NEIGHBOUR if choice.source == "nearest" else Source.ENTRY
@@ -175,6 +178,11 @@ class Chooser:
         if self._is_capturing and not self._triton_has_chosen():
             for config in call.legal:
                 yield _Candidate(config, Source.CAPTURE)
+
+    def _at_sizes(self) -> str:
+        """The sizes as the caller gave them, for a message. Those of the key are rounded."""
+        sizes = keys.describe(self._call.exact_sizes())
+        return f" at {sizes}" if sizes else ""
 
     def _tune(self, *, votes_anew: bool) -> list[_Candidate]:
         """Tune on this call, and return the new entry's configs. If tuning fails, it warns and returns none."""
@@ -296,7 +304,5 @@ class Chooser:
             with suppress(Refused):
                 return self._launch_first_usable(self._tune(votes_anew=True))
 
-        sizes = keys.describe(self._call.exact_sizes())
-        where = f" at {sizes}" if sizes else ""
-        self._summary.warn(self._call.kernel.name, f"Triton's own autotuner runs{where}: {reason}")
+        self._summary.warn(self._call.kernel.name, f"Triton's own autotuner runs{self._at_sizes()}: {reason}")
         return None
