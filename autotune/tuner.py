@@ -9,7 +9,7 @@ import torch
 
 from tkernels.autotune.estimating.ranking import Estimator
 from tkernels.autotune.measuring.judges import Judge
-from tkernels.autotune.measuring.portable import OpSource, stop_if_in_worker
+from tkernels.autotune.measuring.op_source import OpSource, stop_if_in_worker
 from tkernels.autotune.measuring.timing import Measurer
 from tkernels.autotune.reachable_keys import reachable
 from tkernels.autotune.searching.search import check_budget

@@ -15,7 +15,7 @@ from tkernels.autotune.estimating.on_paper import CHIPS, Estimate, is_clearly_le
 from tkernels.autotune.measuring import compilers
 from tkernels.autotune.measuring.bucket_ends import BucketEnds, Sizes
 from tkernels.autotune.measuring.judges import Verdict
-from tkernels.autotune.measuring.portable import OpSource
+from tkernels.autotune.measuring.op_source import OpSource
 from tkernels.autotune.measuring.workers import SETUP_SECONDS, Failure, Worker
 from tkernels.autotune.storing.summary import TrialSummary
 from tkernels.bridge.op import Op

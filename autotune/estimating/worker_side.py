@@ -12,13 +12,14 @@ from tkernels.autotune.estimating.counting import work_of
 from tkernels.autotune.estimating.on_paper import CHIPS, Estimate, estimated_cycles
 from tkernels.autotune.measuring import compilers, trials
 from tkernels.autotune.measuring.bucket_ends import Sizes
-from tkernels.autotune.measuring.portable import OpSource, outline
+from tkernels.autotune.measuring.op_source import OpSource
 from tkernels.autotune.measuring.workers import Failure
 from tkernels.bridge.op import Op
 from tkernels.core.keys import Key
 from tkernels.core.space import Config
 from tkernels.core.tables.table_files import Facts
 from tkernels.testing import execute
+from tkernels.testing.blanks import outline
 from tkernels.testing.check.running import executed_target
 
 

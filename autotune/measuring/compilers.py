@@ -6,9 +6,10 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from queue import LifoQueue
 from typing import Any, Generic, TypeVar
 
-from tkernels.autotune.measuring.portable import OpSource, blank
+from tkernels.autotune.measuring.op_source import OpSource
 from tkernels.autotune.measuring.workers import SETUP_SECONDS, Worker
 from tkernels.core.space import Config
+from tkernels.testing.blanks import blank
 from tkernels.testing.standin.device import RecordedLaunch, standin
 
 T = TypeVar("T")

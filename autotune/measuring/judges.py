@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from tkernels.autotune.measuring.portable import OpSource
+from tkernels.autotune.measuring.op_source import OpSource
 from tkernels.autotune.storing.summary import TrialSummary
 from tkernels.bridge.op import Op
 from tkernels.core.keys import Key

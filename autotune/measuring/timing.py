@@ -13,7 +13,7 @@ import torch
 from tkernels.autotune.measuring import compilers, trials
 from tkernels.autotune.measuring.bucket_ends import BucketEnds, Sizes
 from tkernels.autotune.measuring.judges import Verdict
-from tkernels.autotune.measuring.portable import OpSource
+from tkernels.autotune.measuring.op_source import OpSource
 from tkernels.autotune.measuring.racing import FINALISTS, is_faster, winner_of
 from tkernels.autotune.measuring.workers import SETUP_SECONDS, Failure, Worker
 from tkernels.autotune.storing.summary import TrialSummary

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from tkernels.autotune.measuring.bucket_ends import Sizes
-from tkernels.autotune.measuring.portable import OpSource, outline
+from tkernels.autotune.measuring.op_source import OpSource
 from tkernels.autotune.measuring.workers import Failure
 from tkernels.bridge.op import Op
 from tkernels.core.context import context_with
@@ -24,6 +24,7 @@ from tkernels.core.measuring.timers import Samples, Timer
 from tkernels.core.space import Config
 from tkernels.core.tables.call_facts import facts_of
 from tkernels.core.tables.table_files import Facts
+from tkernels.testing.blanks import outline
 from tkernels.testing.check.oracle import Oracle
 from tkernels.testing.check.running import run_poisoned
 from tkernels.testing.comparing import copy_of

@@ -1,1 +1,1 @@
-"""Records which ops and keys a program uses, so that just those can be tuned."""
+"""Records which ops, keys and launches a program uses, so that just those can be tuned and compiled."""

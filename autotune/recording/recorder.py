@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from tkernels.autotune.recording.counting import counting, read_usages
-from tkernels.autotune.recording.shapes_file import Usage, costliest_first, read_shapes, write_shapes
+from tkernels.autotune.recording.counting import counting, read_counted
+from tkernels.autotune.recording.shapes_file import Recording, merged, read_recording, write_recording
 from tkernels.core.files.json_files import FileError
 from tkernels.core.processes.startup import in_new_processes
 
@@ -23,8 +23,9 @@ class _FileStamp(NamedTuple):
 
 @contextmanager
 def record(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Write the ops, keys and call counts of the block to a file for `tkernels tune --shapes`. No data is kept.
+    """Write the block's calls of ops and its Triton launches to a file, for `tkernels tune` and `tkernels compile`.
 
+    The file holds dtypes, shapes and scalars, and no tensor's data.
     Plain torch calls count too, on any device, in any thread, and in Python processes that the block starts.
     An earlier recording is replaced, but ranks that record to one file at the same time add up.
     """
@@ -33,7 +34,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 @contextmanager
-def collecting(path: Path, *, saved: list[Usage] | None = None) -> Iterator[Path]:
+def collecting(path: Path, *, saved: list[Recording] | None = None) -> Iterator[Path]:
     """Make new Python processes count their calls into a folder, and yield it. Save the calls to `path` at the end.
 
     They are saved even if the block raises, and are then also appended to `saved`.
@@ -43,21 +44,21 @@ def collecting(path: Path, *, saved: list[Usage] | None = None) -> Iterator[Path
     stamp_at_start = _stamp_of(path)
 
     has_succeeded = False
-    usages: list[Usage] = []
+    recording = Recording()
     try:
         with in_new_processes(counting) as folder:
             try:
                 yield folder
                 has_succeeded = True
             finally:
-                usages = costliest_first(read_usages(folder))
+                recording = read_counted(folder)
     finally:
         # The folder has been deleted by now, which on a full disk makes room for the file. A program that failed
         # before its first call does not replace the last recording.
-        if usages or has_succeeded:
-            _save(path, usages, stamp_at_start)
+        if recording != Recording() or has_succeeded:
+            _save(path, recording, stamp_at_start)
             if saved is not None:
-                saved += usages
+                saved.append(recording)
 
 
 def _check_replaceable(path: Path) -> None:
@@ -65,7 +66,7 @@ def _check_replaceable(path: Path) -> None:
     is_empty_file = path.is_file() and path.stat().st_size == 0
     if path.exists() and not is_empty_file:
         try:
-            read_shapes(path)
+            read_recording(path)
         except FileError as error:
             raise FileError(f"{error}; it will not be overwritten, so record to another file") from error
 
@@ -74,15 +75,15 @@ def _check_replaceable(path: Path) -> None:
         raise FileError(f"{path}: its folder is not writable")
 
 
-def _save(path: Path, usages: list[Usage], stamp_at_start: _FileStamp | None) -> None:
+def _save(path: Path, recording: Recording, stamp_at_start: _FileStamp | None) -> None:
     """Replace the file. But if it was written while we recorded, that was another rank, whose calls are kept."""
     from filelock import SoftFileLock
 
     with SoftFileLock(path.with_name(f".{path.name}.lock"), timeout=_LOCK_SECONDS):
         stamp = _stamp_of(path)
         if stamp is not None and stamp != stamp_at_start:
-            usages = read_shapes(path) + usages
-        write_shapes(path, usages)
+            recording = merged([read_recording(path), recording])
+        write_recording(path, recording)
 
 
 def _stamp_of(path: Path) -> _FileStamp | None:

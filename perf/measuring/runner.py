@@ -21,7 +21,7 @@ from tkernels.perf.results import AUTO, DEFAULT, TORCH, TUNED, Row, Timing
 from tkernels.perf.rivals.peers import peers_of
 from tkernels.perf.workloads.cases import Case
 from tkernels.testing import TARGETS, compile_for
-from tkernels.testing.check.running import blank_copy_of
+from tkernels.testing.blanks import blank_copy_of
 
 _FEWEST_ROUNDS = 5
 

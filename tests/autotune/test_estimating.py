@@ -11,11 +11,13 @@ from tkernels.autotune.estimating import counting
 from tkernels.autotune.estimating.counting import Work, work_of
 from tkernels.autotune.estimating.on_paper import CHIPS, Estimate, estimated_cycles, least_cycles
 from tkernels.autotune.estimating.ranking import Estimator
-from tkernels.autotune.measuring import compilers, portable
+from tkernels.autotune.measuring import compilers
+from tkernels.autotune.measuring.op_source import OpSource
 from tkernels.autotune.storing.summary import TrialSummary
 from tkernels.bridge.registry import registry
 from tkernels.core.tables import table_files
 from tkernels.testing import KernelFacts, execute, standin
+from tkernels.testing.blanks import outline
 
 CPU, H100 = torch.device("cpu"), CHIPS["sm_90"]
 FACTS = KernelFacts("kernel", "sm_90", 4, 32, 0, 0, 100, {}, {}, 0, 0)
@@ -81,7 +83,7 @@ def test_a_config_must_gain_in_both_models(rivals, chosen, monkeypatch):
     monkeypatch.setattr(Estimator, "_estimate", lambda self, config: estimates[config["name"]])
     ranked = [TrialSummary(config={"name": name}, cost=estimate.strict) for name, estimate in estimates.items()]
     estimator = Estimator("sm_90", 0, 1)
-    estimator._source, estimator._key = portable.OpSource.of(ops.gather, ()), {}
+    estimator._source, estimator._key = OpSource.of(ops.gather, ()), {}
     assert estimator.decide(ranked, {"name": "default"}).best_config == {"name": chosen}
 
 
@@ -151,7 +153,7 @@ def test_a_part_of_a_call_stands_for_the_whole(op, key, monkeypatch):
 )
 def test_blank_arguments_compile_the_very_kernels_that_real_ones_need(op, args):
     config = op.default_for(op.key(*args))
-    ahead = compilers.launches_of(portable.OpSource.of(op, ()), portable.outline(args), "sm_90", config)
+    ahead = compilers.launches_of(OpSource.of(op, ()), outline(args), "sm_90", config)
     with standin() as gpu:
         op.kernels.run_config(config, args)
     assert [launch.compiled.hash for launch in ahead] == [launch.compiled.hash for launch in gpu.launches] != []

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import tkernels as tk
 from tkernels import ops
 from tkernels.autotune.measuring import compilers, trials
-from tkernels.autotune.measuring.portable import OpSource
+from tkernels.autotune.measuring.op_source import OpSource
 from tkernels.autotune.measuring.racing import is_faster
 from tkernels.autotune.measuring.timing import verdict_of
 from tkernels.autotune.measuring.workers import Worker

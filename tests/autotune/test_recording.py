@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import tkernels as tk
 from tkernels import ops
-from tkernels.autotune.recording.shapes_file import read_shapes
+from tkernels.autotune.recording.shapes_file import read_recording
 from tkernels.cli import build_app
 from tkernels.core.context import observers
 
@@ -37,7 +37,7 @@ os._exit(7)
 
 
 def calls_in(path):
-    return [(usage.op, usage.calls) for usage in read_shapes(path)]
+    return [(usage.op, usage.calls) for usage in read_recording(path).shapes]
 
 
 def record_command(*args):
@@ -62,8 +62,8 @@ def test_tkernels_and_plain_torch_calls_count_once_each_costliest_first(path, de
         thread.start()
         thread.join()
     assert calls_in(path) == [("index_select", 4), ("cat", 1), ("factorize", 1)]
-    assert read_shapes(path)[0].key == ops.index_select.key(x, 0, index, False)
-    assert read_shapes(path)[0].bytes_moved == (490 + 3 * 500) * (2 * 256 + 8)
+    assert read_recording(path).shapes[0].key == ops.index_select.key(x, 0, index, False)
+    assert read_recording(path).shapes[0].bytes_moved == (490 + 3 * 500) * (2 * 256 + 8)
     assert "12345" not in path.read_text()
 
 
@@ -140,7 +140,7 @@ def test_calls_made_while_the_disk_was_full_are_kept(path, capsys):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         torch.cat([x] * 4, 1)
-    assert {usage.key["pieces"]: usage.calls for usage in read_shapes(path)} == {2: 2, 3: 2, 4: 1}
+    assert {usage.key["pieces"]: usage.calls for usage in read_recording(path).shapes} == {2: 2, 3: 2, 4: 1}
     assert capsys.readouterr().err.count("no room") == 1
 
 

@@ -14,7 +14,7 @@ import tkernels as tk
 from tkernels import ops
 from tkernels.autotune import tuner
 from tkernels.autotune.measuring import compilers
-from tkernels.autotune.recording.shapes_file import Usage, write_shapes
+from tkernels.autotune.recording.shapes_file import Recording, Usage, write_recording
 from tkernels.autotune.storing.summary import StudySummary
 from tkernels.bridge.registry import select_ops
 from tkernels.cli import build_app
@@ -48,7 +48,7 @@ def swiglu(monkeypatch, own_ops):
 @pytest.fixture
 def shapes(tmp_path):
     usages = [Usage(op=op, key={"n": n}, calls=1, bytes_moved=n) for op, n in [("cat", 1), ("gather", 9), ("cat", 5)]]
-    write_shapes(tmp_path / "shapes.json", usages)
+    write_recording(tmp_path / "shapes.json", Recording(shapes=usages))
     return tmp_path / "shapes.json"
 
 

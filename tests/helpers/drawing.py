@@ -10,7 +10,8 @@ from tkernels.core.arguments import map_tensors, tensors_in
 from tkernels.core.devices import device_of
 from tkernels.ops.random_inputs import Draw
 from tkernels.testing import TARGETS, assert_same, compile_for, simulate
-from tkernels.testing.check.running import blank_copy_of, poisoned_outputs
+from tkernels.testing.blanks import blank_copy_of
+from tkernels.testing.check.running import poisoned_outputs
 from tkernels.testing.comparing import copy_of
 
 REAL_DTYPES = [

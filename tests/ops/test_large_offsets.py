@@ -18,7 +18,7 @@ from tkernels.language import addressing
 from tkernels.ops.gathers import gather_kernel
 from tkernels.ops.searches import search_kernel
 from tkernels.testing import assert_same, execute, simulate, standin
-from tkernels.testing.check.running import blank_copy_of
+from tkernels.testing.blanks import blank_copy_of
 
 PAST = 2**31 + 4096
 

@@ -15,7 +15,7 @@ import pytest
 
 from tkernels.autotune import tuner
 from tkernels.autotune.measuring.judges import Verdict
-from tkernels.autotune.recording.shapes_file import read_shapes
+from tkernels.autotune.recording.shapes_file import read_recording
 from tkernels.bridge.registry import registry, reload_tables
 from tkernels.core.tables import lookup, table_files
 from tkernels.perf.reading import read_results
@@ -39,11 +39,11 @@ def holds(read, stored):
     ("name", "read"),
     [
         (TABLE, lambda path: {"entries": [asdict(entry) for entry in table_files.read_table(path)]}),
-        ("shapes.json", lambda path: {"shapes": [asdict(usage) for usage in read_shapes(path)]}),
+        ("shapes.json", lambda path: {"shapes": [asdict(usage) for usage in read_recording(path).shapes]}),
         ("results.json", lambda path: asdict(read_results(path))),
         ("../f111713/results.json", lambda path: asdict(read_results(path))),
         ("../31740e3/results.json", lambda path: asdict(read_results(path))),
-        ("../31740e3/shapes.json", lambda path: {"shapes": [asdict(usage) for usage in read_shapes(path)]}),
+        ("../31740e3/shapes.json", lambda path: {"shapes": [asdict(usage) for usage in read_recording(path).shapes]}),
         (
             "../31740e3/stand-in-sm_90.table.json",
             lambda path: {"entries": [asdict(entry) for entry in table_files.read_table(path)]},

@@ -14,9 +14,9 @@ from tkernels.bridge.registry import select_ops
 from tkernels.cli.common import Modules, OpNames, console, print_table
 from tkernels.core import keys
 from tkernels.core.private.optional_triton import HAS_TRITON
+from tkernels.core.processes.forking import usable_processes
 from tkernels.testing.check import checking
 from tkernels.testing.check.config_coverage import MOST_CONFIGS
-from tkernels.testing.check.forking import usable_processes
 from tkernels.testing.check.outcome import ExampleOutcome
 from tkernels.testing.check.running import DEFAULT_TARGET, executed_target
 from tkernels.testing.cuda.answers import gpu_described

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Annotated, NamedTuple
@@ -76,4 +77,32 @@ def run_served(command: list[str], settings: ServingSettings) -> ServedCommand:
 
     separator = "\n" if summary.kernels else " "
     print(f"tkernels:{separator}{summary}", file=sys.stderr)
-    return ServedCommand(exit_code, summary)
+    # The program may have caught the error by which a compile was refused.
+    return ServedCommand(exit_code or int(summary.has_refused_a_compile), summary)
+
+
+def executed(
+    run: Callable[[], int],
+    *,
+    target: str,
+    model: str | None = None,
+    allow_races: Sequence[str] = (),
+    all_configs: bool = False,
+    allow_partial: bool = False,
+) -> int:
+    """Execute on the CPU the kernels of the command that `run` runs. Print what happened, and return the exit code."""
+    from tkernels.cli.executed.configs import executing
+    from tkernels.cli.executed.verdict import Verdict, tests_listed_in
+    from tkernels.testing import execute
+
+    # If the executor refuses this target or this machine, fail before the command starts.
+    with execute(target):
+        pass
+
+    options = {"target": target, "model": model, "allow_races": allow_races, "all_configs": all_configs}
+    with in_new_processes(executing, after=(), **options) as folder, tests_listed_in(folder):
+        command_code = run()
+        verdict = Verdict(folder)
+    for line in verdict.lines(target):
+        print(f"tkernels: {line}", file=sys.stderr)
+    return verdict.exit_code(command_code, allow_partial=allow_partial)

@@ -7,6 +7,8 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from tkernels.core.tables import lookup
+
 _LOG_WIDTH = 200
 
 
@@ -26,6 +28,14 @@ Columns = Annotated[
     str | None,
     typer.Option(metavar="SOURCE,TARGET", help="With --graph, the edge list's columns: names, or numbers from 1."),
 ]
+
+
+def check_has_table(model: str) -> None:
+    """Refuse a misspelt `--gpu`. No table would apply to it, and the command would seem to have covered the table."""
+    lookup.forget()
+    models = lookup.measured_models()
+    if model not in models:
+        raise ValueError(f"no table is for the GPU {model!r}; there are tables for: {', '.join(models) or 'none'}")
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:

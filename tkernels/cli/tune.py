@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from tkernels.autotune import studying, tuner
-from tkernels.autotune.recording.shapes_file import costliest_first, read_shapes
+from tkernels.autotune.recording.shapes_file import merged, read_recording
 from tkernels.autotune.storing.summary import StudySummary
 from tkernels.bridge.op import Op
 from tkernels.bridge.registry import registry, select_ops
@@ -123,7 +123,7 @@ def _example_jobs(ops: Sequence[Op]) -> list[tuple[Op, Key]]:
 
 def _recorded_jobs(files: Sequence[Path], names: Sequence[str] | None, ops: Sequence[Op]) -> list[tuple[Op, Key]]:
     """The recorded ops and keys, costliest first. If `--op` gave `names`, only the `ops` that they select count."""
-    usages = costliest_first(usage for file in files for usage in read_shapes(file))
+    usages = merged(map(read_recording, files)).shapes
     if names:
         usages = [usage for usage in usages if registry.get(usage.op) in ops]
 

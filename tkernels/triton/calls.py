@@ -136,6 +136,15 @@ class KernelCall:
     def is_legal(self, config: Config) -> bool:
         return self.triton_config(config) is not None
 
+    def agreed_in(self, entry: table_files.Entry | None) -> list[Config]:
+        """The legal configs that agreed with one another when an entry was tuned. Witnesses come from these first.
+
+        They count only if the kernel's list of configs is unchanged, since a new config may be the only right one.
+        """
+        if entry is None or not entry.witnesses or entry.space_hash != self.space_hash:
+            return []
+        return [config for config in (*entry.witnesses, *entry.configs) if self.is_legal(config)]
+
     def tiling(self, config: Config) -> ConfigItems:
         """What a legal config passes to the kernel's code: its constants, and what heuristics derive from them.
 

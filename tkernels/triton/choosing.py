@@ -193,7 +193,8 @@ class Chooser:
             release_frames(error)
             return []
 
-        tuned = tuning.tune(self._call, self._device, self._settings, self._summary, votes_anew=votes_anew)
+        with self._summary.tuning(self._call.kernel.name):
+            tuned = tuning.tune(self._call, self._device, self._settings, self._summary, votes_anew=votes_anew)
         if tuned is None:
             return []
         return [_Candidate(config, Source.ENTRY, tuned.entry, tuned.evidence) for config in tuned.entry.configs]
@@ -234,7 +235,8 @@ class Chooser:
 
     def _check(self, candidate: _Candidate) -> Evidence | None:
         self._summary.of(self._call.kernel.name).calls[CHECKS] += 1
-        passed = check(self._call, self._device, candidate.config, self._agreed_in_tuning(candidate))
+        with self._summary.tuning(self._call.kernel.name):
+            passed = check(self._call, self._device, candidate.config, self._call.agreed_in(candidate.entry))
         if passed is None:
             return None
         if passed.evidence is Evidence.FULL and self._may_tune:  # Only tuning may write to the tables.
@@ -270,20 +272,10 @@ class Chooser:
             + advice
         )
 
-    def _agreed_in_tuning(self, candidate: _Candidate) -> list[Config]:
-        """The legal configs that agreed with the candidate when its entry was tuned. Witnesses come from these first.
-
-        They count only if the kernel's list of configs is unchanged, since a new config may be the only right one.
-        """
-        entry = candidate.entry
-        if entry is None or not entry.witnesses or entry.space_hash != self._call.space_hash:
-            return []
-        return [config for config in (*entry.witnesses, *entry.configs) if self._call.is_legal(config)]
-
     def _compile_witnesses(self, candidate: _Candidate) -> None:
         """Warm up the witnesses too, so that the check on the first real call has nothing to compile."""
         call = self._call
-        for witness in witnesses_of(call, candidate.config, self._agreed_in_tuning(candidate), call.legal):
+        for witness in witnesses_of(call, candidate.config, call.agreed_in(candidate.entry), call.legal):
             with suppress(Exception):  # If a witness does not compile, the check will pick another.
                 autotuner_internals.run_config(call.tuner, call.triton_config(witness), call.args, call.kwargs)
 

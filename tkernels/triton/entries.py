@@ -1,8 +1,11 @@
 """Finds the table entries that may serve a call of a library's kernel, and puts their configs in order."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
+from tkernels.core import keys
 from tkernels.core.tables import lookup
 from tkernels.core.tables.lookup import Choice, Stored
 from tkernels.core.tables.table_files import Entry
@@ -78,6 +81,14 @@ class KernelEntries:
         # The nearest keys, before an edit.
         yield from lookup.nearest_choices(_borrowable(self._edited), space, call.key)
         yield from lookup.nearest_choices(self._released_and_edited, space, call.released_key)
+
+    def winners_at_any_size(self) -> Iterator[Choice]:
+        """Yield the best config of each entry whose key differs from the call's only in its sizes."""
+        call = self._call
+        for stored in _borrowable([*self._current, *self._edited]):
+            entry, _ = stored
+            if keys.distance(call.key, entry.key) < math.inf:
+                yield from islice(lookup.own_choices([stored], call.kernel.space, entry.key), 1)
 
     def with_pruned_configs(self, new: Entry) -> Entry:
         """Add to a new entry those timings of the entry that it replaces whose configs this call has pruned.

@@ -28,7 +28,7 @@ class Autotuned:
     def __init__(self, tuner: Any) -> None:
         # The reference is weak because a program may make a tuner for each call, with hooks that hold tensors.
         self._tuner = weakref.ref(tuner)
-        self.name = _name_of(tuner.base_fn)
+        self.name = name_of(tuner.base_fn)
         annotations = tuner.base_fn.__annotations__
         self.constexprs = [name for name in tuner.arg_names if "constexpr" in str(annotations.get(name))]
         # The arguments whose values go into the exact key.
@@ -89,7 +89,7 @@ def items_of(config: Config) -> ConfigItems:
     return tuple(sorted((name, plain(value)) for name, value in config.items()))
 
 
-def _name_of(function: Callable[..., Any]) -> str:
+def name_of(function: Callable[..., Any]) -> str:
     """Return `module.function`, followed by `[name=value,...]` if the function encloses variables."""
     module = function.__module__
     if module in ("__main__", "__mp_main__"):  # A script has the first name itself, and the second in what it spawns.

@@ -26,6 +26,7 @@ from tkernels.triton.summary import ServingSummary, Source
 if HAS_TRITON:
     from tkernels.core.private import triton_internals
     from tkernels.triton.choosing import CheckHistory, Chooser, Served
+    from tkernels.triton.watching import watching
 
 if TYPE_CHECKING:
     from tkernels.core.private.triton_internals import Run
@@ -53,8 +54,10 @@ def install(server: "Server | None") -> "Server | None":
 @contextmanager
 def serving(folder: Path, **settings: Any) -> Iterator[None]:
     """Serve one process of `tkernels run` or `tkernels tune` until it ends, and report into `folder`."""
-    install(Server(ServingSettings(**settings), ServingSummary(folder)))
-    yield
+    server = Server(ServingSettings(**settings), ServingSummary(folder))
+    install(server)
+    with watching(server.summary, server.settings.on_compile):
+        yield
 
 
 # What a server remembers

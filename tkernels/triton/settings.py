@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias, get_args
 from tkernels.core.private.optional_triton import HAS_TRITON
 
 OnMiss: TypeAlias = Literal["nearest", "tune", "error"]
+OnCompile: TypeAlias = Literal["allow", "warn", "error"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,10 +21,14 @@ class ServingSettings:
     trust: bool = False
     # After this time, `tune` acts as `nearest`. It is by `time.monotonic`, which the processes of a machine share.
     deadline: float = math.inf
+    # Only `tkernels run` sets it.
+    on_compile: OnCompile = "allow"
 
     def __post_init__(self) -> None:
         if self.on_miss not in get_args(OnMiss):
             raise ValueError(f"on_miss must be one of {', '.join(get_args(OnMiss))}, not {self.on_miss!r}")
+        if self.on_compile not in get_args(OnCompile):
+            raise ValueError(f"--on-compile must be one of {', '.join(get_args(OnCompile))}, not {self.on_compile!r}")
         _check_whole_number("budget", self.budget, least=1)
         _check_whole_number("seed", self.seed, least=0)
         if type(self.trust) is not bool:

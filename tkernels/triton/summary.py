@@ -6,8 +6,11 @@ those up.
 
 import enum
 import statistics
+import threading
+import time
 import warnings
 from collections.abc import Iterator, MutableSequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -32,6 +35,26 @@ class Source(enum.IntEnum):
 CHECKS = len(Source)
 
 
+class Work(enum.IntEnum):
+    """What is counted for every kernel of a command, with or without an autotuner."""
+
+    LAUNCHES = 0
+    COMPILES = 1
+    REFUSED_COMPILES = 2
+    COMPILING_US = 3
+    TUNING_US = 4  # Our tuning and checks, and Triton's own autotuner. Compiling is not included.
+
+
+class _TuningNow(threading.local):
+    # How many `ServingSummary.tuning` blocks this thread is in.
+    depth = 0
+    # All the seconds that this thread has spent compiling or tuning, so that none is counted twice.
+    counted_seconds = 0.0
+
+
+tuning_now = _TuningNow()
+
+
 @dataclass(frozen=True)
 class TunedKey:
     """One process's part in tuning one key."""
@@ -53,6 +76,10 @@ class ServingSummary:
         """The study of each key that was tuned."""
         return [tuned.study for kernel in self.kernels.values() for tuned in kernel.distinct_keys()]
 
+    @property
+    def has_refused_a_compile(self) -> bool:
+        return any(kernel.work.counts[Work.REFUSED_COMPILES] for kernel in self.kernels.values())
+
     def of(self, name: str) -> "KernelSummary":
         """Return the part for one kernel, which is made on first use."""
         if name not in self.kernels:
@@ -66,13 +93,35 @@ class ServingSummary:
             kernel.add(note)
             warnings.warn(f"tkernels: {name}: {note}", RuntimeWarning, stacklevel=2)
 
+    def add_compile(self, name: str, seconds: float) -> None:
+        """Count one compile of a kernel, for which the program has waited this long."""
+        self.of(name).work.counts[Work.COMPILES] += 1
+        self._add_seconds(name, Work.COMPILING_US, seconds)
+
+    @contextmanager
+    def tuning(self, name: str) -> Iterator[None]:
+        """Count the block's time as a kernel's tuning, and its launches as none of the program's."""
+        start = time.perf_counter()
+        counted_before = tuning_now.counted_seconds
+        tuning_now.depth += 1
+        try:
+            yield
+        finally:
+            tuning_now.depth -= 1
+            counted_inside = tuning_now.counted_seconds - counted_before
+            self._add_seconds(name, Work.TUNING_US, time.perf_counter() - start - counted_inside)
+
+    def _add_seconds(self, name: str, work: Work, seconds: float) -> None:
+        self.of(name).work.counts[work] += round(seconds * 1e6)
+        tuning_now.counted_seconds += seconds
+
     def __str__(self) -> str:
-        if not self.kernels:
-            return "no kernel with several configs under triton.autotune was called"
         lines = []
         for name in sorted(self.kernels):
             lines.append(name)
             lines += [f"  {line}" for line in self.kernels[name].lines()]
+        if not any(kernel.is_autotuned for kernel in self.kernels.values()):
+            lines.append("no kernel with several configs under triton.autotune was called")
         return "\n".join(lines)
 
 
@@ -82,7 +131,8 @@ class KernelSummary:
     def __init__(self, name: str, ledger: Ledger) -> None:
         self._name = name
         self._ledger = ledger
-        self.tally = ledger.tally(name, size=CHECKS + 1)
+        self.tally = ledger.tally((name, "calls"), size=CHECKS + 1)
+        self.work = ledger.tally((name, "work"), size=len(Work))
         self.tuned: list[TunedKey] = []
         # What could not be done, and why.
         self.notes: list[str] = []
@@ -91,6 +141,10 @@ class KernelSummary:
     def calls(self) -> MutableSequence[int]:
         """The counts, indexed by a `Source` or by `CHECKS`."""
         return self.tally.counts
+
+    @property
+    def is_autotuned(self) -> bool:
+        return any(self.calls) or bool(self.tuned)
 
     def add(self, event: TunedKey | str) -> None:
         """Record a tuned key or a note."""
@@ -114,7 +168,17 @@ class KernelSummary:
         for tuned in distinct:
             yield from _rejection_lines(tuned.study)
         yield from self.notes
+        if self.is_autotuned:
+            yield from self._serving_lines()
 
+        launches, compiles, refused, compiling_us, tuning_us = self.work.counts
+        if launches or compiles:
+            yield (
+                f"launches: {launches}; compiles: {compiles - refused}; "
+                f"compiling: {compiling_us / 1e6:.1f} s; tuning: {tuning_us / 1e6:.1f} s"
+            )
+
+    def _serving_lines(self) -> Iterator[str]:
         by_entry, by_neighbour, by_triton, during_capture, checks = self.calls
         if checks:
             yield f"checks of a borrowed config: {checks}"
@@ -146,12 +210,12 @@ def _rejection_lines(study: "StudySummary") -> Iterator[str]:
 def read_summary(folder: Path) -> ServingSummary:
     """Add up the summaries of all the processes that wrote into `folder`."""
     summary = ServingSummary()
-    for label, counts in read_ledgers(folder):
+    for (name, subject), counts in read_ledgers(folder):
+        kernel = summary.of(name)
         if counts:
-            calls = summary.of(label).calls
+            totals = kernel.calls if subject == "calls" else kernel.work.counts
             for at, count in enumerate(counts):
-                calls[at] += count
+                totals[at] += count
         else:
-            name, event = label
-            summary.of(name).add(event)
+            kernel.add(subject)
     return summary

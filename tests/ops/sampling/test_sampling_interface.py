@@ -10,7 +10,7 @@ from plain_sampler import Job, as_lists
 import tkernels as tk
 from tkernels import ops
 from tkernels.autotune.reachable_keys import reachable
-from tkernels.autotune.recording.shapes_file import read_shapes
+from tkernels.autotune.recording.shapes_file import read_recording
 from tkernels.ops.sampling.sample_neighbors import sample_hop
 from tkernels.shapes import TensorMeta
 from tkernels.testing import standin
@@ -174,7 +174,7 @@ def test_a_recording_has_keys_that_can_be_tuned(tmp_path):
         assert [job.run([3, 2]) for job in jobs] == [job.expected([3, 2]) for job in jobs]
         jobs[0].run([-1])
         sample_hop(jobs[0].graph, jobs[0].seeds, 4, random_seed=0, stream=0)
-    keys = [usage.key for usage in read_shapes(tmp_path / "shapes.json") if usage.op == "sample_neighbors"]
+    keys = [usage.key for usage in read_recording(tmp_path / "shapes.json").shapes if usage.op == "sample_neighbors"]
     assert len(keys) == 6
     for key in keys:
         assert reachable(ops.sample_neighbors, key) == key

@@ -12,10 +12,10 @@ from users_kernels import declared
 import tkernels as tk
 from tkernels.bridge.registry import registry, reload_tables
 from tkernels.cli import build_app
+from tkernels.core.processes.forking import in_processes
 from tkernels.core.tables import lookup, table_files
 from tkernels.testing.check import checking, config_coverage, variants
 from tkernels.testing.check.config_coverage import MOST_CONFIGS, Coverage, candidate_of
-from tkernels.testing.check.forking import in_processes
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU has no bounds to check, and cannot fork")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tkernels.core import keys
-from tkernels.core.private import autotuner_internals
+from tkernels.core.private import autotuner_internals, compile_internals
 from tkernels.core.space import Config
 from tkernels.testing.executor import whole_process
 from tkernels.testing.executor.whole_process import Event, Reporter
@@ -85,6 +85,6 @@ def _is_dropped_by_triton(call: KernelCall, config: Config) -> bool:
     with suppress(Exception):
         try:
             autotuner_internals.run_config(call.tuner, call.triton_config(config), call.args, call.kwargs)
-        except launch_internals.NOT_VIABLE:
+        except compile_internals.NOT_VIABLE:
             return True
     return False

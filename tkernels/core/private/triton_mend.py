@@ -61,8 +61,7 @@ def _replacements() -> list[tuple[Any, str, Any, Any]]:
         original = getattr(owner, name)
 
         def either(*args: Any, **kwargs: Any) -> Any:
-            is_inside = threading.get_ident() in mended.threads
-            return mend(original, *args, **kwargs) if is_inside else original(*args, **kwargs)
+            return mend(original, *args, **kwargs) if mended.is_active else original(*args, **kwargs)
 
         return owner, name, original, either
 
@@ -79,6 +78,11 @@ class _Mended:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.threads: list[int] = []
+
+    @property
+    def is_active(self) -> bool:
+        """Whether this thread is inside."""
+        return threading.get_ident() in self.threads
 
     def __enter__(self) -> None:
         with self.lock:

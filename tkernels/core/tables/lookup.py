@@ -110,6 +110,11 @@ def all_entries() -> list[Stored]:
     return [(entry, path) for table, path in _tables() for entry in table.entries]
 
 
+def measured_models() -> list[str]:
+    """The GPU models that have a table."""
+    return sorted({entry.device for entry, _ in all_entries() if entry.kind == "measured"})
+
+
 def entries_of(name: str, *hashes: str) -> list[Stored]:
     """The entries of the kernel with this name, or with one of these hashes, on any device."""
     return [(entry, path) for table, path in _tables() for entry in table.entries_of(name, *hashes)]

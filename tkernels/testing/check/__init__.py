@@ -23,5 +23,4 @@ What is tried:
 How it runs:
     running.py          Runs kernels on a GPU, in the executor or in the simulator.
     untouched.py        Huge tensors that take no memory.
-    forking.py          Spreads jobs over processes.
 """

@@ -15,7 +15,7 @@ from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.testing.memory import SimulationError
 
 if HAS_TRITON:
-    from tkernels.testing.private import launch_internals
+    from tkernels.core.private import compile_internals
 
 
 class FaultError(AssertionError):
@@ -56,7 +56,7 @@ def errors_are_findings() -> Iterator[None]:
         yield
     except Exception as error:
         # A space may hold configs that suit other GPUs or other sizes: the tuner drops them.
-        if gives_no_verdict(error) or isinstance(error, launch_internals.NOT_VIABLE):
+        if gives_no_verdict(error) or isinstance(error, compile_internals.NOT_VIABLE):
             raise
         raise FaultError(describe_for_report(error)) from error
 

@@ -15,7 +15,6 @@ An `Examiner` makes the comparisons themselves.
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -29,12 +28,13 @@ from tkernels.core.arguments import tensors_in
 from tkernels.core.declaration import Example
 from tkernels.core.inference import bytes_of_each_tensor, listed
 from tkernels.core.private.optional_triton import HAS_TRITON
+from tkernels.core.processes.forking import JobLost, in_processes
 from tkernels.core.space import Config
+from tkernels.testing.blanks import blank_copy_of
 from tkernels.testing.check import blame, config_coverage, full_size, redrawing, running, sizes, variants
 from tkernels.testing.check.blame import FaultError, WrongError
 from tkernels.testing.check.config_coverage import MOST_CONFIGS, Candidate, Coverage, autotuners_steered, candidate_of
 from tkernels.testing.check.examiner import Examiner
-from tkernels.testing.check.forking import in_processes
 from tkernels.testing.check.outcome import ExampleOutcome
 from tkernels.testing.check.redrawing import ArgumentMaker
 from tkernels.testing.check.untouched import LargestTensor, LargeTensorsUntouched
@@ -431,8 +431,7 @@ class _ExampleCheck:
         """Fill Triton's cache from several processes. They cannot run the kernels too: CUDA does not survive a fork."""
         op = self.op
         blank_args = {
-            accepted: running.blank_copy_of(accepted.make_arguments(self.seed))
-            for accepted in {run.arguments for run in runs}
+            accepted: blank_copy_of(accepted.make_arguments(self.seed)) for accepted in {run.arguments for run in runs}
         }
 
         def launch(run: _ConfigRun) -> None:
@@ -444,7 +443,7 @@ class _ExampleCheck:
             running.compile_quietly(partial(launch, run), arch)
 
         jobs = [partial(compile_one, run) for run in runs]
-        with suppress(BrokenExecutor), in_processes(jobs, self.options.processes) as results:
+        with suppress(JobLost), in_processes(jobs, self.options.processes) as results:
             for done, _ in enumerate(results, start=1):
                 self.options.progress(f"{op.name}: {done} of {len(jobs)} compiled")
 

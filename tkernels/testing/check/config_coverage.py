@@ -17,6 +17,7 @@ from tkernels.core.space import Config
 from tkernels.core.tables import lookup
 
 if HAS_TRITON:
+    from tkernels.core.private import compile_internals
     from tkernels.testing.private import launch_internals
 
 # By default, a list of up to this many configs is run whole. Each costs at least one compile, of about a second.
@@ -167,7 +168,7 @@ def autotuners_steered(wanted: Collection[Candidate], seen: Coverage) -> Iterato
             seen.ran.add(candidate)  # It is added first, so that the message of a fault can name it.
             try:
                 return run(offered[candidate])
-            except launch_internals.NOT_VIABLE:
+            except compile_internals.NOT_VIABLE:
                 seen.ran.remove(candidate)
                 raise
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from tkernels.bridge.op import Op
-from tkernels.core.arguments import map_tensors
 from tkernels.core.context import backend
 from tkernels.core.devices import Device, device_of
 from tkernels.core.measuring.agreement import poison
@@ -140,13 +139,3 @@ def compile_quietly(work: Callable[[], object], target: str) -> None:
     """Do `work` on a stand-in GPU, which compiles its kernels. An error is left for the real run to report."""
     with suppress(Exception), standin(target), backend("triton"):
         work()
-
-
-def blank_copy_of(args: Sequence[Any]) -> tuple[Any, ...]:
-    """CPU arguments for which Triton compiles the same kernels. Their memory is never touched, so it costs nothing."""
-
-    def blank(tensor: torch.Tensor) -> torch.Tensor:
-        storage = torch.UntypedStorage(tensor.untyped_storage().nbytes())
-        return torch.empty(0, dtype=tensor.dtype).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-    return map_tensors(blank, args)

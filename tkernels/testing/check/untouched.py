@@ -1,6 +1,5 @@
 """Lets an op make tensors of any size at no cost. Their memory is mapped but never touched, so it reads as zeros."""
 
-import mmap
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +7,11 @@ import torch
 
 from tkernels.core.arguments import map_tensors, span, tensors_in
 from tkernels.core.private.torch_internals import TorchDispatchMode, mutates_data, only_views
+from tkernels.testing.blanks import TensorOutline
 
 _LARGE_BYTES = 2**20
 # A torch op that cannot do without its data is really run, if no input is larger than this.
 _AFFORDABLE_BYTES = 2**28
-# Linux's MAP_NORESERVE, which Python names only from 3.13 on. It allows a mapping larger than the machine's memory.
-_NO_RESERVE = 0x4000
 
 
 class LargeTensorsUntouched(TorchDispatchMode):
@@ -73,5 +71,4 @@ def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _mapped_zeros_like(meta: torch.Tensor) -> torch.Tensor:
-    memory = mmap.mmap(-1, max(span(meta), 16), flags=mmap.MAP_PRIVATE | _NO_RESERVE)
-    return torch.frombuffer(memory, dtype=meta.dtype).as_strided(meta.shape, meta.stride())
+    return TensorOutline(dtype=meta.dtype, shape=tuple(meta.shape), strides=meta.stride()).blank()

@@ -35,10 +35,10 @@ _DO_NOTHING = (
 _COUNT_BYTES = ("max_memory_allocated", "max_memory_reserved", "memory_allocated", "memory_reserved")
 
 
-def _functions(target: Target) -> dict[str, Callable[..., Any]]:
+def _functions(target: Target, name: str | None) -> dict[str, Callable[..., Any]]:
     """What takes the place of each function of `torch.cuda`."""
-    # Libraries keep tuning results by this name, so it must differ from the real GPU's.
-    name = f"{target.name} (stand-in)"
+    # Libraries keep tuning results by this name, so it must differ from the real GPU's wherever anything is timed.
+    name = name or f"{target.name} (stand-in)"
     major, minor = target.capability
     properties = SimpleNamespace(
         name=name,
@@ -77,10 +77,11 @@ def _functions(target: Target) -> dict[str, Callable[..., Any]]:
 
 
 @contextmanager
-def cuda_answered_by(target: str, *, counts_processors: bool = True) -> Iterator[None]:
+def cuda_answered_by(target: str, *, counts_processors: bool = True, name: str | None = None) -> Iterator[None]:
     """Answer the questions that libraries ask of `torch.cuda` as the target would. Tensors stay on the CPU.
 
     `counts_processors` lets a launcher find the number of processors. It makes each `tensor.device` slower.
+    `name` is that of a real GPU model to pass for.
     """
     real_select = torch.cuda.device.__init__
 
@@ -89,8 +90,8 @@ def cuda_answered_by(target: str, *, counts_processors: bool = True) -> Iterator
         real_select(context, -1 if is_library(sys._getframe(1)) else device)
 
     with ExitStack() as stack:
-        for name, made_up in _functions(TARGETS[target]).items():
-            stack.enter_context(replaced(torch.cuda, name, for_libraries(getattr(torch.cuda, name), made_up)))
+        for function, made_up in _functions(TARGETS[target], name).items():
+            stack.enter_context(replaced(torch.cuda, function, for_libraries(getattr(torch.cuda, function), made_up)))
         stack.enter_context(replaced(torch.cuda.device, "__init__", select))
         if counts_processors:
             stack.enter_context(_gpu_for_counting_processors())

@@ -103,7 +103,8 @@ def _cuda_version_reported() -> Iterator[None]:
         @property
         def cuda(self) -> str | None:
             version: str | None = vars(self)["cuda"]
-            return _CUDA_VERSION if version is None and is_library(sys._getframe(1)) else version
+            is_cpu_build = version is None and torch.version.hip is None
+            return _CUDA_VERSION if is_cpu_build and is_library(sys._getframe(1)) else version
 
         @cuda.setter
         def cuda(self, version: str | None) -> None:

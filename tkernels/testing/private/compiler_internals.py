@@ -19,14 +19,6 @@ Patches = list[tuple[object, str, object]]
 # Is given the name of a library's autotuned kernel that Inductor has taken over, and its number of configs.
 RanFirstConfig = Callable[[str, int], None]
 
-# These have Inductor write Triton for CPU tensors, compile it in this process, and keep its results to this run.
-_INDUCTOR_SETTINGS = {
-    "cpu_backend": "triton",
-    "compile_threads": 1,
-    "fx_graph_cache": False,
-    "autotune_local_cache": False,
-}
-
 
 def _dynamo_tensors(module: Any) -> Patches:
     """Have a traced library take its path for a GPU. Here every CPU tensor counts as on the GPU."""
@@ -47,6 +39,15 @@ def _dynamo_tensors(module: Any) -> Patches:
 
 def _dynamo_devices(module: Any) -> Patches:
     return [(module.CpuInterface, "raise_if_triton_unavailable", staticmethod(lambda device=None: None))]
+
+
+def _inductor_settings(config: Any) -> Patches:
+    """Have Inductor write Triton for CPU tensors, compile it in this process, and keep its results to this run.
+
+    Each is forced as if by an environment variable, because a setting that is assigned holds only on one thread.
+    """
+    settings = {"cpu_backend": "triton", "compile_threads": 1, "fx_graph_cache": False, "autotune_local_cache": False}
+    return [(config._config[name], "env_value_force", value) for name, value in settings.items()]
 
 
 def _inductor_drivers(module: Any) -> Patches:
@@ -96,6 +97,7 @@ def compiler_adapted(ran_first_config: RanFirstConfig) -> Iterator[None]:
     patches_by_module: dict[str, Callable[[Any], Patches]] = {
         "torch._dynamo.variables.tensor": _dynamo_tensors,
         "torch._dynamo.device_interface": _dynamo_devices,
+        "torch._inductor.config": _inductor_settings,
         "torch._inductor.runtime.triton_helpers": _inductor_drivers,
         "torch._inductor.runtime.triton_heuristics": partial(_inductor_kernels, ran_first_config=ran_first_config),
     }
@@ -105,13 +107,9 @@ def compiler_adapted(ran_first_config: RanFirstConfig) -> Iterator[None]:
             for patch in patches_by_module[module.__name__](module):
                 stack.enter_context(replaced(*patch))
 
-        def configure(config: Any) -> None:
-            stack.enter_context(config.patch(_INDUCTOR_SETTINGS))
-
-        callbacks = {**dict.fromkeys(patches_by_module, adapt), "torch._inductor.config": configure}
-        for name in callbacks.keys() & sys.modules.keys():
-            callbacks[name](sys.modules[name])
-        hook = _AfterImport(callbacks)
+        for name in patches_by_module.keys() & sys.modules.keys():
+            adapt(sys.modules[name])
+        hook = _AfterImport(dict.fromkeys(patches_by_module, adapt))
         sys.meta_path.insert(0, hook)
         stack.callback(sys.meta_path.remove, hook)
         stack.enter_context(replaced(torch.utils._triton, "has_triton", lambda: True))

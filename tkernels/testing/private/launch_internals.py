@@ -5,18 +5,14 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from triton.compiler.compiler import CompiledKernel
-from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from tkernels.core.private.autotuner_internals import pruned_configs, run_config
+from tkernels.core.private.compile_internals import NOT_VIABLE
 from tkernels.core.private.torch_internals import hidden_from_dynamo
 from tkernels.core.private.triton_internals import STAND_IN, autotuner_run, replaced
-
-# The errors for which Triton's autotuner drops a config. A config that raises none of them is *viable*.
-NOT_VIABLE = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
 _unpatched_run = JITFunction.run
 

@@ -35,12 +35,23 @@ class Target:
 
 TARGETS = {
     "sm_80": Target("cuda", 80, warp_size=32, shared_bytes=163 * 1024, processors=108, name="NVIDIA A100", l2_mib=40),
+    "sm_86": Target("cuda", 86, warp_size=32, shared_bytes=99 * 1024, processors=72, name="NVIDIA A10", l2_mib=6),
+    "sm_89": Target("cuda", 89, warp_size=32, shared_bytes=99 * 1024, processors=142, name="NVIDIA L40S", l2_mib=96),
     "sm_90": Target("cuda", 90, warp_size=32, shared_bytes=227 * 1024, processors=132, name="NVIDIA H100", l2_mib=50),
     "sm_100": Target(
         "cuda", 100, warp_size=32, shared_bytes=227 * 1024, processors=148, name="NVIDIA B200", l2_mib=126
     ),
+    "sm_120": Target(
+        "cuda", 120, warp_size=32, shared_bytes=99 * 1024, processors=170, name="NVIDIA GeForce RTX 5090", l2_mib=96
+    ),
+    "gfx90a": Target(
+        "hip", "gfx90a", warp_size=64, shared_bytes=64 * 1024, processors=104, name="AMD Instinct MI210", l2_mib=8
+    ),
     "gfx942": Target(
         "hip", "gfx942", warp_size=64, shared_bytes=64 * 1024, processors=304, name="AMD Instinct MI300X", l2_mib=4
+    ),
+    "gfx950": Target(
+        "hip", "gfx950", warp_size=64, shared_bytes=160 * 1024, processors=256, name="AMD Instinct MI355X", l2_mib=4
     ),
     "gfx1100": Target(
         "hip", "gfx1100", warp_size=32, shared_bytes=64 * 1024, processors=48, name="AMD Radeon RX 7900 XTX", l2_mib=6

@@ -1,7 +1,4 @@
-"""Describes an op and its arguments in forms that can be sent to a worker process.
-
-An `OpSource` says where to import the op from. An *outline* is a call's arguments without the tensors' data.
-"""
+"""Tells a worker process where to import an op from."""
 
 import importlib.util
 import inspect
@@ -10,14 +7,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from tkernels.autotune.measuring.workers import Failure
 from tkernels.bridge.op import Op
 from tkernels.bridge.registry import load_module, registry
-from tkernels.core.arguments import map_tensors
 
 # The module name under which a worker runs the user's script. Its `if __name__ == "__main__"` block is then skipped.
 _SCRIPT_NAME = "__tkernels_script__"
@@ -91,37 +84,3 @@ class OpSource:
             sys.modules[_SCRIPT_NAME] = script
             with suppress(_ReachedTune):
                 spec.loader.exec_module(script)
-
-
-@dataclass(frozen=True)
-class _TensorOutline:
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-    dtype: torch.dtype
-    storage_bytes: int
-
-
-def outline(args: Sequence[Any]) -> tuple[Any, ...]:
-    """Keep all that decides how a kernel is compiled for these arguments, and none of their data."""
-    return map_tensors(_outline_of, args)
-
-
-def _outline_of(tensor: torch.Tensor) -> _TensorOutline:
-    return _TensorOutline(
-        shape=tuple(tensor.shape),
-        strides=tensor.stride(),
-        offset=int(tensor.storage_offset()),
-        dtype=tensor.dtype,
-        storage_bytes=tensor.untyped_storage().nbytes(),
-    )
-
-
-def blank(outlined: Any) -> Any:
-    """Make CPU arguments from an outline. Their memory is never touched, so their size costs nothing."""
-    if isinstance(outlined, _TensorOutline):
-        memory = torch.empty(outlined.storage_bytes // outlined.dtype.itemsize, dtype=outlined.dtype)
-        return memory.as_strided(outlined.shape, outlined.strides, outlined.offset)
-    if type(outlined) in (list, tuple):
-        return type(outlined)(blank(item) for item in outlined)
-    return outlined
