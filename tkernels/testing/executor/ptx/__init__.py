@@ -10,7 +10,7 @@ and `launch` runs them.
     communication.py  The decoders of memory accesses, shuffles, fences and barriers.
     bulk.py           The decoders of bulk copies, tensor maps and mbarriers.
     products.py       The decoders of the tensor cores' instructions.
-    registers.py      Renumbers the registers, so that fewer are needed.
+    registers.py      Finds the results that are used, and renumbers the registers so that fewer are needed.
     launching.py      Runs the steps, and describes a fault.
     native.py         Builds and loads the C code in csrc/.
     printing.py       CUDA's `vprintf`.

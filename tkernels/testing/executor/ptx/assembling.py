@@ -14,7 +14,7 @@ from tkernels.testing.executor.ptx import arithmetic, bulk, communication, produ
 from tkernels.testing.executor.ptx.emitting import Assembly, Emitter, Label, Memory, Scope, Unsupported
 from tkernels.testing.executor.ptx.native import ENUMS, STRUCTS, enumerator
 from tkernels.testing.executor.ptx.parsing import Block, Function, Module, Statement, Variable, parse
-from tkernels.testing.executor.ptx.registers import share_registers
+from tkernels.testing.executor.ptx.registers import mark_observed, share_registers
 
 WARP_SIZE = 32
 _DECODERS = arithmetic.DECODERS | bulk.DECODERS | communication.DECODERS | products.DECODERS
@@ -43,6 +43,7 @@ class AssembledKernel:
     name: str
     threads: int
     steps: Any  # A C array of `Instruction`.
+    all_flags: int  # The flags of all the steps together.
     sources: list[str]  # For each step, the line of Python that it came from.
     constants: NDArray[np.uint64]  # Each is repeated for every lane of a warp.
     registers: int
@@ -63,11 +64,13 @@ def assemble(text: str, threads: int, dynamic_shared_bytes: int = 0) -> Assemble
 
     assembly = assembler.assembly
     steps = (STRUCTS["Instruction"] * len(assembly.steps))(*assembly.steps)
+    mark_observed(steps)
     registers = share_registers(steps, assembly.registers)
     return AssembledKernel(
         name=module.entry.name,
         threads=threads,
         steps=steps,
+        all_flags=int(np.bitwise_or.reduce([step.flags for step in steps])),
         sources=assembly.sources,
         constants=np.repeat(np.array(list(assembly.constants), np.uint64), WARP_SIZE),
         registers=registers,

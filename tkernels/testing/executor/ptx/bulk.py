@@ -35,7 +35,7 @@ def copy(code: Emitter) -> None:
         if operation == "commit_group":
             code.emit("commit", **group)
         else:
-            code.flags("read")  # A store writes as it starts, so only its read is left to wait for.
+            code.flags("read")  # Triton has no other wait, so this one counts for the target as well as the source.
             code.emit("wait", offset=int(code.text(), 0), **group)
         return
 

@@ -42,9 +42,12 @@ def _take_space(code: Emitter) -> str:
 
 
 def _take_ordering(code: Emitter, *, default: str) -> list[str]:
-    """The flags of the memory ordering. The executor treats all scopes alike, so the scope is dropped."""
-    code.optional(_SCOPES)
-    return _ORDERINGS[code.optional(_ORDERINGS) or default]
+    """The flags of the memory ordering and its scope."""
+    return [*_ORDERINGS[code.optional(_ORDERINGS) or default], *_scope_flags(code.optional(_SCOPES))]
+
+
+def _scope_flags(scope: str | None) -> list[str]:
+    return ["within_program"] if scope in ("cta", "cluster") else []  # A cluster is always one program here.
 
 
 def _take_vector_length(code: Emitter, type: str, operands: list[int]) -> int:
@@ -263,8 +266,7 @@ def _fence(code: Emitter) -> None:
         code.emit("nop")
         return
     code.optional(("sc", "acq_rel", "acquire", "release"))
-    code.required((*_SCOPES, "gl"))
-    code.emit("fence")
+    code.emit("fence", flags=["acquire", "release", *_scope_flags(code.required((*_SCOPES, "gl")))])
 
 
 def _sleep(code: Emitter) -> None:

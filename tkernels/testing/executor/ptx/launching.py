@@ -105,6 +105,7 @@ def launch(
     c_outputs = _c_outputs(outputs)
     state = STRUCTS["Launch"](
         code=ctypes.addressof(kernel.steps),
+        all_flags=kernel.all_flags,
         constants=kernel.constants.ctypes.data,
         constant_memory=ctypes.addressof(constant_memory),
         constant_bytes=len(kernel.constant_memory),

@@ -1,4 +1,4 @@
-"""Lets short-lived values share registers.
+"""Finds the results that are used, and lets short-lived values share registers.
 
 PTX gives nearly every instruction a new register. With that many, a few warps would overflow the host's caches.
 """
@@ -13,6 +13,15 @@ from tkernels.testing.executor.ptx.native import ENUMS, STRUCTS
 _FIRST_FREE = ENUMS["REG_FIRST_FREE"]
 # The fields of a step that name the operands that it reads.
 _READ_FIELDS = ("guard", "address", "members", "sources")
+
+
+def mark_observed(steps: Any) -> None:
+    """Flag each strong access whose result a step reads. Do this before registers are shared."""
+    table = np.frombuffer(steps, np.dtype(STRUCTS["Instruction"]))
+    strong = np.flatnonzero(table["flags"] >> ENUMS["FLAG_STRONG"] & 1)
+    reads = np.column_stack([table[field] for field in _READ_FIELDS])
+    is_read = np.isin(table["targets"][strong], reads[reads >= _FIRST_FREE]).any(axis=1)
+    table["flags"][strong[is_read]] |= 1 << ENUMS["FLAG_OBSERVED"]
 
 
 def share_registers(steps: Any, count: int) -> int:

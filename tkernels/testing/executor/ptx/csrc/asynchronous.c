@@ -2,12 +2,13 @@
 
    A copy reads at its start and writes at its wait. A product is worked out at its start, but until its wait its sums
    may not be used, and its operands in shared memory may not change. A bulk store likewise writes at its start, and
-   until its wait its source may not change. The wait for a bulk load is a test of its mbarrier. */
+   until its wait its source may not change and its target may not be used. The wait for a bulk load is a test of its
+   mbarrier. */
 #include <stdlib.h>
 
 #include "machine.h"
 
-/* One access to shared memory that is in flight, with the bytes that it will write, or that it has read. */
+/* One access that is in flight. For shared memory, it has the bytes that it will write, or that it has read. */
 struct Pending {
     Request request;
     uint32_t group;
@@ -78,10 +79,23 @@ static void release_operand(Machine *machine, Pending *pending) {
     note_reads(machine, request);
 }
 
+void hold_target(Machine *machine, const Request *request) {
+    if (machine->shadow) enqueue(machine, &machine->warp->flight->queues[QUEUE_STORES], request);
+}
+
+static void finish(Machine *machine, Pending *pending, QueueKind kind) {
+    if (kind == QUEUE_COPIES)
+        finish_copy(machine, pending);
+    else if (pending->request.space == SPACE_GLOBAL)
+        EACH_LANE(lane, pending->request.lanes) note_landing(machine, &pending->request, lane);
+    else
+        release_operand(machine, pending);
+}
+
 /* A warp that ends has not waited for these, but their sources must have lasted all the same. */
 void finish_stores(Machine *machine) {
     Queue *queue = &machine->warp->flight->queues[QUEUE_STORES];
-    for (size_t at = 0; at < queue->count; at++) release_operand(machine, &queue->pending[at]);
+    for (size_t at = 0; at < queue->count; at++) finish(machine, &queue->pending[at], QUEUE_STORES);
     queue->count = 0;
 }
 
@@ -155,7 +169,7 @@ void wait_for_groups(Machine *machine, const Instruction *instruction) {
         queue->finished = queue->committed - instruction->offset;
     size_t done = 0;
     for (; done < queue->count && queue->pending[done].group <= queue->finished; done++)
-        (instruction->count == QUEUE_COPIES ? finish_copy : release_operand)(machine, &queue->pending[done]);
+        finish(machine, &queue->pending[done], instruction->count);
     if (done) memmove(queue->pending, queue->pending + done, (queue->count -= done) * sizeof(Pending));
 }
 

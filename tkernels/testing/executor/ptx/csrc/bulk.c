@@ -131,6 +131,7 @@ static void move_part(Machine *machine, const Box *box, Batch *batch, Mask lanes
         if (box->instruction->mode != MODE_NONE) reduce(box, request.host[lane], data, bytes);
         write_lane(machine, &request, lane, data);
     }
+    hold_target(machine, &request);
     mark_written(machine->launch, &request);
 }
 

@@ -44,11 +44,12 @@ typedef enum { SPACE_GENERIC, SPACE_GLOBAL, SPACE_SHARED, SPACE_LOCAL, SPACE_CON
 
 /* The numbers of the bits of `flags`. A comparison is true for each of LESS, EQUAL, GREATER and UNORDERED that is set.
    PACKED works on both 16-bit halves. STRONG marks a volatile or atomic access. CONTINUED marks all but the first of
-   the steps into which one PTX instruction was split. ASYNC marks those of a wgmma, a bulk copy or an mbarrier. */
+   the steps into which one PTX instruction was split. ASYNC marks those of a wgmma, a bulk copy or an mbarrier.
+   OBSERVED marks a strong access whose result some step reads, and WITHIN_PROGRAM one whose scope is `cta`. */
 typedef enum {
     FLAG_LESS, FLAG_EQUAL, FLAG_GREATER, FLAG_UNORDERED, FLAG_PACKED, FLAG_FTZ, FLAG_SAT, FLAG_SATFINITE, FLAG_RELU,
     FLAG_NAN, FLAG_APPROX, FLAG_CLAMP, FLAG_SHIFTAMT, FLAG_TRANS, FLAG_STRONG, FLAG_ACQUIRE, FLAG_RELEASE,
-    FLAG_GUARD_NEGATED, FLAG_CONTINUED, FLAG_ASYNC,
+    FLAG_GUARD_NEGATED, FLAG_CONTINUED, FLAG_ASYNC, FLAG_OBSERVED, FLAG_WITHIN_PROGRAM,
 } Flag;
 
 /* The first registers of every thread. As a guard, NONE means that there is none. As a target, it takes a result that
@@ -117,6 +118,7 @@ typedef struct {
 
 typedef struct {
     const Instruction *code;
+    int64_t all_flags; /* those of all the steps together */
     const uint64_t *constants; /* each repeated for 32 lanes */
     uint8_t *constant_memory;
     int64_t registers, threads, constant_bytes, shared_bytes, local_bytes, processors, grid[3];

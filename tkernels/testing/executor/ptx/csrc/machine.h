@@ -59,12 +59,27 @@ typedef struct {
     Mask runnable_warps;
     int arrived, barrier_pc;
     uint32_t barriers; /* how many it has passed */
-    uint32_t barrier_time, acquire_time; /* see races.c */
+    uint32_t barrier_time; /* see races.c */
+    uint32_t last_event, last_release, last_fence, last_observation; /* see ordering.c */
+    size_t events_searched;
 } Program;
 
 typedef struct Shadow Shadow;
 typedef struct History History;
 typedef struct Contest Contest;
+typedef struct Event Event;
+
+/* See ordering.c. */
+typedef struct {
+    bool is_needed; /* whether the kernel can acquire */
+    Event *events;
+    size_t count, capacity;
+    uint32_t line_count;
+    uint32_t *shortcuts; /* a hash table */
+    size_t shortcut_count, shortcut_capacity;
+    uint32_t searches, *queue;
+    size_t queued, queue_capacity;
+} Ordering;
 
 /* See contests.c. */
 typedef struct {
@@ -87,6 +102,7 @@ struct Machine {
     Warp *warp;
     const Region *last_region;
     Shadow *shadow; /* NULL unless races are checked */
+    Ordering ordering;
     Contests contests;
     uint8_t *garbage;
     uint64_t turn_random, lane_random, garbage_random; /* apart, so that a change of turns leaves the others alone */
@@ -162,6 +178,8 @@ static inline int collect(uint64_t *collected, const uint64_t *values, Mask lane
 _Noreturn void fail(Machine *machine, Status status, int lane);
 _Noreturn void fail_access(Machine *machine, Status status, const Request *request, int lane);
 void *allocated(Machine *machine, size_t bytes);
+void *with_room(Machine *machine, void *array, size_t *capacity, size_t index, size_t size);
+bool has_flag(const Launch *launch, Flag flag);
 
 /* warp.c */
 void run_warp(Machine *machine, int steps);
@@ -196,6 +214,7 @@ uint8_t *local_memory(const Machine *machine, int lane);
 /* asynchronous.c */
 void start_copy(Machine *machine, const Instruction *instruction, Mask lanes);
 void hold_operand(Machine *machine, const Request *request, QueueKind kind);
+void hold_target(Machine *machine, const Request *request);
 void hold_bulk_load(Machine *machine, const Request *request, Data data, uint32_t mbarrier);
 void use_mbarrier(Machine *machine, const Instruction *instruction, Mask lanes);
 void finish_stores(Machine *machine);
@@ -216,15 +235,23 @@ void describe_rows(Machine *machine, const Instruction *instruction);
 void count_global(Counts *counts, const Request *request, uint64_t *addresses, int count);
 void count_shared(Counts *counts, const Request *request);
 
-/* races.c */
-Shadow *shadow_create(int64_t programs);
-void shadow_clear(Shadow *shadow, int64_t programs);
+/* shadow.c */
+Shadow *shadow_create(const Launch *launch);
+void shadow_clear(Shadow *shadow);
 void shadow_destroy(Shadow *shadow);
+
+/* ordering.c */
+void start_ordering(Ordering *ordering, const Launch *launch);
+void free_ordering(Ordering *ordering);
+
+/* races.c */
 void note_read(Machine *machine, Request *request, int lane);
 void note_write(Machine *machine, const Request *request, int lane, const uint8_t *data);
 void note_copy(Machine *machine, const Request *request, int lane, bool starts);
-void note_release(Machine *machine);
-void note_fence(Machine *machine);
+void note_landing(Machine *machine, const Request *request, int lane);
+void start_strong(Machine *machine);
+void end_strong(Machine *machine, const Instruction *instruction);
+void note_fence(Machine *machine, const Instruction *instruction);
 void note_barrier(Machine *machine);
 
 /* contests.c */

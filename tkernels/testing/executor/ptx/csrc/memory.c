@@ -251,11 +251,13 @@ static void perform(Machine *machine, Request *request, Space space, Mask lanes)
     request->space = space;
     request->lanes = lanes;
     locate(machine, request);
+    const bool is_timed = machine->shadow && HAS(request->instruction, STRONG);
+    if (is_timed) start_strong(machine);
     if (opcode == OP_LOAD)
         load(machine, request);
     else
         (opcode == OP_STORE ? store : update)(machine, request);
-    if (machine->shadow && HAS(request->instruction, RELEASE)) note_release(machine);
+    if (is_timed) end_strong(machine, request->instruction);
 }
 
 void access_memory(Machine *machine, const Instruction *instruction, Mask lanes) {

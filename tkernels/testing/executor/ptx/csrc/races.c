@@ -1,106 +1,19 @@
-/* The race detector. Each piece of memory has a shadow cell, which remembers its last write and two of its reads.
+/* The race detector. Each piece of memory has a cell of shadow.h, which remembers the accesses to it.
 
    Two accesses race if one changes the value, they are not both volatile or atomic, and nothing orders them. They are
-   ordered within a warp, by a barrier within a program, and by a release and a later acquire. Time is a single counter,
-   which advances at each barrier and release. Where it is too coarse to decide, the accesses count as ordered.
+   ordered within a warp, by a barrier within a program, and by a release and a later acquire. Between programs,
+   ordering.c follows those from address to address. Between the warps of a program, only their times are compared.
    One kind of race is often harmless, and contests.c judges it. */
-#include <stdlib.h>
+#include "shadow.h"
 
-#include "machine.h"
+/* A longer list is dropped once an access has come after all of it, since checking it again and again is quadratic. */
+enum { LONGEST_KEPT_LIST = 256 };
 
-enum { FIRST_CAPACITY = 256 };
-
-typedef struct {
-    uint32_t program; /* the program's serial, or 0 if there has been no access */
-    Mask warps;
-    uint32_t time;
-    uint32_t pc : 29, is_strong : 1;
-    uint32_t is_in_flight : 1; /* an asynchronous copy that has not been waited for */
-    uint32_t is_silent : 1; /* a write of the value that was there already */
-} Access;
-
-typedef struct {
-    Access write, reads[2];
-} Cell;
-
-/* A page's cells are as wide as the narrowest access to it so far. */
-typedef struct {
-    uint64_t number;
-    Cell *cells;
-    int cell_shift;
-    History *history; /* NULL until the page is written, and for shared memory */
-} Page;
-
-struct Shadow {
-    Page *pages; /* a hash table */
-    size_t capacity, used;
-    Page *last_page;
-    uint32_t time;
-    uint32_t release_time[]; /* the time of each program's latest release, indexed by its serial */
-};
-
-Shadow *shadow_create(int64_t programs) { return calloc(1, sizeof(Shadow) + (programs + 1) * sizeof(uint32_t)); }
-
-/* Forget all accesses. The histories stay. */
-void shadow_clear(Shadow *shadow, int64_t programs) {
-    for (Page *page = shadow->pages; page < shadow->pages + shadow->capacity; page++)
-        if (page->cells) memset(page->cells, 0, (PAGE_BYTES >> page->cell_shift) * sizeof(Cell));
-    shadow->time = 0;
-    memset(shadow->release_time, 0, (programs + 1) * sizeof(uint32_t));
-}
-
-void shadow_destroy(Shadow *shadow) {
-    if (!shadow) return;
-    for (size_t at = 0; at < shadow->capacity; at++) free(shadow->pages[at].cells);
-    free(shadow->pages);
-    free(shadow);
-}
-
-static Page *slot_of(Page *pages, size_t capacity, uint64_t number) {
-    size_t at = number * 0x9E3779B97F4A7C15 >> 32;
-    while (pages[at &= capacity - 1].cells && pages[at].number != number) at++;
-    return &pages[at];
-}
-
-static void grow(Machine *machine, Shadow *shadow) {
-    size_t capacity = shadow->capacity ? 2 * shadow->capacity : FIRST_CAPACITY;
-    Page *pages = allocated(machine, capacity * sizeof(Page));
-    for (size_t at = 0; at < shadow->capacity; at++)
-        if (shadow->pages[at].cells) *slot_of(pages, capacity, shadow->pages[at].number) = shadow->pages[at];
-    free(shadow->pages);
-    shadow->pages = pages;
-    shadow->capacity = capacity;
-}
-
-static void split_cells(Machine *machine, Page *page, int cell_shift) {
-    Cell *cells = allocated(machine, (PAGE_BYTES >> cell_shift) * sizeof(Cell));
-    for (int at = 0; page->cells && at < PAGE_BYTES >> cell_shift; at++)
-        cells[at] = page->cells[at >> (page->cell_shift - cell_shift)];
-    free(page->cells);
-    page->cells = cells;
-    page->cell_shift = cell_shift;
-}
-
-/* The first cell of a lane's access. An access is aligned, so it lies within one page, which becomes `last_page`. */
-static Cell *cells_of(Machine *machine, const Request *request, int lane, int *cell_bytes) {
-    Shadow *shadow = machine->shadow;
-    uint64_t address = (uint64_t)request->host[lane], number = address / PAGE_BYTES;
-    Page *page = shadow->last_page;
-    if (!page || page->number != number) {
-        if (2 * shadow->used >= shadow->capacity) grow(machine, shadow);
-        page = shadow->last_page = slot_of(shadow->pages, shadow->capacity, number);
-        page->number = number;
-        shadow->used += !page->cells;
-    }
-    if (!page->cells || request->bytes < 1 << page->cell_shift)
-        split_cells(machine, page, __builtin_ctz(request->bytes));
-    *cell_bytes = 1 << page->cell_shift;
-    return page->cells + (address % PAGE_BYTES >> page->cell_shift);
-}
-
-static Access access_of(const Machine *machine, const Request *request) {
-    return (Access){machine->program->serial, (Mask)1 << machine->warp->number, machine->shadow->time,
-                    request->instruction - machine->launch->code, HAS(request->instruction, STRONG), false, false};
+static inline Access access_of(const Machine *machine, const Request *request, bool is_write) {
+    const Instruction *instruction = request->instruction;
+    return (Access){.program = machine->program->serial, .warps = (Mask)1 << machine->warp->number,
+                    .time = machine->shadow->time, .pc = instruction - machine->launch->code, .is_write = is_write,
+                    .is_strong = HAS(instruction, STRONG), .is_observed = HAS(instruction, OBSERVED)};
 }
 
 /* Whether the current program made the access, and has passed no barrier since. */
@@ -108,27 +21,51 @@ static bool is_recent(const Machine *machine, const Access *access) {
     return access->program == machine->program->serial && access->time >= machine->program->barrier_time;
 }
 
-/* Whether a barrier, or a release and an acquire, came between the access and now. */
-static bool is_synchronised(const Machine *machine, const Request *request, const Access *access) {
+/* Whether an access needs no more thought, as far as the current program's own barriers and releases tell. */
+static inline bool is_settled(const Machine *machine, const Request *request, const Access *access) {
     const Program *program = machine->program;
     /* Shared memory is private to a program. A cell that names another program is left over from one that has ended. */
     if (request->space == SPACE_SHARED) return !is_recent(machine, access);
-    if (access->program == 0 || (access->program == program->serial && !is_recent(machine, access))) return true;
-    if (access->program == program->serial) { /* With no barrier, a warp releases and acquires only for itself. */
-        if (access->time >= machine->warp->acquire_time) return false;
-        for (Mask rest = access->warps & ~((Mask)1 << machine->warp->number); rest; rest &= rest - 1)
-            if (access->time >= program->warps[__builtin_ctz(rest)].release_time) return false;
-        return true;
-    }
-    return access->time < program->acquire_time && access->time < machine->shadow->release_time[access->program];
+    if (access->program != program->serial) return access->program == 0;
+    if (!is_recent(machine, access)) return true;
+    /* With no barrier, a warp releases and acquires only for itself. */
+    if (access->time >= machine->warp->acquire_time) return false;
+    for (Mask rest = access->warps & ~((Mask)1 << machine->warp->number); rest; rest &= rest - 1)
+        if (access->time >= program->warps[__builtin_ctz(rest)].release_time) return false;
+    return true;
 }
 
 static bool is_own(const Access *earlier, const Access *now) {
     return earlier->program == now->program && earlier->warps & now->warps;
 }
 
-static bool conflicts(const Machine *machine, const Request *request, const Access *earlier, const Access *now) {
-    return !(earlier->is_strong && now->is_strong) && !is_synchronised(machine, request, earlier);
+static bool observes(const Machine *machine, const Access *access, const Access *earlier) {
+    return access->program == machine->program->serial && access->is_observed && access->time > earlier->time;
+}
+
+/* Whether the current program has seen the cell's value since a strong access. Even a relaxed read orders that one
+   access, as when the last program to count itself in sets the counter back. */
+static bool has_seen(const Machine *machine, const Cell *cell, const Access *earlier) {
+    if (observes(machine, &cell->write, earlier)) return true;
+    if (observes(machine, &cell->reads[0], earlier) || observes(machine, &cell->reads[1], earlier)) return true;
+    const Past *past = past_of(machine, cell);
+    const Item *items = machine->shadow->items;
+    for (int is_write = 0; past && is_write < 2; is_write++)
+        for (uint32_t at = past->lists[true][is_write]; at; at = items[at].next)
+            if (observes(machine, &items[at].access, earlier)) return true;
+    return false;
+}
+
+static bool is_ordered_by_atomics(Machine *machine, const Cell *cell, const Access *earlier) {
+    if (earlier->is_strong && observes(machine, &cell->write, earlier)) return true; /* It spares a search. */
+    if (earlier->program != machine->program->serial && happens_before(machine, earlier)) return true;
+    return earlier->is_strong && has_seen(machine, cell, earlier);
+}
+
+static inline bool conflicts(Machine *machine, const Request *request, const Cell *cell, const Access *earlier,
+                             const Access *now) {
+    if ((earlier->is_strong && now->is_strong) || is_settled(machine, request, earlier)) return false;
+    return request->space == SPACE_SHARED || !is_ordered_by_atomics(machine, cell, earlier);
 }
 
 static _Noreturn void fail_race(Machine *machine, const Request *request, int lane, const Access *other, Mask warps) {
@@ -140,16 +77,21 @@ static _Noreturn void fail_race(Machine *machine, const Request *request, int la
 }
 
 /* Only a wait orders an access after an asynchronous copy. A barrier does not, and nor does being in the same warp. */
-static void check_landed(Machine *machine, const Request *request, int lane, const Cell *cell) {
-    if (!cell->write.is_in_flight || cell->write.program != machine->program->serial) return;
-    machine->launch->fault.other_pc = cell->write.pc;
+static inline void check_landed(Machine *machine, const Request *request, int lane, const Cell *cell) {
+    const Access *copy = &cell->write;
+    if (!copy->is_in_flight) return;
+    /* Another program's copy is left over in shared memory. In global memory it is a race, unless it was released. */
+    if (copy->program != machine->program->serial && (request->space == SPACE_SHARED || !happens_before(machine, copy)))
+        return;
+    if (copy->is_strong && HAS(request->instruction, STRONG)) return;
+    machine->launch->fault.other_pc = copy->pc;
     fail_access(machine, STATUS_IN_FLIGHT, request, lane);
 }
 
 static void acquire(Machine *machine, const Request *request, const Cell *cell) {
-    if (!HAS(request->instruction, ACQUIRE) || !cell->write.program) return;
+    const Past *past = past_of(machine, cell);
+    if (!order_read(machine, request->instruction, past ? past->released : 0) || !cell->write.program) return;
     const uint32_t time = cell->write.time + 1;
-    if (time > machine->program->acquire_time) machine->program->acquire_time = time;
     if (time > machine->warp->acquire_time) machine->warp->acquire_time = time;
 }
 
@@ -172,7 +114,23 @@ static bool repeats_writers_load(const Machine *machine, const Request *request,
     return false;
 }
 
-static void remember_read(const Machine *machine, const Request *request, Cell *cell, const Access *now) {
+/* Remembering accesses */
+
+/* With atomics, a later access may be ordered after some accesses and not others. So all of them must be kept. */
+static bool keeps_all(const Machine *machine, const Request *request) {
+    return machine->shadow->has_strong_accesses && request->space == SPACE_GLOBAL;
+}
+
+/* Whether all that races with the earlier access also races with this one, which can so take its place. */
+static inline bool supersedes(const Machine *machine, const Request *request, const Access *now,
+                              const Access *earlier) {
+    if (earlier->program != now->program) return is_settled(machine, request, earlier);
+    const bool is_alike = earlier->is_strong == now->is_strong && earlier->is_observed <= now->is_observed;
+    if (!is_alike && request->space == SPACE_GLOBAL) return false;
+    return earlier->warps == now->warps || is_settled(machine, request, earlier);
+}
+
+static void remember_read(Machine *machine, const Request *request, Cell *cell, const Access *now) {
     for (Access *read = cell->reads; read < cell->reads + 2; read++)
         if (is_recent(machine, read) && read->pc == now->pc) {
             read->warps |= now->warps;
@@ -180,11 +138,14 @@ static void remember_read(const Machine *machine, const Request *request, Cell *
             return;
         }
     Access *first = &cell->reads[0], *second = &cell->reads[1];
-    bool is_covered = is_synchronised(machine, request, first) || (is_own(first, now) && first->warps == now->warps);
-    if (is_covered) {
+    if (supersedes(machine, request, now, first)) {
         *first = *now;
+    } else if (keeps_all(machine, request)) {
+        Access *place = first->program != now->program && second->program == now->program ? first : second;
+        if (!supersedes(machine, request, now, place)) set_aside(machine, cell, *place);
+        *place = *now;
     } else if (first->program == now->program && second->program != now->program &&
-               !is_synchronised(machine, request, second)) { /* Keep the only trace of another program. */
+               !is_settled(machine, request, second)) { /* Keep the only trace of another program. */
         first->warps |= now->warps;
         first->time = now->time;
     } else {
@@ -192,27 +153,86 @@ static void remember_read(const Machine *machine, const Request *request, Cell *
     }
 }
 
+/* A plain write that changes a cell has come after all other programs' accesses, so it can stand for them. */
+static void forget_earlier(const Machine *machine, Cell *cell) {
+    Past *past = past_of(machine, cell);
+    if (past) memset(past->lists, 0, sizeof past->lists);
+    for (Access *read = cell->reads; read < cell->reads + 2; read++)
+        if (read->program != machine->program->serial) *read = (Access){0};
+}
+
+static void remember_write(Machine *machine, const Request *request, Cell *cell, const Access *now) {
+    if (keeps_all(machine, request)) {
+        if (!now->is_strong && !now->is_silent)
+            forget_earlier(machine, cell);
+        else if ((now->is_strong || cell->write.is_strong) && !supersedes(machine, request, now, &cell->write))
+            set_aside(machine, cell, cell->write);
+        if (now->is_strong) order_write(machine, request->instruction, cell);
+    }
+    cell->write = *now;
+}
+
+/* Checking accesses */
+
+static inline bool misses_write(Machine *machine, const Request *request, const Cell *cell, const Access *write,
+                                const Access *now) {
+    if (is_own(write, now) || (write->is_silent && !now->is_write)) return false;
+    return conflicts(machine, request, cell, write, now);
+}
+
+/* Check a write against an earlier read. `may_contest` says that the writer may have made the same load. */
+static inline void check_overwrite(Machine *machine, const Request *request, int lane, const Cell *cell,
+                                   const Access *read, const Access *now, const uint8_t *new, bool may_contest) {
+    const Mask others = is_own(read, now) ? read->warps & ~now->warps : read->warps;
+    if (!others || !conflicts(machine, request, cell, read, now)) return;
+    if (!may_contest || request->space != SPACE_GLOBAL) fail_race(machine, request, lane, read, others);
+    contest(machine, cell, now, read, new);
+}
+
+static void check_list(Machine *machine, const Request *request, int lane, const Cell *cell, uint32_t *list,
+                       const Access *now, const uint8_t *new) {
+    int length = 0;
+    for (uint32_t at = *list; at; at = machine->shadow->items[at].next, length++) {
+        const Access *earlier = &machine->shadow->items[at].access;
+        if (!earlier->is_write) /* The warps of one load may have been set aside apart. */
+            check_overwrite(machine, request, lane, cell, earlier, now, new, earlier->program == now->program);
+        else if (misses_write(machine, request, cell, earlier, now))
+            fail_race(machine, request, lane, earlier, earlier->warps);
+    }
+    if (length > LONGEST_KEPT_LIST) *list = 0;
+}
+
+/* Check an access against those that were set aside, and that are of a kind that it can race with. */
+static void check_past(Machine *machine, const Request *request, int lane, const Cell *cell, const Access *now,
+                       const uint8_t *new) {
+    Past *past = past_of(machine, cell);
+    for (int is_strong = 0; is_strong <= !now->is_strong; is_strong++)
+        for (int is_write = !now->is_write; is_write < 2; is_write++)
+            check_list(machine, request, lane, cell, &past->lists[is_strong][is_write], now, new);
+}
+
 /* Return whether the read comes after a store that it is in contest with. */
-static bool read_cell(Machine *machine, const Request *request, int lane, Cell *cell, const Access *now) {
+static inline bool read_cell(Machine *machine, const Request *request, int lane, Cell *cell, const Access *now) {
     const Access *write = &cell->write;
-    const bool races = conflicts(machine, request, write, now) && !write->is_silent && !is_own(write, now);
+    const bool races = misses_write(machine, request, cell, write, now);
     if (races) {
         if (!repeats_writers_load(machine, request, cell, now)) fail_race(machine, request, lane, write, write->warps);
         contest(machine, cell, write, now, NULL);
     }
+    if (past_of(machine, cell)) check_past(machine, request, lane, cell, now, NULL);
     remember_read(machine, request, cell, now);
     return races;
 }
 
 /* Call this before the lane's bytes are read, since it may point the lane at others. */
 void note_read(Machine *machine, Request *request, int lane) {
-    const Access now = access_of(machine, request);
+    const Access now = access_of(machine, request, false);
     bool is_late = false;
     int cell_bytes;
     Cell *cell = cells_of(machine, request, lane, &cell_bytes);
     for (int at = 0; at < request->bytes; at += cell_bytes, cell++) {
         check_landed(machine, request, lane, cell);
-        acquire(machine, request, cell);
+        if (now.is_strong) acquire(machine, request, cell);
         is_late |= read_cell(machine, request, lane, cell, &now);
     }
     if (is_late || machine->contests.is_rerun)
@@ -221,14 +241,11 @@ void note_read(Machine *machine, Request *request, int lane) {
 
 static void check_change(Machine *machine, const Request *request, int lane, const Cell *cell, const Access *now,
                          const uint8_t *new) {
-    if (conflicts(machine, request, &cell->write, now) && !is_own(&cell->write, now))
+    if (misses_write(machine, request, cell, &cell->write, now))
         fail_race(machine, request, lane, &cell->write, cell->write.warps);
-    for (const Access *read = cell->reads; read < cell->reads + 2; read++) {
-        Mask others = is_own(read, now) ? read->warps & ~now->warps : read->warps;
-        if (!others || !conflicts(machine, request, read, now)) continue;
-        if (!is_own(read, now) || request->space != SPACE_GLOBAL) fail_race(machine, request, lane, read, others);
-        contest(machine, cell, now, read, new);
-    }
+    for (const Access *read = cell->reads; read < cell->reads + 2; read++)
+        check_overwrite(machine, request, lane, cell, read, now, new, is_own(read, now));
+    if (past_of(machine, cell)) check_past(machine, request, lane, cell, now, new);
 }
 
 /* Triton lays out shared memory itself. Threads write to the same address in one store only if they hold copies of the
@@ -239,34 +256,55 @@ static bool is_copy_of_last_write(const Machine *machine, const Request *request
            cell->write.pc == now->pc;
 }
 
+static void write_cell(Machine *machine, const Request *request, int lane, Cell *cell, Access now, const uint8_t *new) {
+    if (!now.is_silent) {
+        check_change(machine, request, lane, cell, &now, new);
+        now.is_in_flight = request->instruction->opcode == OP_BULK_STORE;
+        remember_write(machine, request, cell, &now);
+    } else if (now.is_strong) { /* An atomic that changes nothing is only a read. Nobody can wait for its release. */
+        now.is_write = now.is_silent = false;
+        read_cell(machine, request, lane, cell, &now);
+    } else if (is_recent(machine, &cell->write) && !cell->write.is_strong) {
+        cell->write.warps |= now.warps;
+        cell->write.time = now.time;
+    } else {
+        remember_write(machine, request, cell, &now);
+    }
+}
+
 /* Call this before `data` is stored. */
 void note_write(Machine *machine, const Request *request, int lane, const uint8_t *data) {
-    Access now = access_of(machine, request);
+    Access now = access_of(machine, request, true);
     int cell_bytes;
     Cell *cell = cells_of(machine, request, lane, &cell_bytes);
     for (int at = 0; at < request->bytes; at += cell_bytes, cell++) {
-        check_landed(machine, request, lane, cell);
-        acquire(machine, request, cell);
         now.is_silent = is_copy_of_last_write(machine, request, cell, &now) ||
                         !memcmp(request->host[lane] + at, data + at, cell_bytes);
+        /* Programs may store the same values to a bulk store's target, as to any other. */
+        if (!now.is_silent || request->space == SPACE_SHARED) check_landed(machine, request, lane, cell);
+        if (now.is_strong) acquire(machine, request, cell);
         if (request->space == SPACE_GLOBAL)
             record_write(machine, &machine->shadow->last_page->history, request->host[lane] + at, cell_bytes,
-                         !is_recent(machine, &cell->write) || is_synchronised(machine, request, &cell->write));
-        if (!now.is_silent) check_change(machine, request, lane, cell, &now, data + at);
-        if (now.is_silent && is_recent(machine, &cell->write) && cell->write.is_strong == now.is_strong) {
-            cell->write.warps |= now.warps;
-            cell->write.time = now.time;
-        } else if (!now.is_silent || !now.is_strong || HAS(request->instruction, RELEASE)) {
-            cell->write = now;
-        } else { /* An atomic that changes nothing is only a read. */
-            read_cell(machine, request, lane, cell, &now);
-        }
+                         !is_recent(machine, &cell->write) || is_settled(machine, request, &cell->write));
+        write_cell(machine, request, lane, cell, now, data + at);
+    }
+}
+
+/* Call this at the wait for a bulk store. Only a barrier or a release that comes after the wait publishes it. */
+void note_landing(Machine *machine, const Request *request, int lane) {
+    const Access now = access_of(machine, request, true);
+    int cell_bytes;
+    Cell *cell = cells_of(machine, request, lane, &cell_bytes);
+    for (int at = 0; at < request->bytes; at += cell_bytes, cell++) {
+        if (!cell->write.is_in_flight || !is_own(&cell->write, &now)) continue;
+        cell->write.is_in_flight = false;
+        cell->write.time = now.time;
     }
 }
 
 /* An asynchronous copy must come after earlier accesses when it starts, and counts as a write when it is waited for. */
 void note_copy(Machine *machine, const Request *request, int lane, bool starts) {
-    Access now = access_of(machine, request);
+    Access now = access_of(machine, request, true);
     now.is_in_flight = starts;
     if (!starts && request->instruction->opcode == OP_BULK_LOAD) now.warps = ~(Mask)0; /* Any warp may wait for it. */
     int cell_bytes;
@@ -280,13 +318,19 @@ void note_copy(Machine *machine, const Request *request, int lane, bool starts) 
     }
 }
 
-void note_release(Machine *machine) {
-    machine->warp->release_time = machine->shadow->release_time[machine->program->serial] = ++machine->shadow->time;
+/* A strong access or a fence has a time of its own. These two calls go around it. */
+void start_strong(Machine *machine) { machine->shadow->time++; }
+
+void end_strong(Machine *machine, const Instruction *instruction) {
+    machine->shadow->time++;
+    if (HAS(instruction, RELEASE)) machine->warp->release_time = machine->shadow->time;
 }
 
-void note_fence(Machine *machine) {
-    note_release(machine);
-    machine->warp->acquire_time = machine->program->acquire_time = machine->shadow->time;
+void note_fence(Machine *machine, const Instruction *instruction) {
+    start_strong(machine);
+    order_fence(machine, instruction);
+    end_strong(machine, instruction);
+    machine->warp->acquire_time = machine->shadow->time;
 }
 
 void note_barrier(Machine *machine) { machine->program->barrier_time = ++machine->shadow->time; }

@@ -31,6 +31,18 @@ void *allocated(Machine *machine, size_t bytes) {
     return memory;
 }
 
+/* An array that has room for an element of `size` bytes at `index`. Indices fit in 32 bits. */
+void *with_room(Machine *machine, void *array, size_t *capacity, size_t index, size_t size) {
+    if (index < *capacity) return array;
+    void *wider = index < UINT32_MAX / 2 ? realloc(array, (2 * index + 64) * size) : NULL;
+    if (!wider) fail(machine, STATUS_NO_MEMORY, 0);
+    *capacity = 2 * index + 64;
+    return wider;
+}
+
+/* Whether any step of the kernel has a flag. */
+bool has_flag(const Launch *launch, Flag flag) { return launch->all_flags >> flag & 1; }
+
 static size_t aligned(size_t bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
 
 static void fill_with_garbage(Machine *machine, uint8_t *memory, size_t bytes) {
@@ -83,7 +95,8 @@ static void start_program(Machine *machine) {
     program->serial = machine->started;
     program->runnable_warps = low_bits(warps);
     program->bulk_loads.count = 0;
-    program->arrived = program->barriers = program->barrier_time = program->acquire_time = 0;
+    program->arrived = program->barriers = program->barrier_time = program->events_searched = 0;
+    program->last_event = program->last_release = program->last_fence = program->last_observation = 0;
     for (int at = 0; at < warps; at++) {
         start_warp(launch, &program->warps[at], at, program->memory + shared_bytes + at * warp_bytes, place);
         abandon_flight(program->warps[at].flight = &program->flights[at]);
@@ -163,13 +176,14 @@ static void start_machine(Machine *machine, Launch *launch) {
     machine->lane_random = random_bits(&seed);
     machine->garbage_random = random_bits(&seed);
     machine->resident_limit = FIRST_RESIDENT;
+    start_ordering(&machine->ordering, launch);
 }
 
 Machine *machine_create(Launch *launch) {
     Machine *machine = calloc(1, sizeof(Machine));
     if (!machine) return NULL;
     start_machine(machine, launch);
-    if (launch->checks_races && !(machine->shadow = shadow_create(launch->program_count))) {
+    if (launch->checks_races && !(machine->shadow = shadow_create(launch))) {
         free(machine);
         return NULL;
     }
@@ -191,7 +205,8 @@ void machine_rewind(Machine *machine, int64_t store_pc) {
     Shadow *shadow = machine->shadow;
     Contests contests = machine->contests;
     free_programs(machine);
-    shadow_clear(shadow, launch->program_count);
+    free_ordering(&machine->ordering);
+    shadow_clear(shadow);
     rewind_memory(&contests, store_pc);
     memset(machine, 0, sizeof *machine);
     machine->shadow = shadow;
@@ -202,6 +217,7 @@ void machine_rewind(Machine *machine, int64_t store_pc) {
 void machine_destroy(Machine *machine) {
     free_programs(machine);
     shadow_destroy(machine->shadow);
+    free_ordering(&machine->ordering);
     free_contests(&machine->contests);
     free(machine);
 }

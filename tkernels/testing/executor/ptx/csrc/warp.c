@@ -161,7 +161,7 @@ static void perform(Machine *machine, const Instruction *instruction, Mask lanes
     case OP_CLOCK:
         EACH_LANE(lane, lanes) warp->registers[instruction->targets[0]][lane] = machine->launch->counts.instructions;
         break;
-    case OP_FENCE: if (machine->shadow) note_fence(machine); break;
+    case OP_FENCE: if (machine->shadow) note_fence(machine, instruction); break;
     case OP_NOP: break;
     case OP_PRINT: print(machine, instruction, lanes); break;
     case OP_BRANCH: branch(warp, instruction, lanes); break;
