@@ -55,6 +55,27 @@ def swallowed_graph():
         torch.cuda.CUDAGraph()
 
 
+def copy_on_two_streams(wait):
+    x, middle, out = (torch.ones(32, device="cuda") for _ in range(3))
+    with torch.cuda.Stream() as side:
+        copy_kernel[(1,)](middle, x, 32, BLOCK=32, BUG="")
+    copy_kernel[(1,)](out, x, 32, BLOCK=32, BUG="")  # Both streams only read `x`.
+    wait(side)
+    copy_kernel[(1,)](out, middle, 32, BLOCK=32, BUG="")
+
+
+def streams_that_wait():
+    copy_on_two_streams(torch.cuda.current_stream().wait_stream)
+    copy_on_two_streams(lambda side: side.record_event().wait())
+    copy_on_two_streams(lambda side: side.record_event().synchronize())
+    copy_on_two_streams(lambda side: side.synchronize())
+    copy_on_two_streams(lambda side: torch.cuda.synchronize())
+
+
+def wrong_stream_waits():
+    copy_on_two_streams(lambda side: side.wait_stream(torch.cuda.current_stream()))
+
+
 def exit_7():
     sys.exit(7)
 

@@ -159,14 +159,50 @@ CUTS = {
 }
 
 
-@pytest.mark.parametrize(("pattern", "replacement", "expected"), CUTS.values(), ids=CUTS)
-def test_a_fault_planted_in_the_matmuls_waits(pattern, replacement, expected, monkeypatch):
+def plant(monkeypatch, pattern, replacement):
     def planted(text, *rest):
         text, count = re.subn(pattern, replacement, text)
         assert count
         return ptx.assemble(text, *rest)
 
     monkeypatch.setattr(device, "_assemble", planted)
+
+
+@pytest.mark.parametrize(("pattern", "replacement", "expected"), CUTS.values(), ids=CUTS)
+def test_a_fault_planted_in_the_matmuls_waits(pattern, replacement, expected, monkeypatch):
+    plant(monkeypatch, pattern, replacement)
     for seed in range(2):
         with pytest.raises(SimulationError, match=expected):
             multiply(seed=seed, max_steps=100_000)
+
+
+@triton.jit
+def use_stored_box(out_ptr, target, target_ptr, flag_ptr, USE: tl.constexpr):
+    at = tl.arange(0, 256)
+    if tl.program_id(0) == 0:
+        target.store([0, 0], tl.full((16, 16), 1, tl.float32))
+        tl.debug_barrier()
+        if USE == "read":
+            tl.store(out_ptr + at, tl.load(target_ptr + at))
+        elif USE == "overwrite":
+            tl.store(target_ptr + at, 2)
+        tl.atomic_xchg(flag_ptr, 1)
+    elif USE == "read in another program":
+        while tl.atomic_add(flag_ptr, 0) == 0:
+            pass
+        tl.store(out_ptr + at, tl.load(target_ptr + at))
+
+
+@pytest.mark.parametrize("use", ["read", "overwrite", "read in another program"])
+def test_the_target_of_a_store_may_be_used_only_after_the_wait(use, monkeypatch):
+    def launch(seed):
+        target, flag = torch.zeros(16, 16), torch.zeros(1, dtype=torch.int32)
+        with execute(seed=seed):
+            use_stored_box[(2,)](torch.zeros(256), TensorDescriptor.from_tensor(target, [16, 16]), target, flag, use)
+
+    for seed in range(4):
+        launch(seed)
+    plant(monkeypatch, *CUTS["no wait for a store"][:2])
+    for seed in range(4):
+        with pytest.raises(SimulationError, match=r"(missing wait|race).*the (copy|bulk store) at"):
+            launch(seed)

@@ -1,8 +1,9 @@
 """What a kernel finds in new memory, and which tensors it may reach by address."""
 
-import resource
+import mmap
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ import triton
 import triton.language as tl
 
 from tkernels.testing import SimulationError, execute
+from tkernels.testing.executor import poisoning, whole_process
 
 LARGE = 2**24  # So large an allocation gets fresh pages, which hold zeros.
 ALLOCATORS = {
@@ -35,17 +37,60 @@ def test_new_memory_is_poisoned_in_a_compiled_function():
         assert torch.compile(lambda x: torch.empty(LARGE), backend="aot_eager", fullgraph=True)(1).isnan().all()
 
 
-def test_new_memory_is_untouched_for_a_sample_of_programs_and_after_the_block():
-    def is_touched():
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        torch.empty(2**25)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before > 50
+@pytest.mark.parametrize("size", [1, 7, 4096, 4 * LARGE - 1, 4 * LARGE + 4099])
+def test_every_byte_is_poisoned_again_after_a_write(size):
+    expected = torch.tensor([0xEF, 0xBE, 0xED, 0x7F], dtype=torch.uint8).repeat(size // 4 + 1)[:size]
+    with execute():
+        for _ in range(2):
+            memory = torch.empty(size, dtype=torch.uint8)
+            assert torch.equal(memory, expected)
+            memory.zero_()
+
+
+def test_new_memory_is_not_poisoned_for_a_sample_of_programs_or_after_the_block():
+    def is_poisoned():
+        return torch.empty(LARGE).isnan().all()
 
     with execute():
         with execute(programs=lambda launch: [0]):
-            assert not is_touched()
-        assert is_touched()
-    assert not is_touched()
+            assert not is_poisoned()
+        assert is_poisoned()
+    assert not is_poisoned()
+
+
+def test_a_huge_tensor_takes_memory_only_where_it_is_written():
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    with execute():
+        before = resident_bytes()
+        huge = torch.empty(2**29 + 32)
+        assert resident_bytes() - before < 2**26
+        fill_with_ones[(1,)](huge[-32:], 32)
+    assert (huge[-32:] == 1).all()
+    assert huge[: -32 : 2**18].isnan().all()
+
+
+def test_a_large_tensor_is_unmapped_when_it_is_freed_after_the_block():
+    def is_mapped(address):
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return any(line.startswith(f"{address:x}-") and "poison" in line for line in lines)
+
+    with execute():
+        large = torch.empty(LARGE)
+    address = large.data_ptr()
+    assert is_mapped(address)
+    del large
+    assert not is_mapped(address)
+
+
+def test_a_run_that_cannot_poison_is_not_whole(monkeypatch, tmp_path):
+    monkeypatch.setattr(poisoning, "_poisoner", lambda: None)
+    reporter = whole_process.Reporter(tmp_path, all_configs=False)
+    reported = []
+    monkeypatch.setattr(reporter, "add", lambda *event: reported.append(event))
+    with pytest.warns(UserWarning, match="cannot poison"), whole_process.executing(reporter, "sm_90", None, ()):
+        assert reported == [(whole_process.Event.LEFT_OUT, poisoning.CANNOT_POISON)]
 
 
 @triton.jit(do_not_specialize=["start"])

@@ -1,4 +1,4 @@
-"""Races between programs that atomics could hide. Each must be found under every seed, and its right twin under none."""
+"""Races between programs that atomics could hide. Each is found under every seed, and its right twin passes."""
 
 import pytest
 import torch

@@ -53,6 +53,8 @@ def test_a_suite_takes_the_paths_that_it_takes_on_a_gpu(capfd):
         slow("--configs all", "wrong_config", 1, "FAILED: copy_kernel: its configs give different results"),
         slow("", "copy unexecutable", 3, "left out: copy_kernel: the executor lacks clusters"),
         slow("", "copy swallowed_graph", 3, "left out: CUDA graphs"),
+        slow("", "streams_that_wait", 0, "launches: 15"),
+        slow("", "wrong_stream_waits", 3, "left out: the order of copy_kernel and copy_kernel"),
     ],
 )
 def test_the_exit_code_follows_from_what_happened(options, calls, exit_code, said):

@@ -30,7 +30,6 @@ _DO_NOTHING = (
     "set_device",
     "set_per_process_memory_fraction",
     "set_sync_debug_mode",
-    "synchronize",
 )
 _COUNT_BYTES = ("max_memory_allocated", "max_memory_reserved", "memory_allocated", "memory_reserved")
 
@@ -73,7 +72,7 @@ def _functions(target: Target, name: str | None) -> dict[str, Callable[..., Any]
         **dict.fromkeys(_DO_NOTHING),
     }
     functions = {function: returning(answer) for function, answer in answers.items()}
-    return {**functions, "current_stream": streams.current_stream}
+    return {**functions, "current_stream": streams.current_stream, "synchronize": streams.synchronize}
 
 
 @contextmanager

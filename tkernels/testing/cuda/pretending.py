@@ -91,7 +91,7 @@ def _functions_for_libraries() -> dict[object, dict[str, Callable[..., Any]]]:
             "empty_cache": returning(None),
             "set_device_index": returning(None),
             "set_stream": streams.set_stream,
-            "synchronize": returning(None),
+            "synchronize": streams.synchronize,
         },
         DescribingDriver: {"get_active_torch_device": returning(GPU)},
     }

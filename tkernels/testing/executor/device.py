@@ -22,8 +22,8 @@ from tkernels.testing.cuda.answers import cuda_answered_by
 from tkernels.testing.executor import ptx
 from tkernels.testing.executor.addresses import AddressTables
 from tkernels.testing.executor.arguments import Arguments
+from tkernels.testing.executor.poisoning import new_memory_poisoned
 from tkernels.testing.grids import Grid, three_coordinates
-from tkernels.testing.private.allocator_internals import junk_in_new_memory
 from tkernels.testing.standin.device import RecordedLaunch, StandIn, check_target, installed
 from tkernels.testing.standin.targets import TARGETS
 
@@ -71,6 +71,8 @@ class Execution(memory.Watcher, StandIn):
         self.tensors = tensors
         self.programs = programs
         self.max_steps = max_steps
+        # The addresses of each tensor that the latest launch wrote to.
+        self.last_written: list[range] = []
         self._random = random.Random(seed)
         self._outputs: list[memory.Output] = []
         self._lock = threading.RLock()
@@ -101,6 +103,7 @@ class Execution(memory.Watcher, StandIn):
 
         with self._lock:
             tensors = [*self.tensors, *arguments.tensors]
+            self.last_written = []
             counts, fault = ptx.launch(
                 kernel,
                 launch.grid,
@@ -113,6 +116,7 @@ class Execution(memory.Watcher, StandIn):
                 max_steps=self.max_steps,
                 processors=TARGETS[self.arch].processors,
                 reach=AddressTables(tensors, arguments.integers).follow,
+                written=self.last_written,
             )
             programs_run = int(np.prod(launch.grid)) if places is None else len(places)
             self.launches.append(ExecutedLaunch(**vars(launch), programs_run=programs_run, counts=counts))
@@ -182,6 +186,6 @@ def execute(
         programs=programs,
         max_steps=max_steps,
     )
-    with installed(execution), cuda_answered_by(target), backend("triton"), junk_in_new_memory(programs is None):
+    with installed(execution), cuda_answered_by(target), backend("triton"), new_memory_poisoned(programs is None):
         yield execution
     execution.check_outputs()

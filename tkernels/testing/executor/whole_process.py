@@ -17,7 +17,10 @@ from typing import NoReturn
 from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.core.processes.ledger import Ledger
 from tkernels.testing.cuda.pretending import cuda_on_cpu
+from tkernels.testing.executor import poisoning
+from tkernels.testing.executor.arguments import Arguments
 from tkernels.testing.executor.device import execute
+from tkernels.testing.executor.stream_order import StreamOrder
 from tkernels.testing.memory import SimulationError
 from tkernels.testing.standin.device import RecordedLaunch
 
@@ -92,6 +95,9 @@ def executing(reporter: Reporter, target: str, model: str | None, allow_races: S
         cuda_on_cpu(reporter.left_out, reporter.refuse, reporter.ran_first_config),
     ):
         execute_launch = execution.launch
+        stream_order = StreamOrder()
+        if not poisoning.can_poison():
+            reporter.left_out(poisoning.CANNOT_POISON)
 
         def report_and_launch(launch: RecordedLaunch) -> None:
             reporter.add(Event.LAUNCH, launch.name)
@@ -101,6 +107,11 @@ def executing(reporter: Reporter, target: str, model: str | None, allow_races: S
             try:
                 with reporter.watching(launch.name):
                     execute_launch(launch)
+                for other in stream_order.add(launch.name, Arguments(launch).tensors, execution.last_written):
+                    reporter.left_out(
+                        f"the order of {other} and {launch.name}: they share memory that one of them writes, "
+                        "on different streams, and no wait was seen between them"
+                    )
             finally:
                 # The execution remembers every launch. Nobody reads their tensors, which would fill the memory.
                 if execution.launches:

@@ -3,7 +3,7 @@
 interpreter_internals.py  What the simulator needs of Triton's interpreter.
 driver_internals.py       What the stand-in and the executor need of Triton's driver and compiler.
 launch_internals.py       How the tools redirect launches, observe them, and skip `triton.autotune`.
-allocator_internals.py    How the executor has torch poison new memory. It needs no Triton.
+allocator_internals.py    Finds torch's CPU allocator, which allocator.c makes poison new memory. It needs no Triton.
 cuda_internals.py         What the stand-in for CUDA needs of torch.
 compiler_internals.py     What it needs of Dynamo and Inductor.
 

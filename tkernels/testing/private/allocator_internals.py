@@ -1,32 +1,28 @@
-"""The private switch of torch's CPU allocator, which the executor uses."""
+"""torch's CPU allocator, a C++ object that allocator.c takes over so that the executor can poison new memory."""
 
 import ctypes
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
+SOURCE = Path(__file__).with_name("allocator.c")
 
-def _junk_flag() -> ctypes.c_bool:
-    try:  # The flag lies in libc10, which a search from torch's extension module reaches.
-        return ctypes.c_bool.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_cpu_allocator_do_junk_fill")
-    except ValueError:
-        warnings.warn("this build of torch cannot poison `torch.empty`, so uses of it are not checked", stacklevel=1)
-        return ctypes.c_bool()
+_GET_CURRENT = "_ZN3c1015GetCPUAllocatorEv"
+_GET_DEFAULT = "_ZN3c1022GetDefaultCPUAllocatorEv"
+# The one virtual method that is exported. It lies between the two that are replaced, so its place confirms theirs.
+_IS_SIMPLE_DATA_PTR = "_ZNK3c109Allocator18is_simple_data_ptrERKNS_7DataPtrE"
+_ITS_PLACE = 3
 
 
-@contextmanager
-def junk_in_new_memory(is_on: bool) -> Iterator[None]:
-    """Set whether torch fills each new CPU allocation with the repeated word 0x7FEDBEEF.
-
-    That is a NaN as a float32, and huge as a float64 or an integer. Of 16-bit floats, every second one is a NaN.
-    The allocator does it, so it covers every thread and compiled code too, and no tracer sees it.
-    """
-    flag = _junk_flag()
-    was_on = flag.value
-    flag.value = is_on
+def cpu_allocator() -> int | None:
+    """The address of the allocator, or None if it is not the one that allocator.c was written for."""
+    library = ctypes.CDLL(torch._C.__file__)  # A search from torch's extension module reaches libc10.
     try:
-        yield
-    finally:
-        flag.value = was_on
+        get_current, get_default, method = (library[name] for name in (_GET_CURRENT, _GET_DEFAULT, _IS_SIMPLE_DATA_PTR))
+    except AttributeError:
+        return None
+    get_current.restype = get_default.restype = ctypes.c_void_p
+    allocator: int = get_default()
+    methods = ctypes.POINTER(ctypes.c_void_p).from_address(allocator)
+    is_known = get_current() == allocator and methods[_ITS_PLACE] == ctypes.cast(method, ctypes.c_void_p).value
+    return allocator if is_known else None

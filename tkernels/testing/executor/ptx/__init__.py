@@ -18,8 +18,18 @@ and `launch` runs them.
 
 from tkernels.testing.executor.ptx.assembling import WARP_SIZE, AssembledKernel, assemble
 from tkernels.testing.executor.ptx.launching import MAX_STEPS, Counts, Fault, launch
-from tkernels.testing.executor.ptx.native import STRUCTS
+from tkernels.testing.executor.ptx.native import STRUCTS, build_library
 
 TensorMap = STRUCTS["TensorMap"]
 
-__all__ = ["MAX_STEPS", "WARP_SIZE", "AssembledKernel", "Counts", "Fault", "TensorMap", "assemble", "launch"]
+__all__ = [
+    "MAX_STEPS",
+    "WARP_SIZE",
+    "AssembledKernel",
+    "Counts",
+    "Fault",
+    "TensorMap",
+    "assemble",
+    "build_library",
+    "launch",
+]

@@ -80,6 +80,7 @@ def launch(
     max_steps: int = MAX_STEPS,
     processors: int = 1,
     reach: Callable[[], Sequence[torch.Tensor]] | None = None,
+    written: list[range] | None = None,
 ) -> tuple[Counts, Fault | None]:
     """Run a kernel until it ends or faults.
 
@@ -94,6 +95,7 @@ def launch(
         max_steps: This many warp instructions without progress count as a livelock.
         processors: The number of multiprocessors that the kernel is told of.
         reach: Returns further tensors that the kernel may touch. It is called when an access lies in none so far.
+        written: Receives the addresses of each tensor that the kernel writes to.
     """
     if places is None:
         places = np.arange(grid[0] * grid[1] * grid[2])
@@ -129,6 +131,8 @@ def launch(
     status = _run(state, order)
     if regions.error is not None:
         raise regions.error
+    if written is not None:
+        written += regions.written()
     if status == "no_memory":
         raise MemoryError(f"{kernel.name}: the executor ran out of memory; races=False or programs= needs less")
     counts = Counts(*(getattr(state.counts, field.name) for field in fields(Counts)))
@@ -162,12 +166,16 @@ class _Regions:
         self._state = state
         self._tensors = tensors
         self._reach = reach
+        self._written_before: list[range] = []  # From the arrays that a wider one has replaced.
         self._publish()
         if reach is not None:
             # The callback refers to this object weakly, so that the tensors are freed as soon as the launch ends.
             proxy = weakref.proxy(self)
             self._callback = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: proxy._widen())
             state.reach = ctypes.cast(self._callback, ctypes.c_void_p).value
+
+    def written(self) -> list[range]:
+        return self._written_before + [range(each.start, each.end) for each in self._array if each.is_written]
 
     def _publish(self) -> None:
         self._array, self._dims = _c_regions(self._tensors)
@@ -179,6 +187,7 @@ class _Regions:
         try:
             further = self._reach()
             if further:
+                self._written_before = self.written()
                 self._tensors += further
                 self._publish()
         except BaseException as error:

@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -69,32 +70,35 @@ def enumerator(prefix: str, name: str) -> int:
 # Building the interpreter
 
 
-def _compile() -> bytes:
-    """Compile the C files, and return the bytes of the shared library."""
+def _compile(name: str, files: Sequence[Path]) -> bytes:
+    """Compile the C files among these, and return the bytes of the shared library."""
     # Triton chooses its compiler in the same way.
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     if compiler is None:
         raise RuntimeError("executing a kernel needs a C compiler, as Triton does; install gcc or clang, or set CC")
     with tempfile.TemporaryDirectory() as folder:
-        built = Path(folder, "interpreter.so")
-        sources = [str(path) for path in sorted(_FOLDER.glob("*.c"))]
+        built = Path(folder, "library.so")
+        sources = [str(path) for path in files if path.suffix == ".c"]
         command = [compiler, *_FLAGS, *sources, "-lm", "-o", str(built)]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode != 0:
-            raise RuntimeError(f"{compiler} could not build the PTX interpreter: {done.stderr.strip()}")
+            raise RuntimeError(f"{compiler} could not build the executor's {name}: {done.stderr.strip()}")
         return built.read_bytes()
+
+
+def build_library(name: str, files: Sequence[Path]) -> ctypes.CDLL:
+    """Load a library, which is built once for each version of its sources and headers and kept in Triton's cache."""
+    from tkernels.testing.private.driver_internals import cached_file
+
+    build = ([path.read_text() for path in files], _FLAGS, platform.machine(), platform.libc_ver())
+    key = hashlib.sha256(repr(build).encode()).hexdigest()
+    return ctypes.CDLL(cached_file(key, f"{name}.so", lambda: _compile(name, files)))
 
 
 @cache
 def library() -> ctypes.CDLL:
-    """The interpreter, built once for each version of its source and kept in Triton's cache."""
-    from tkernels.testing.private.driver_internals import cached_file
-
-    sources = [path.read_text() for path in sorted(_FOLDER.glob("*.[ch]"))]
-    build = (sources, _FLAGS, platform.machine(), platform.libc_ver())
-    key = hashlib.sha256(repr(build).encode()).hexdigest()
-    loaded = ctypes.CDLL(cached_file(key, "ptx_interpreter.so", _compile))
-
+    """The interpreter."""
+    loaded = build_library("interpreter", sorted(_FOLDER.glob("*.[ch]")))
     loaded.machine_create.argtypes = [ctypes.c_void_p]
     loaded.machine_create.restype = ctypes.c_void_p
     loaded.machine_run.argtypes = [ctypes.c_void_p, ctypes.c_int64]

@@ -92,6 +92,7 @@ typedef struct {
     int64_t start, end, itemsize, dim_count;
     const int64_t *dims;
     int64_t shift; /* added to an address to align its allocation as a GPU would, for the counts */
+    int64_t is_written;
 } Region;
 
 /* A tensor of which every byte must be written. */
@@ -122,7 +123,7 @@ typedef struct {
     const uint64_t *constants; /* each repeated for 32 lanes */
     uint8_t *constant_memory;
     int64_t registers, threads, constant_bytes, shared_bytes, local_bytes, processors, grid[3];
-    const Region *regions;
+    Region *regions;
     const Output *outputs;
     int64_t *programs; /* places in the flattened grid, in the order in which they start */
     int64_t region_count, output_count, program_count, seed, max_steps, checks_races;

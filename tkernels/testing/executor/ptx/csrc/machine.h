@@ -100,7 +100,7 @@ struct Machine {
     int64_t started;
     Program *program; /* the program whose turn it is */
     Warp *warp;
-    const Region *last_region;
+    Region *last_region;
     Shadow *shadow; /* NULL unless races are checked */
     Ordering ordering;
     Contests contests;

@@ -46,7 +46,7 @@ static inline bool holds(const Region *region, uint64_t address, int bytes) {
     return true;
 }
 
-static const Region *region_of(Machine *machine, uint64_t address, int bytes) {
+static Region *region_of(Machine *machine, uint64_t address, int bytes) {
     const Launch *launch = machine->launch;
     if (machine->last_region && holds(machine->last_region, address, bytes)) return machine->last_region;
     for (int64_t at = 0; at < launch->region_count; at++)
@@ -66,8 +66,8 @@ static void note_progress(Machine *machine, uint64_t address) {
 }
 
 /* Most requests lie within one tensor that has no gaps, and so need one check and not 32. */
-static const Region *common_region(Machine *machine, const Request *request, const uint64_t *addresses, int count) {
-    const Region *region = region_of(machine, addresses[0], request->bytes);
+static Region *common_region(Machine *machine, const Request *request, const uint64_t *addresses, int count) {
+    Region *region = region_of(machine, addresses[0], request->bytes);
     if (!region || region->dim_count) return NULL;
     int outside = 0;
     for (int at = 0; at < count; at++)
@@ -78,13 +78,17 @@ static const Region *common_region(Machine *machine, const Request *request, con
 static void locate_global(Machine *machine, Request *request) {
     Lanes counted;
     int count = collect(counted, request->address, request->lanes), at = 0;
-    const Region *region = common_region(machine, request, counted, count);
+    const Opcode opcode = request->instruction->opcode;
+    const bool writes = opcode == OP_STORE || opcode == OP_ATOMIC || opcode == OP_BULK_STORE;
+    Region *region = common_region(machine, request, counted, count);
     if (region) {
+        region->is_written |= writes;
         while (at < count) counted[at++] += region->shift;
     } else {
         EACH_LANE(lane, request->lanes) {
             region = region_of(machine, request->address[lane], request->bytes);
             if (!region) fail_access(machine, STATUS_STRAY, request, lane);
+            region->is_written |= writes;
             counted[at++] += region->shift;
         }
     }
