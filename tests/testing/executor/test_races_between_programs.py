@@ -174,6 +174,21 @@ def split_k_with_a_plain_store(racy):
 
 
 @triton.jit
+def add_and_store(out_ptr, flag_ptr, SEM: tl.constexpr):
+    if tl.program_id(0) == 0:
+        tl.atomic_add(out_ptr, 1)
+        tl.atomic_xchg(flag_ptr, 1)
+    else:
+        while tl.atomic_add(flag_ptr, 0, sem=SEM) == 0:
+            pass
+        tl.store(out_ptr, 1)
+
+
+def storing_what_an_atomic_added(racy):
+    add_and_store[(2,)](ints(1), ints(1), "relaxed" if racy else "acquire", num_warps=1)
+
+
+@triton.jit
 def scan(prefixes_ptr, parts_ptr, states_ptr, ticket_ptr, SEM: tl.constexpr):
     """A prefix sum by decoupled look-back. A state of 1 announces a part, and one of 2 a prefix."""
     tile = tl.atomic_add(ticket_ptr, 1, sem="relaxed")
@@ -246,6 +261,7 @@ CASES = [
     last_program_reads_an_atomic_sum,
     forgotten_reader,
     split_k_with_a_plain_store,
+    storing_what_an_atomic_added,
     look_back,
     broken_relay,
     acquiring_another_flag_than_the_polled_one,

@@ -256,8 +256,14 @@ static bool is_copy_of_last_write(const Machine *machine, const Request *request
            cell->write.pc == now->pc;
 }
 
+/* A store of the value that an atomic has just summed up changes nothing, but it would in the other order. */
+static bool overwrites_sum(const Machine *machine, const Request *request, const Cell *cell, const Access *now) {
+    return cell->write.is_strong && !now->is_strong && request->space == SPACE_GLOBAL &&
+           machine->launch->code[cell->write.pc].mode == MODE_ADD;
+}
+
 static void write_cell(Machine *machine, const Request *request, int lane, Cell *cell, Access now, const uint8_t *new) {
-    if (!now.is_silent) {
+    if (!now.is_silent || overwrites_sum(machine, request, cell, &now)) {
         check_change(machine, request, lane, cell, &now, new);
         now.is_in_flight = request->instruction->opcode == OP_BULK_STORE;
         remember_write(machine, request, cell, &now);
