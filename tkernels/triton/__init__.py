@@ -12,7 +12,8 @@
 #                  it, and voting.py finds the wrong ones among those that tuning.py has timed.
 # 5. trials/       makes the extra launches that checking and tuning need, and puts the arguments back afterwards.
 #
-# If there is no candidate, or a check fails, Triton's own autotuner takes the key. summary.py counts what happened.
+# If there is no candidate, or a check fails, Triton's own autotuner takes the key. summary.py counts what happened,
+# and watching.py adds every kernel's launches and compiles to that. ahead/ is `tkernels compile`.
 #
 # Terms:
 #   Key        The kernel's `key=` arguments with their sizes rounded, and its dtypes. A table's entry is for one key.

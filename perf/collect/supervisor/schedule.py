@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tkernels.perf.collect import summary
 from tkernels.perf.collect.job import Job
-from tkernels.perf.collect.supervisor import checks, timings
+from tkernels.perf.collect.supervisor import cache, checks, timings
 from tkernels.perf.collect.supervisor.collection import Collection
 
 # The collection fails unless these stages finish.
@@ -32,11 +32,14 @@ def stages_of(job: Job) -> list[Stage]:
         Stage(checks.KERNELS, 1, checks.check_kernels),
         Stage(timings.benchmark_title("default"), 1, partial(timings.benchmark, stage="default")),
         Stage(checks.TESTS, 0.4, partial(checks.run_tests, folder=tests)),
-        Stage(checks.SANITIZER, 0.25, checks.sanitize),
-        Stage(timings.TUNING, 0.6, timings.tune),
     ]
-    # The contest needs a real GPU, and tells nothing about ops that were chosen by name.
-    if not (job.is_shrunk or job.op or job.module):
+    # Two stages tell nothing about ops that were chosen by name. The contest also needs a real GPU.
+    has_all_ops = not (job.op or job.module)
+    if has_all_ops:
+        stages.append(Stage(cache.TITLE, 0.3, cache.start_from_cache))
+    stages.append(Stage(checks.SANITIZER, 0.25, checks.sanitize))
+    stages.append(Stage(timings.TUNING, 0.6, timings.tune))
+    if has_all_ops and not job.is_shrunk:
         stages.append(Stage(timings.CONTEST, 0.5, timings.compare_tuners))
     stages.append(Stage(timings.benchmark_title("tuned"), 1, partial(timings.benchmark, stage="tuned")))
     return stages

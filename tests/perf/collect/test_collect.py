@@ -17,7 +17,7 @@ import pytest
 from tkernels.core.tables import table_files
 from tkernels.perf.collect import kernel_checks, outcomes, ship, summary, wheels
 from tkernels.perf.collect.job import parse
-from tkernels.perf.collect.supervisor import checks, schedule, timings
+from tkernels.perf.collect.supervisor import cache, checks, schedule, timings
 from tkernels.perf.collect.supervisor.collection import Collection
 from tkernels.perf.reading import read_results
 from tkernels.perf.results import Results, Row, Timing
@@ -429,3 +429,15 @@ def test_make_installs_triton_only_beside_a_torch_that_brought_none(tmp_path, to
     command = ["make", "--silent", f"VENV={tmp_path}", "INSTALL=echo", "STACK=", f"{tmp_path}/.test"]
     finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     assert re.findall(r"--editable \.(\S*)", finished.stdout) == extras
+
+
+@pytest.mark.ecosystem
+@pytest.mark.parametrize("recorded", [("100", "300"), ("100",)])
+def test_a_start_from_a_cache_counts_its_compiles(tmp_path, monkeypatch, capsys, recorded):
+    """With one recorded length, nothing is known to vary, so the other lengths must compile."""
+    monkeypatch.setattr(cache, "_RECORDED_LENGTHS", recorded)
+    collecting = collection(tmp_path)
+    cache.start_from_cache(collecting, collecting.end)
+    ahead, at_run_time = map(int, re.search(r"(\d+) compiles ahead, and (\d+) on", capsys.readouterr().out).groups())
+    assert ahead > 6
+    assert bool(at_run_time) == bool(collecting.problems) == (len(recorded) == 1)
