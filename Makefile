@@ -64,9 +64,17 @@ EXTRAS.test = [test]
 EXTRAS.ecosystem = [test,ecosystem]
 EXTRAS.lint = [test,lint]
 
+# tests/ecosystem runs these. Each gets a folder of its own, since one comes in two versions and torchao's wheel has a
+# top-level package called `test`. Of FlagGems' releases, only 4.2.0 has tests of its ops, and it has no persistent matmul.
+SUITES = flag-gems==4.2.0 flag-gems==5.0.2 torchao==0.18.0
+
 # Without their requirements, which could replace torch or Triton.
 $(VENV)/.libraries: $(VENV)/.ecosystem Makefile
 	VIRTUAL_ENV=$(VENV) $(INSTALL) --no-deps liger-kernel==0.8.7 fla-core==0.6.2
+	rm -rf "$(VENV)/libraries"
+	for pin in $(SUITES); do \
+		VIRTUAL_ENV=$(VENV) $(INSTALL) --no-deps --target "$(VENV)/libraries/$$pin" $$pin || exit; \
+	done
 	touch $@
 
 # Torch's GPU builds bring a Triton, ROCm's under another name. Only a torch that brought none gets the extra.
