@@ -183,6 +183,37 @@ def test_a_tensor_subclass():
     assert Boxed(ones()).neg()[0] == 101
 
 
+class Movable(torch.Tensor):
+    """Like torchao's optimizer states, it passes each call on to torch, and implements only the op behind a move."""
+
+    def __new__(cls, inner):
+        return torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, device=inner.device)
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args, kwargs):
+        assert func is torch.ops.aten._to_copy.default
+        return cls(args[0].inner.to(device=kwargs.get("device"), dtype=kwargs.get("dtype"), copy=True))
+
+
+def test_a_tensor_subclass_moves_with_what_it_holds():
+    gpu = Movable(ones())
+    assert gpu.to("cuda") is gpu.to(device=gpu.device) is gpu.cuda() is gpu
+    host = gpu.cpu()
+    for moved in (host, gpu.to("cpu"), host.to(torch.float64)):
+        assert (moved.is_cuda, moved.inner.is_cuda) == (False, False)
+    for moved in (host.cuda(), host.to("cuda"), gpu.to(torch.float64), gpu.to("cuda", torch.float64)):
+        assert moved.is_cuda
+        assert add(moved.inner)[0] == 101
+
+
 def test_compile():
     def function(x):
         return add(x) + ones() if torch.cuda.is_available() else x

@@ -39,6 +39,8 @@ class _Place(Enum):
 class _Running(threading.local):
     # Whether the innermost call of torch is work for the CPU. The ops that it calls in turn are then that too.
     is_host_call = False
+    # Where the result of that call would be, if that is known.
+    place: _Place | None = None
 
 
 running = _Running()
@@ -98,26 +100,35 @@ class _CudaOnCpu(TorchFunctionMode):
             return func(*args, **kwargs)
 
         caller = sys._getframe(1)
-        while caller.f_code.co_name == "__torch_function__" and caller.f_back:  # Another mode has passed the call on.
+        while _is_handler_of_mode(caller) and caller.f_back:  # Another mode has passed the call on.
             caller = caller.f_back
         place = _place_of_result(func, args, kwargs, caller)
         is_host_call = place in (_Place.HOST, _Place.PINNED)
         if not is_host_call:
             args = with_cuda_dtypes(func, args, kwargs)
 
-        outer = running.is_host_call
-        running.is_host_call = is_host_call or works_for_tkernels(caller)
+        outer = running.is_host_call, running.place
+        running.is_host_call, running.place = is_host_call or works_for_tkernels(caller), place
         try:
             result = _call_on_cpu(func, args, kwargs)
             if func in _MOVES and args and result is args[0] and _needs_copy(result, place):
-                result = result.clone()
+                # A tensor subclass that can be moved may not implement `clone`.
+                result = torch.Tensor.to(result, _CPU, copy=True)
         finally:
-            running.is_host_call = outer
+            running.is_host_call, running.place = outer
 
         is_an_argument = bool(args) and result is args[0]
         if place is not None and not is_an_argument:
             _mark(result, place)
         return result
+
+
+def _is_handler_of_mode(frame: FrameType) -> bool:
+    """A tensor subclass has a method of the same name, but the calls that it makes are its own."""
+    code = frame.f_code
+    if code.co_name != "__torch_function__":
+        return False
+    return not (code.co_argcount and isinstance(frame.f_locals.get(code.co_varnames[0]), type))
 
 
 _MOVES = (
@@ -202,6 +213,36 @@ def with_mode_on(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+def _as_on_gpu(handler: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a tensor subclass's handler of calls. It is given "cuda" again where that was turned into the CPU.
+
+    It would otherwise pass the CPU on, which from a library means a move to the host.
+    """
+
+    @cuda_internals.skipped_by_dynamo
+    @wraps(handler)
+    def wrapper(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_dynamo_compiling() and _is_mode_on() and _is_call_for_gpu(args):
+            if func is torch.Tensor.to and len(args) > 1:
+                args = (args[0], _on_gpu(args[1]), *args[2:])
+            if "device" in kwargs:
+                kwargs = {**kwargs, "device": _on_gpu(kwargs["device"])}
+        return handler(cls, func, types, args, kwargs)
+
+    return with_mode_on(wrapper)
+
+
+def _is_call_for_gpu(args: Sequence[Any]) -> bool:
+    if running.place is not None:
+        return running.place is _Place.GPU
+    return not running.is_host_call and not all(map(is_on_host, tensors_among(args)))
+
+
+def _on_gpu(device: Any) -> Any:
+    return GPU if isinstance(device, (str, torch.device)) and str(device) == "cpu" else device
+
+
 @contextmanager
 def tensors_on_gpu(left_out: Callable[[str], None]) -> Iterator[None]:
     """Let libraries ask for tensors on "cuda", and tell them that those are there."""
@@ -251,7 +292,7 @@ def tensors_on_gpu(left_out: Callable[[str], None]) -> Iterator[None]:
         replaced(threading.Thread, "start", start),
         replaced(torch, "load", load),
         cuda_internals.backward_wrapped(with_mode_on),
-        cuda_internals.subclasses_wrapped(with_mode_on, on_cpu),
+        cuda_internals.subclasses_wrapped(_as_on_gpu, on_cpu),
         cuda_internals.default_device_wrapped(with_mode_on),
     ):
         yield
