@@ -67,6 +67,8 @@ def test_every_test_passes_and_launches_a_kernel(suite, tests, kernels, tmp_path
     assert re.search(rf"(?m)^{tests} passed", printed)
     assert re.search(rf"(?m)executed for sm_90: launches: \d+; kernels: {kernels}$", printed)
     assert f"tests that launched no kernel: 0 of {tests}; skipped: 0" in printed
+    # Some configs of each matmul need more shared memory than there is.
+    assert "ran 7 of 7 configs" not in printed
 
 
 @pytest.mark.parametrize(
@@ -110,6 +112,13 @@ def test_a_fault_planted_in_a_copy_fails_the_run(suite, module, right, wrong, fi
     exit_code, printed = suite.run(tmp_path, copy)
     assert re.search(f"tkernels: FAILED: {finding}", printed), printed
     assert exit_code == 1
+
+
+def test_a_compiled_optimizer_with_tensor_subclasses_leaves_nothing_out(tmp_path):
+    suite = Suite(TORCHAO.pin, "test/test_low_bit_optim.py", "smoke and Adam8bit_float32_device_cuda")
+    exit_code, printed = suite.run(tmp_path)
+    assert exit_code == 0, printed
+    assert "tests that launched no kernel: 0 of 1; skipped: 0" in printed
 
 
 def test_the_overruns_that_torchao_shipped_are_found(tmp_path):

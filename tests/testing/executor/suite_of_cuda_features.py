@@ -228,4 +228,10 @@ def test_inductor():
 
 
 def test_inductor_with_a_kernel_of_ours():
+    def add_by_keyword(x):
+        out = torch.empty_like(x)
+        add_kernel[(1,)](out, x, amount=5.0, num_warps=1)
+        return out
+
+    assert torch.compile(add_by_keyword, fullgraph=True)(ones())[0] == 6
     assert torch.compile(lambda x: add(2 * x) + 1, fullgraph=True)(ones())[0] == 103

@@ -292,7 +292,7 @@ def tensors_on_gpu(left_out: Callable[[str], None]) -> Iterator[None]:
         replaced(threading.Thread, "start", start),
         replaced(torch, "load", load),
         cuda_internals.backward_wrapped(with_mode_on),
-        cuda_internals.subclasses_wrapped(_as_on_gpu, on_cpu),
+        cuda_internals.subclasses_wrapped(_as_on_gpu, with_mode_on, on_cpu),
         cuda_internals.default_device_wrapped(with_mode_on),
     ):
         yield

@@ -51,7 +51,15 @@ def _inductor_settings(config: Any) -> Patches:
 
 
 def _inductor_drivers(module: Any) -> Patches:
-    return [(module, "set_driver_to_cpu", lambda: None), (module, "set_driver_to_gpu", lambda: None)]
+    patches: Patches = [(module, "set_driver_to_cpu", lambda: None), (module, "set_driver_to_gpu", lambda: None)]
+    # Newer versions of torch check a launch's keyword arguments against the options of its tensors' backend.
+    if real_options := getattr(module, "get_backend_options_for_target", None):
+
+        def options_of_gpu(cpu: object, *args: Any, **kwargs: Any) -> Any:
+            return real_options(triton.runtime.driver.active.get_current_target(), *args, **kwargs)
+
+        patches.append((module, "get_backend_options_for_target", options_of_gpu))
+    return patches
 
 
 def _inductor_kernels(module: Any, ran_first_config: RanFirstConfig) -> Patches:

@@ -1,5 +1,6 @@
 """The private APIs of torch that the stand-in for CUDA uses."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -84,8 +85,11 @@ def backward_wrapped(wrap: Wrap) -> Iterator[None]:
 
 
 @contextmanager
-def subclasses_wrapped(wrap: Wrap, device_for: Callable[[Any], Any]) -> Iterator[None]:
-    """Wrap the handlers of a library's tensor subclass at its first instance, and change each instance's device."""
+def subclasses_wrapped(wrap_handler: Wrap, wrap_method: Wrap, device_for: Callable[[Any], Any]) -> Iterator[None]:
+    """Wrap the methods of a library's tensor subclass at its first instance, and change each instance's device.
+
+    `wrap_handler` is for its handlers of calls, and `wrap_method` for those that the compiler calls.
+    """
     real_make = torch.Tensor._make_wrapper_subclass
     wrapped: set[type] = set()
 
@@ -95,7 +99,13 @@ def subclasses_wrapped(wrap: Wrap, device_for: Callable[[Any], Any]) -> Iterator
             for name in ("__torch_dispatch__", "__torch_function__"):
                 handler = getattr(getattr(cls, name), "__func__", None)
                 if handler is not None and handler is not vars(torch.Tensor)["__torch_function__"].__func__:
-                    setattr(cls, name, classmethod(wrap(handler)))
+                    setattr(cls, name, classmethod(wrap_handler(handler)))
+            for name in ("__tensor_unflatten__", "__repr__"):
+                method = inspect.getattr_static(cls, name, None)
+                if isinstance(method, (classmethod, staticmethod)):
+                    setattr(cls, name, type(method)(wrap_method(method.__func__)))
+                elif inspect.isfunction(method) and method is not torch.Tensor.__repr__:
+                    setattr(cls, name, wrap_method(method))
         if "device" in kwargs:
             kwargs["device"] = device_for(kwargs["device"])
         return real_make(cls, *args, **kwargs)

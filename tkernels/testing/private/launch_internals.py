@@ -93,7 +93,9 @@ def autotuned_calls_observed(before_call: Callable[..., None], after_launch: Cal
 
     def bench(tuner: Any, /, *args: Any, config: Any, **kwargs: Any) -> Any:
         times = real_bench(tuner, *args, config=config, **kwargs)
-        after_launch(tuner, config, is_timed=True)
+        # Triton gives an infinite time to a config that is not viable, and so was never launched.
+        if (times[0] if isinstance(times, (list, tuple)) else times) != float("inf"):
+            after_launch(tuner, config, is_timed=True)
         return times
 
     with replaced(Autotuner, "run", run), replaced(Autotuner, "_bench", bench):
