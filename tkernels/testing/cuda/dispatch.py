@@ -81,7 +81,8 @@ def _impl(library: Library, op_name: Any, fn: Any, dispatch_key: str = "", **opt
     _real_impl(library, op_name, tensors.with_mode_on(fn) if may_launch else fn, dispatch_key, **options)
 
     op = cuda_internals.qualified_name(library, op_name)
-    if is_kernel and key.endswith("CUDA"):
+    # Where tkernels overrides an op for CUDA, it overrides it for the CPU too.
+    if is_kernel and key.endswith("CUDA") and not works_for_tkernels(sys._getframe(1)):
         switch = _Switch(op, key.removesuffix("CUDA") + "CPU", fn, with_keyset=options.get("with_keyset", False))
         switch.register()
         _switches.append(switch)
