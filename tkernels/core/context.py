@@ -26,6 +26,13 @@ class CallContext(NamedTuple):
     # Set while a launcher runs: the device that it launches on, and the record of its launches, if one is being made.
     device: Device | None = None
     trace: Trace | None = None
+    # Set by `run --execute`, which takes the `triton` backend for a program that has not asked for it. A call that the
+    # kernels cannot serve then goes to torch, and does not raise.
+    falls_back: bool = False
+
+    @property
+    def demands_kernels(self) -> bool:
+        return self.backend == "triton" and not self.falls_back
 
     @property
     def is_steered(self) -> bool:
@@ -52,13 +59,14 @@ def context_with(**changes: Any) -> Iterator[None]:
 
 
 @lru_cache(maxsize=8)
-def _nested(backend: str) -> CallContext:
-    return CallContext(backend, is_nested=True)
+def _nested(backend: str, falls_back: bool) -> CallContext:
+    return CallContext(backend, is_nested=True, falls_back=falls_back)
 
 
 def call_nested(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call torch on behalf of an op, unseen by observers and by `enable()`."""
-    token = enter_context(_nested(current_context().backend))
+    context = current_context()
+    token = enter_context(_nested(context.backend, context.falls_back))
     try:
         return function(*args, **kwargs)
     finally:
@@ -78,5 +86,5 @@ def check_backend(name: str, origin: str = "TKERNELS_BACKEND") -> None:
 def backend(name: str) -> Iterator[None]:
     """Run the block on `"auto"` (kernels or torch), `"triton"` (always the kernels) or `"torch"` (never)."""
     check_backend(name, "the backend")
-    with context_with(backend=name):
+    with context_with(backend=name, falls_back=False):
         yield

@@ -342,7 +342,8 @@ class KernelRoute:
 
         # `language.launch` reads the device and the trace from the context.
         outer = current_context()
-        token = enter_context(_new_tuple(CallContext, (outer.backend, False, None, outer.is_nested, device, trace)))
+        fields = (outer.backend, False, None, outer.is_nested, device, trace, outer.falls_back)
+        token = enter_context(_new_tuple(CallContext, fields))
         try:
             with device.calling(tensors):
                 where = tensors[0].device
@@ -427,7 +428,7 @@ def fall_back_to_reference(routes: Routes, args: Sequence[Any], reason: str, *, 
     """The fallback of an op. The `triton` backend raises instead, unless there is no work for a kernel."""
     context = current_context()
     check_backend(context.backend)
-    must_raise = context.backend == "triton" and has_work
+    must_raise = context.demands_kernels and has_work
     if must_raise or context.explains:
         routes.check_arguments(args)  # If an argument is wrong, that is the better explanation.
     stop_if_explaining(routes.name, reason)
@@ -470,15 +471,15 @@ def serve_or_pass_to_torch(
         our_error = error if _is_ours_to_raise(error) else error.with_traceback(None)  # Frames keep tensors alive.
         reason = "the kernels do not take these arguments" if is_override else str(error)
 
-    backend = current_context().backend
-    check_backend(backend)
+    context = current_context()
+    check_backend(context.backend)
     if our_error is None:
         stop_if_explaining(name, reason)
     result = _call_torch(torch_function, args, kwargs, our_error)
     stop_if_explaining(name, reason)
     if on_passed is not None:
         on_passed(reason)
-    if backend == "triton" and must_serve and result.numel():
+    if context.demands_kernels and must_serve and result.numel():
         raise _cannot_serve(name, reason)
     return result
 

@@ -10,6 +10,8 @@ import triton.language as tl
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
+import tkernels as tk
+
 
 @triton.jit
 def add_kernel(out_ptr, x_ptr, amount):
@@ -212,6 +214,16 @@ def test_a_tensor_subclass_moves_with_what_it_holds():
     for moved in (host.cuda(), host.to("cuda"), gpu.to(torch.float64), gpu.to("cuda", torch.float64)):
         assert moved.is_cuda
         assert add(moved.inner)[0] == 101
+
+
+def test_a_drop_in_takes_its_kernel_and_leaves_the_rest_to_torch():
+    x = torch.arange(6.0, device="cuda").view(3, 2)
+    assert tk.index_select(x, 0, torch.tensor([2], device="cuda")).tolist() == [[4, 5]]
+
+    sparse = x.to_sparse()
+    assert tk.cat([sparse, sparse]).shape == (6, 2)
+    with tk.backend("triton"), pytest.raises(RuntimeError, match="cannot serve"):
+        tk.cat([sparse, sparse])
 
 
 def test_compile():

@@ -93,13 +93,16 @@ def count_flops_by(packet: Any, formula: Callable[..., int]) -> None:
     flop_registry[packet] = formula
 
 
+# The function modes that only say where tensors are, as that of `torch.set_default_device` does. They trace nothing.
+placing_modes: set[type] = {DeviceContext}
+
+
 def is_transforming() -> bool:
     """Whether `torch.func`, forward AD, `jit.trace`, FX or a function mode is at work. They see torch's ops only."""
     if _functorch_is_active() or forward_ad._current_level >= 0 or _jit_is_tracing() or is_fx_symbolic_tracing():
         return True
-    # `torch.set_default_device` is a function mode too, but one that cares for factories alone.
     return _has_function_mode() and any(
-        type(mode) is not DeviceContext for mode in torch.overrides._get_current_function_mode_stack()
+        type(mode) not in placing_modes for mode in torch.overrides._get_current_function_mode_stack()
     )
 
 

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from tkernels.core.private import torch_internals
 from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.testing.cuda.autocast import with_cuda_dtypes
 from tkernels.testing.cuda.callers import is_library, works_for_tkernels
@@ -121,6 +122,9 @@ class _CudaOnCpu(TorchFunctionMode):
         if place is not None and not is_an_argument:
             _mark(result, place)
         return result
+
+
+torch_internals.placing_modes.add(_CudaOnCpu)
 
 
 def _is_handler_of_mode(frame: FrameType) -> bool:

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import NoReturn
 
+from tkernels.core.context import context_with
 from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.core.processes.ledger import Ledger
 from tkernels.testing.cuda.pretending import cuda_on_cpu
@@ -91,6 +92,7 @@ def executing(reporter: Reporter, target: str, model: str | None, allow_races: S
     """Execute this process's kernels on the CPU, and report what happens."""
     with (
         execute(target, model=model, allow_races=allow_races) as execution,
+        context_with(falls_back=True),
         driver_internals.interpreting_refused(),
         cuda_on_cpu(reporter.left_out, reporter.refuse, reporter.ran_first_config),
     ):
