@@ -7,6 +7,7 @@ import triton.language as tl
 from typer.testing import CliRunner
 from users_kernels import declared
 
+import tkernels as tk
 from tkernels.cli import build_app
 from tkernels.core.arguments import Declined
 from tkernels.testing.check import checking, redrawing, sizes, variants
@@ -130,6 +131,49 @@ def test_a_launcher_may_insist_on_cuda_tensors():
 
     assert_found(outcome_of(square, torch.square, normal(259)), None)
     assert_found(outcome_of(square, torch.exp, normal(259)), "the result differs")
+
+
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_a_backward_that_overwrites_what_only_it_saved_is_wrong_the_second_time(is_in_place):
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return product(x if is_in_place else torch.empty_like(x), dense(grad), x).clone()
+
+    outcome = outcome_of(
+        lambda config, out, x: product(out, x, x, 1.0),
+        torch.square,
+        normal(259),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(dense(inputs[0]).clone()),
+        backward=backward,
+    )
+    assert_found(outcome, "in a second backward pass" if is_in_place else None)
+
+
+@pytest.mark.parametrize("is_on_host", [False, True])
+def test_a_workspace_must_be_on_the_gpu(is_on_host):
+    def square(config, out, x):
+        product(out, x, product(torch.empty(x.shape, device=None if is_on_host else x.device), x, x, 1.0), 1.0)
+
+    outcome = outcome_of(square, lambda x: x**3, normal(259), backward=lambda ctx, grad: None)
+    assert ("out_ptr cannot be accessed from Triton" in (outcome.failure or "")) == is_on_host
+    assert (outcome.failure is None, "the path that a GPU takes" in outcome.unchecked) == (not is_on_host, False)
+
+
+@triton.jit(do_not_specialize=["size"])
+def _total_kernel(out_ptr, x_ptr, size, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.atomic_add(out_ptr, tl.sum(tl.load(x_ptr + at, at < size, 0.0)))
+
+
+@pytest.mark.parametrize("puts_back", [{}, {"reset_to_zero": ["out_ptr"]}, {"restore_value": ["out_ptr"]}])
+def test_an_autotuned_kernel_must_put_back_what_it_adds_to(puts_back):
+    kernel = triton.autotune([triton.Config({"BLOCK": block}) for block in (64, 128)], [], **puts_back)(_total_kernel)
+
+    def total(config, out, x):
+        kernel[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](tk.language.zeroed(out), x, len(x))
+
+    outcome = outcome_of(total, torch.sum, normal(259), tolerance=1e-4)
+    assert_found(outcome, None if puts_back else "in reset_to_zero= or restore_value=")
 
 
 def test_a_module_may_ask_about_the_gpu_as_it_is_imported(tmp_path, own_ops, monkeypatch):

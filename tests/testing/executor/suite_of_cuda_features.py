@@ -226,6 +226,26 @@ def test_a_drop_in_takes_its_kernel_and_leaves_the_rest_to_torch():
         tk.cat([sparse, sparse])
 
 
+def test_a_kernel_cannot_reach_a_host_tensor_unless_it_is_pinned():
+    with pytest.raises(ValueError, match="cannot be accessed from Triton"):
+        add_kernel[(1,)](ones(), torch.ones(32), 1.0)
+    add_kernel[(1,)](ones(), torch.ones(32).pin_memory(), 1.0)
+
+
+def test_the_autotuners_trials_repeat_an_update_at_the_first_call():
+    def after_two_calls(**options):
+        kernel = triton.autotune([triton.Config({}, num_warps=warps) for warps in (1, 1)], [], **options)(add_kernel)
+        x = ones()
+        kernel[(1,)](x, x, 1.0)
+        first = x[0].item()
+        kernel[(1,)](x, x, 1.0)
+        return first, x[0].item()
+
+    first, second = after_two_calls()
+    assert 2 < first == second - 1
+    assert after_two_calls(restore_value=["out_ptr"]) == (2, 3)
+
+
 def test_compile():
     def function(x):
         return add(x) + ones() if torch.cuda.is_available() else x

@@ -34,7 +34,7 @@ def test_a_suite_for_a_gpu_runs_unchanged_and_its_fault_is_found(capfd):
 @pytest.mark.ecosystem
 def test_a_suite_takes_the_paths_that_it_takes_on_a_gpu(capfd):
     result = run("--execute", "--", *PYTEST, Path(__file__).with_name("suite_of_cuda_features.py"))
-    assert "16 passed" in capfd.readouterr().out
+    assert "18 passed" in capfd.readouterr().out
     assert result.exit_code == 0
     idle = {line.rpartition("::")[2] for line in result.output.splitlines() if "no kernel: " in line and "::" in line}
     assert idle == {"test_guards", "test_a_tensor_is_where_it_was_put", "test_the_default_device", "test_generators"}

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from tkernels.cli.executed.first_calls import FirstCalls
 from tkernels.core import keys
 from tkernels.core.private import autotuner_internals, compile_internals
 from tkernels.core.space import Config
@@ -35,6 +36,7 @@ def executing(
 
     with (
         whole_process.executing(reporter, target, model, allow_races),
+        launch_internals.autotuning_skipped(needs_trial=FirstCalls(reporter).needs_trial),
         launch_internals.autotuned_calls_observed(before_call, after_launch),
     ):
         yield

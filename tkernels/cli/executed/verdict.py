@@ -69,6 +69,12 @@ class Verdict:
         for (kernel, total), count in sorted(configs_run.items()):
             yield f"{kernel}: ran {count} of {max(total, count)} configs"
 
+        for kernel, argument in sorted(self._events[Event.TRIAL]):
+            yield (
+                f"{kernel}: ran twice at each new key, as Triton's autotuner repeats it; "
+                f"it reads and writes {argument}, which neither reset_to_zero nor restore_value names"
+            )
+
         if self._tests:
             ran = [test for test, is_skipped in self._tests.items() if not is_skipped]
             idle = [test for test in ran if test not in self._events[Event.TEST_LAUNCHED]]

@@ -63,11 +63,16 @@ def heuristics_of(tuner: Any) -> list[tuple[str, Callable[..., Any]]]:
     return found
 
 
-def has_cached_choice(tuner: Any, arguments: dict[str, Any]) -> bool:
-    """Whether Triton's own autotuner has already chosen a config for these arguments."""
+def key_of(tuner: Any, arguments: dict[str, Any]) -> tuple[Any, ...]:
+    """Triton's own key for a call. It times the configs once for each."""
     arguments = {name: value for name, value in arguments.items() if name in tuner.arg_names}
     dtypes = (str(value.dtype) for value in arguments.values() if hasattr(value, "dtype"))
-    return (*(arguments[name] for name in tuner.keys if name in arguments), *dtypes) in tuner.cache
+    return (*(arguments[name] for name in tuner.keys if name in arguments), *dtypes)
+
+
+def has_cached_choice(tuner: Any, arguments: dict[str, Any]) -> bool:
+    """Whether Triton's own autotuner has already chosen a config for these arguments."""
+    return key_of(tuner, arguments) in tuner.cache
 
 
 def own_benchmarker(tuner: Any) -> Callable[..., Any] | None:

@@ -39,7 +39,11 @@ def is_beyond_this_machine(error: Exception) -> bool:
     """Whether an error comes from a gap in the test tools, from too little memory, or from a use of a missing GPU."""
     if isinstance(error, (CannotCheckError, MemoryError, torch.OutOfMemoryError)):
         return True
-    # With no GPU, torch raises a plain AssertionError or RuntimeError from `torch.cuda` itself.
+    return _lacks_a_gpu(error)
+
+
+def _lacks_a_gpu(error: BaseException) -> bool:
+    """With no GPU, torch raises a plain AssertionError or RuntimeError from `torch.cuda` itself."""
     is_from_torch_cuda = any(frame.f_globals is vars(torch.cuda) for frame, _ in traceback.walk_tb(error.__traceback__))
     return is_from_torch_cuda and not torch.cuda.is_available()
 
@@ -85,6 +89,8 @@ def root_cause(error: BaseException) -> BaseException:
 def describe_for_report(error: BaseException) -> str:
     """Describe an error in one line, for the report."""
     error = root_cause(error)
+    if _lacks_a_gpu(error):
+        return "it asks torch for a GPU; use the device that an example is given, or that of the arguments"
     message = getattr(error, "error_message", None) or str(error)
     lines = message.strip().splitlines()
     # An error with no message, such as that of a bare `assert`, is described by its line of source.

@@ -154,10 +154,11 @@ def _sample(one_list: Coverage, winners: set[Candidate], limit: float, seed: int
 
 
 @contextmanager
-def autotuners_steered(wanted: Collection[Candidate], seen: Coverage) -> Iterator[None]:
+def autotuners_steered(wanted: Collection[Candidate], seen: Coverage, *, with_trials: bool = False) -> Iterator[None]:
     """Run each `triton.autotune` kernel with its wanted config, or else with the first one that compiles and fits.
 
     The configs that the kernels offer, and those that they run, are added to `seen`.
+    `with_trials` launches each kernel once more beforehand, as Triton's autotuner does at the first call of a key.
     """
 
     def choose(kernel: str, configs: Sequence[Any], run: Callable[[Any], Any]) -> Any:
@@ -175,5 +176,5 @@ def autotuners_steered(wanted: Collection[Candidate], seen: Coverage) -> Iterato
         wanted_first = sorted(offered, key=lambda candidate: candidate not in wanted)
         return launch_internals.first_viable(kernel, wanted_first, attempt)
 
-    with launch_internals.autotuning_skipped(choose):
+    with launch_internals.autotuning_skipped(choose, needs_trial=lambda *call: with_trials):
         yield

@@ -7,7 +7,7 @@ The op must accept its *main* arguments, which are those of the example. It may 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -46,6 +46,8 @@ class Examiner:
     schedule_seed: int
     looks_for_races: bool = True
     on_gpu: bool = field(default_factory=lambda: torch.cuda.is_available())
+    # Whether `triton.autotune` kernels get a trial launch before each launch.
+    with_trials: bool = False
     # The configs that the `triton.autotune` kernels of the latest run offered and ran.
     _autotuned: Coverage = field(default_factory=Coverage)
 
@@ -173,6 +175,17 @@ class Examiner:
             self._check_cpu_function(oracle, must_run=is_main)
         if is_main:
             self._check_public_functions(oracle)
+            if any(candidate.kernel for candidate in outcome.coverage.ran):
+                replace(self, with_trials=True)._check_first_call(config, oracle)
+
+    def _check_first_call(self, config: Config, oracle: Oracle) -> None:
+        try:
+            self._check_results(config, [oracle])
+            if self.op.is_differentiable and _GRADIENT not in self.outcome.unchecked:
+                self._check_gradient(oracle.args, must_run=False)
+        except WrongError as error:
+            advice = "name what the kernel updates in reset_to_zero= or restore_value="
+            raise WrongError(f"after a trial launch, as triton.autotune makes, {error}; {advice}") from error
 
     def _oracle_like(self, first: Oracle, args: Sequence[Any]) -> Oracle:
         """An oracle for `args` if they have the shapes of the first call, since only such a call is replayed."""
@@ -241,7 +254,7 @@ class Examiner:
 
         def compare(layout: variants.Layout) -> None:
             try:
-                for name in gradient.run(layout=layout):
+                for name in gradient.run(layout=layout, twice=in_every_layout and layout is tuple):
                     unchecked.setdefault(f"the gradient of {name}", "the backward gives none")
             except Declined as refusal:
                 # The backward calls an op that leaves this size or layout to its reference, as it would in training.
@@ -299,15 +312,17 @@ class Examiner:
             if self.on_gpu or self.op.is_built_in or gradient is None or blame.is_finding(error):
                 raise
             way.compare(oracle, gradient=None)  # This raises again if the error was not the backward's.
-            advice = "if it launches a kernel, make that an op too"
-            self.outcome.refused["training on a CPU"] = f"its backward raises {describe_for_report(error)}; {advice}"
+            self.outcome.refused["training on a CPU"] = (
+                "its backward passes on the kernels, but raises without them; if it launches a kernel, make that an op "
+                f"too, so that a CPU runs its reference ({describe_for_report(error)})"
+            )
 
     def _on_kernels(self, work: Callable[[], None], *, wanted: Collection[Candidate] = (), must_launch: bool) -> None:
         """Do `work` on the `triton` backend, with the `wanted` configs for autotuned kernels."""
 
         def steered_work() -> None:
             self._autotuned = Coverage()
-            with autotuners_steered(wanted, self._autotuned):
+            with autotuners_steered(wanted, self._autotuned, with_trials=self.with_trials):
                 work()
 
         def note_difference(message: str) -> None:

@@ -14,7 +14,7 @@ import torch
 from tkernels.bridge.op import Op
 from tkernels.core.arguments import tensors_in
 from tkernels.core.inference import listed
-from tkernels.testing.check.blame import FaultError, differences_are_findings
+from tkernels.testing.check.blame import FaultError, differences_are_findings, is_finding
 from tkernels.testing.check.oracle import assert_as_accurate, call_in_float64, gross_error, in_float64, root_mean_square
 from tkernels.testing.check.variants import Layout
 from tkernels.testing.comparing import assert_same, copy_of
@@ -35,13 +35,29 @@ class GradientCheck:
     seed: int
     is_lenient: bool = False  # As for `Oracle`.
 
-    def run(self, function: Callable[..., Any] | None = None, *, layout: Layout = tuple) -> list[str]:
+    def run(
+        self, function: Callable[..., Any] | None = None, *, layout: Layout = tuple, twice: bool = False
+    ) -> list[str]:
         """Raise `FaultError` if a gradient of `function`, which is the op by default, is wrong.
 
-        The incoming gradients are contiguous, unless `layout` rearranges them.
+        The incoming gradients are contiguous, unless `layout` rearranges them. With `twice`, a second backward pass
+        through the same graph must be right too, or else raise.
         Return the names of the arguments that get a gradient from the reference but none from `function`.
         """
-        gradients = self._gradients(function or self.op.apply, copy_of(self.args), layout, is_watched=True)
+        passes = self._backward_passes(function or self.op.apply, copy_of(self.args), layout, is_watched=True)
+        missing = self._compare_all(next(passes))
+        if twice:
+            try:
+                second = next(passes)
+            except Exception as error:
+                if is_finding(error):
+                    raise
+                return missing
+            with differences_are_findings("in a second backward pass, as with retain_graph=True"):
+                self._compare_all(second)
+        return missing
+
+    def _compare_all(self, gradients: Gradients) -> list[str]:
         missing = []
         for position, name in enumerate(self.names.values()):
             actual, expected = gradients[position], self.expected[position]
@@ -75,16 +91,16 @@ class GradientCheck:
     @cached_property
     def expected(self) -> Gradients:
         """The reference's gradients."""
-        return self._gradients(self.op.reference, copy_of(self.args))
+        return next(self._backward_passes(self.op.reference, copy_of(self.args)))
 
     @cached_property
     def _example_requires_grad(self) -> bool:
         return any(tensor.requires_grad for tensor in tensors_in(self.args))
 
-    def _gradients(
+    def _backward_passes(
         self, function: Callable[..., Any], args: Sequence[Any], layout: Layout = tuple, *, is_watched: bool = False
-    ) -> Gradients:
-        """Call `function`, and propagate seeded random gradients back from its results and from what it wrote.
+    ) -> Iterator[Gradients]:
+        """Call `function`, and then for each item propagate seeded random gradients back from all that it wrote.
 
         With `is_watched`, raise `FaultError` if the backward pass changes a tensor that it is given.
         """
@@ -102,14 +118,15 @@ class GradientCheck:
                 if output.requires_grad:
                     outputs.append(output)
                     output_grads.append(output_grad)
-            if not outputs:
-                return [None] * len(leaves)
-            output_grads = list(layout(output_grads))
+        output_grads = list(layout(output_grads))
 
+        while not outputs:
+            yield [None] * len(leaves)
+        while True:
             watched = self._given_to_backward(args, outputs, output_grads) if is_watched else []
-            with _left_unchanged(watched):
-                gradients = torch.autograd.grad(outputs, leaves, output_grads, allow_unused=True)
-        return [None if gradient is None else gradient.to_dense() for gradient in gradients]
+            with torch.enable_grad(), _left_unchanged(watched):
+                gradients = torch.autograd.grad(outputs, leaves, output_grads, allow_unused=True, retain_graph=True)
+            yield [None if gradient is None else gradient.to_dense() for gradient in gradients]
 
     def _given_to_backward(
         self, args: Sequence[Any], outputs: Sequence[torch.Tensor], output_grads: Sequence[torch.Tensor]
@@ -139,7 +156,7 @@ class GradientCheck:
     def _gradient_in_float64(self, position: int) -> torch.Tensor | None:
         reference = partial(call_in_float64, self.op.reference)
         try:
-            return self._gradients(reference, in_float64(copy_of(self.args)))[position]
+            return next(self._backward_passes(reference, in_float64(copy_of(self.args))))[position]
         except Exception:  # The reference need not take float64.
             return None
 

@@ -1,7 +1,7 @@
 """Runs an op's kernels on the best that this machine has: a GPU, or else the executor, or else the simulator."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -13,6 +13,7 @@ from tkernels.core.measuring.agreement import poison
 from tkernels.core.space import Config
 from tkernels.shapes import TensorMeta
 from tkernels.testing.check import blame
+from tkernels.testing.cuda.pointers import host_pointers_refused
 from tkernels.testing.cuda.pretending import cuda_on_cpu
 from tkernels.testing.executor.device import EXECUTABLE_TARGETS, execute
 from tkernels.testing.grids import Grid
@@ -78,13 +79,15 @@ def executed_target(target: str | None) -> str:
     return target if target is not None and target in EXECUTABLE_TARGETS else DEFAULT_TARGET
 
 
-def gpu_pretended_for(op: Op, left_out: Callable[[str], None] = lambda message: None) -> AbstractContextManager[None]:
+@contextmanager
+def gpu_pretended_for(op: Op, left_out: Callable[[str], None] = lambda message: None) -> Iterator[None]:
     """Make a user's op take the paths that it takes on a GPU, such as that behind `if x.is_cuda`.
 
     `left_out` is told of whatever still differs from a GPU. Built-in ops ask no such questions, and run faster without.
     """
     if op.is_built_in:
-        return nullcontext()
+        yield
+        return
 
     def refuse(message: str) -> NoReturn:
         raise blame.CannotCheckError(message)
@@ -92,7 +95,8 @@ def gpu_pretended_for(op: Op, left_out: Callable[[str], None] = lambda message: 
     def ran_first_config(kernel: str, config_count: int) -> None:
         left_out(f"under Inductor, {kernel} runs only the first of its {config_count} configs")
 
-    return cuda_on_cpu(left_out, refuse, ran_first_config)
+    with cuda_on_cpu(left_out, refuse, ran_first_config), host_pointers_refused(is_for_gpu=lambda: True):
+        yield
 
 
 def on_cpu(work: Callable[[], None], target: str | None, seed: int, *, races: bool) -> CpuRun:

@@ -9,6 +9,7 @@ torch and tkernels.
     streams.py     Streams, events and the timing of a function.
     pretending.py  `cuda_on_cpu`: the whole pretence. It puts together the modules below.
     tensors.py     Turns "cuda" into the CPU in each call of torch, and tracks which tensors count as on the GPU.
+    pointers.py    Refuses a launch that is given a tensor on the host.
     dispatch.py    Runs the kernels that a library registers for CUDA with torch's dispatcher.
     autocast.py    CUDA's autocast.
     generators.py  CUDA's random generators.

@@ -45,6 +45,7 @@ class _Running(threading.local):
 
 
 running = _Running()
+_places_used: set[_Place] = set()
 
 
 # Where a tensor counts as being
@@ -58,7 +59,18 @@ def is_on_host(tensor: torch.Tensor) -> bool:
     return _marked_place(tensor) in (_Place.HOST, _Place.PINNED)
 
 
+def is_out_of_reach(tensor: torch.Tensor) -> bool:
+    """Whether a GPU could not use a tensor's address. It can use that of pinned memory."""
+    return _marked_place(tensor) is _Place.HOST and tensor.numel() > 0
+
+
+def has_used_gpu() -> bool:
+    """Whether this process has put any tensor on the GPU."""
+    return _Place.GPU in _places_used
+
+
 def _mark(result: object, place: _Place) -> None:
+    _places_used.add(place)
     for tensor in tensors_among([result]):
         storage = cuda_internals.storage_of(tensor)
         if storage is not None and not hasattr(storage, _MARK):

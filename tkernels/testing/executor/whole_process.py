@@ -17,7 +17,9 @@ from typing import NoReturn
 from tkernels.core.context import context_with
 from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.core.processes.ledger import Ledger
+from tkernels.testing.cuda.pointers import host_pointers_refused
 from tkernels.testing.cuda.pretending import cuda_on_cpu
+from tkernels.testing.cuda.tensors import has_used_gpu
 from tkernels.testing.executor import poisoning
 from tkernels.testing.executor.arguments import Arguments
 from tkernels.testing.executor.device import execute
@@ -39,6 +41,7 @@ class Event(Enum):
     LAUNCH = auto()  # The kernel's name.
     TEST_LAUNCHED = auto()  # The ID of a test of pytest that launched a kernel.
     CONFIG = auto()  # An autotuned kernel's name, its number of configs, and one that ran.
+    TRIAL = auto()  # The name of an autotuned kernel that was launched twice, and that of the argument it updates.
     FAULT = auto()  # A message.
     LEFT_OUT = auto()  # A message.
     STOPPED = auto()  # The ID of the parent of a process that ended because something was left out.
@@ -95,6 +98,7 @@ def executing(reporter: Reporter, target: str, model: str | None, allow_races: S
         context_with(falls_back=True),
         driver_internals.interpreting_refused(),
         cuda_on_cpu(reporter.left_out, reporter.refuse, reporter.ran_first_config),
+        host_pointers_refused(is_for_gpu=has_used_gpu),
     ):
         execute_launch = execution.launch
         stream_order = StreamOrder()

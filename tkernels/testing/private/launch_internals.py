@@ -51,6 +51,21 @@ def launches_restored() -> Iterator[None]:
 
 
 @contextmanager
+def launches_checked(check: Callable[[str, dict[str, Any]], None]) -> Iterator[None]:
+    """Call `check` with the name and the arguments of each kernel that is about to be launched through Triton's JIT."""
+    real_run = JITFunction.run
+
+    @hidden_from_dynamo
+    def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if not warmup:
+            check(kernel.__name__, dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
+        return real_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+
+    with replaced(JITFunction, "run", run):
+        yield
+
+
+@contextmanager
 def launches_reported(report: Callable[[str], None]) -> Iterator[None]:
     """Call `report` with the name of each compiled kernel that is launched.
 
@@ -113,16 +128,39 @@ def first_viable(kernel: str, configs: Sequence[Any], run: Callable[[Any], Any])
     return run(configs[-1])
 
 
+def _run_as_trial(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Launch a config once, with the hooks that Triton's autotuner runs around its trials and after them."""
+    arguments = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs, **config.all_kwargs()}
+    tuner.pre_hook(arguments)
+    try:
+        run_config(tuner, config, args, kwargs)
+    except Exception as error:
+        tuner.post_hook(arguments, exception=error)
+        raise
+    tuner.post_hook(arguments, exception=None)
+    tuner.pre_hook(arguments, reset_only=True)
+
+
 @contextmanager
-def autotuning_skipped(choose: Callable[..., Any] = first_viable) -> Iterator[None]:
+def autotuning_skipped(
+    choose: Callable[..., Any] = first_viable, *, needs_trial: Callable[..., bool] = lambda *call: False
+) -> Iterator[None]:
     """Run each `@triton.autotune` kernel with a config that `choose` picks. Nothing is timed or cached.
 
-    `choose` is given the kernel's name, its configs, and a function that launches the kernel with one config.
+    Args:
+        choose: Is given the kernel's name, its configs, and a function that launches the kernel with one config.
+        needs_trial: Is given the tuner, the config, `args` and `kwargs`. It says whether to launch a trial first.
     """
 
     def run(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         configs = pruned_configs(tuner, args, kwargs) if len(tuner.configs) > 1 else list(tuner.configs)
-        return choose(tuner.base_fn.__name__, configs, lambda config: run_config(tuner, config, args, kwargs))
+
+        def launch(config: Any) -> Any:
+            if len(configs) > 1 and not kwargs.get("warmup") and needs_trial(tuner, config, args, kwargs):
+                _run_as_trial(tuner, config, args, kwargs)
+            return run_config(tuner, config, args, kwargs)
+
+        return choose(tuner.base_fn.__name__, configs, launch)
 
     with autotuner_run(STAND_IN, run):
         yield
