@@ -73,3 +73,103 @@ def test_the_rerun_leaves_no_trace(capfd):
     assert seen[0] == seen[1]
     assert seen[1][:2] == (1, 1)
     assert seen[1][3] > 0
+
+
+@triton.jit
+def rescale(x_ptr, PASSES: tl.constexpr, STORES_EACH: tl.constexpr, SHIFT: tl.constexpr, BLOCK: tl.constexpr):
+    x_ptr += tl.program_id(0) * BLOCK
+    at = tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for step in tl.static_range(PASSES):
+        total += tl.load(x_ptr + (at + SHIFT) % BLOCK, mask=at < BLOCK + step * tl.num_programs(0))
+        if STORES_EACH or step == PASSES - 1:
+            tl.store(x_ptr + at, total, mask=at < BLOCK + step * tl.num_programs(0))
+
+
+@pytest.mark.parametrize(("passes", "stores_each", "factor"), [(2, False, 2), (5, False, 5), (3, True, 4)])
+def test_several_passes_over_a_small_block_are_no_race(passes, stores_each, factor):
+    x = torch.arange(1.0, 16 * 32 + 1)
+    for seed in SEEDS:
+        with execute(seed=seed):
+            rescale[(16,)](result := x.clone(), passes, stores_each, 0, 32)
+            with pytest.raises(SimulationError, match="race in global memory"):
+                rescale[(4,)](x.clone(), passes, stores_each, 32, 128)
+        assert torch.equal(result, factor * x)
+
+
+@triton.jit
+def publish(out_ptr, x_ptr, count, RESTORES: tl.constexpr, BARRIER: tl.constexpr):
+    tl.store(x_ptr, 1)
+    if RESTORES:
+        tl.store(x_ptr + count, 0)
+    if BARRIER:
+        tl.debug_barrier()
+    tl.store(out_ptr + tl.arange(0, 128), tl.load(x_ptr + 2 * count))
+
+
+@pytest.mark.parametrize("restores", [False, True])
+def test_a_use_of_what_one_warp_has_just_stored_is_a_race(restores):
+    for seed in SEEDS:
+        with execute(seed=seed):
+            publish[(1,)](torch.zeros(128).int(), torch.zeros(1).int(), 0, restores, True)
+            with pytest.raises(SimulationError, match="the result depends on which is first"):
+                publish[(1,)](torch.zeros(128).int(), torch.zeros(1).int(), 0, restores, False)
+
+
+@triton.jit
+def signs_of_neighbours(out_ptr, x_ptr):
+    at = tl.arange(0, 128)
+    tl.store(out_ptr + at, tl.load(x_ptr + (at + 32) % 128) > 0)
+    tl.store(x_ptr + at, 2)
+
+
+def test_a_load_that_is_no_copy_races_even_if_these_values_hide_it():
+    for seed in SEEDS:
+        with execute(seed=seed), pytest.raises(SimulationError, match="race in global memory"):
+            signs_of_neighbours[(1,)](torch.zeros(128).int(), torch.ones(128).int())
+
+
+@triton.jit
+def start_or_add(sum_ptr, started_ptr, out_ptr, FAULT: tl.constexpr):
+    at = tl.arange(0, 32)
+    total = at + 1
+    seen = 0
+    if tl.load(started_ptr) == 0:
+        tl.atomic_xchg(started_ptr, 1)
+    else:
+        total += tl.load(sum_ptr + at)
+        if FAULT == "use":
+            seen = tl.load(sum_ptr)
+        elif FAULT == "barrier":
+            tl.debug_barrier()
+    tl.store(sum_ptr + at, total)
+    tl.store(out_ptr + tl.arange(0, 128), seen)
+
+
+@pytest.mark.parametrize(
+    ("fault", "harm"), [("use", "the result depends"), ("barrier", "fails at .*divergent barrier")]
+)
+def test_a_late_warp_that_takes_another_branch_races_only_if_that_does_harm(fault, harm):
+    line = start_or_add.fn.__code__.co_firstlineno + 5
+    for seed in SEEDS:
+        with execute(seed=seed):
+            start_or_add[(1,)](total := torch.zeros(32).int(), torch.zeros(1).int(), torch.zeros(128).int(), None)
+            with pytest.raises(SimulationError, match=rf"py:{line + 1}, .*atomic .* load at \S+py:{line} .*{harm}"):
+                start_or_add[(1,)](torch.zeros(32).int(), torch.zeros(1).int(), torch.zeros(128).int(), fault)
+        assert total.tolist() == list(range(1, 33))
+
+
+@triton.jit
+def follow(out_ptr, index_ptr, zero, BARRIER: tl.constexpr):
+    tl.store(index_ptr, 0)
+    if BARRIER:
+        tl.debug_barrier()
+    tl.store(out_ptr + tl.load(index_ptr + zero) + tl.arange(0, 128), 1)
+
+
+def test_a_fault_that_only_the_old_value_causes_is_blamed_on_the_race():
+    for seed in SEEDS:
+        with execute(seed=seed):
+            follow[(1,)](torch.zeros(128).int(), torch.tensor([999]), 0, True)
+            with pytest.raises(SimulationError, match="race in global memory.*if the load is first.*out of bounds"):
+                follow[(1,)](torch.zeros(128).int(), torch.tensor([999]), 0, False)

@@ -18,6 +18,8 @@ from tkernels.testing.executor.ptx.printing import vprintf
 MAX_STEPS = 5_000_000
 # The interpreter returns after this many warp instructions, because Python sees Ctrl-C only between calls.
 _STEPS_PER_CALL = 1_000_000
+# A race that still leads to further races after this many reruns is reported.
+_MAX_ROUNDS = 8
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,7 @@ def launch(
     )
     regions = _Regions(state, [*tensors, *map(torch.from_numpy, kernel.global_variables)], reach)
 
-    status = _run(state, order)
+    status, cause = _run(kernel, state, order)
     if regions.error is not None:
         raise regions.error
     if written is not None:
@@ -139,7 +141,7 @@ def launch(
     if status == "done":
         return counts, None
     fault = Fault(
-        cause=_describe_fault(status, kernel, state),
+        cause=cause,
         source=kernel.sources[state.fault.pc],
         program=_coordinates(state.fault.program, grid),
         is_assert=status == "assert",
@@ -226,29 +228,29 @@ def _c_outputs(outputs: Sequence[memory.Output]) -> Any:
     return (STRUCTS["Output"] * len(items))(*items)
 
 
-def _run(state: Any, order: NDArray[np.int64]) -> str:
-    """Run a `Launch` of interface.h, whose `programs` is `order`, and return the name of its final `Status`."""
+def _run(kernel: AssembledKernel, state: Any, order: NDArray[np.int64]) -> tuple[str, str]:
+    """Run a `Launch` of interface.h, whose `programs` is `order`. Return the name of its `Status`, and the cause."""
     machine = library().machine_create(ctypes.addressof(state))
     if not machine:
-        return "no_memory"
+        return "no_memory", ""
     first_order = order.copy()  # The interpreter may sort the programs that have not started.
 
-    def ends_otherwise(store_pc: int) -> bool:
+    def rerun(store_pc: int, round_number: int) -> tuple[str, bool]:
         order[:] = first_order
-        library().machine_rewind(machine, store_pc)
+        library().machine_rewind(machine, store_pc, round_number)
         try:
             status = _run_to_end(machine)
         finally:
             differed = library().machine_restore(machine)
         if status == "no_memory":
             raise MemoryError("the executor ran out of memory; races=False or programs= needs less")
-        return bool(differed) or status != "done"
+        return status, bool(differed)
 
     try:
         status = _run_to_end(machine)
-        if status == "done" and state.suspect_count:
-            return _judge_suspects(state, ends_otherwise)
-        return status
+        if state.suspect_count and status != "no_memory":
+            return _judge_suspects(kernel, state, status, rerun)
+        return status, _describe_fault(status, kernel, state)
     finally:
         library().machine_destroy(machine)
 
@@ -260,17 +262,48 @@ def _run_to_end(machine: int) -> str:
     return status
 
 
-def _judge_suspects(state: Any, ends_otherwise: Callable[[int], bool]) -> str:
+def _judge_suspects(
+    kernel: AssembledKernel, state: Any, first_status: str, rerun: Callable[[int, int], tuple[str, bool]]
+) -> tuple[str, str]:
     """Rerun a launch to see whether the races that may be harmless are so. csrc/contests.c explains these."""
     counts = STRUCTS["Counts"].from_buffer_copy(state.counts)
+    first_fault = STRUCTS["Fault"].from_buffer_copy(state.fault)
+    first_cause = _describe_fault(first_status, kernel, state)
     state.print = None
     state.output_count = 0
-    is_harmful = ends_otherwise(-1)
-    if is_harmful:
-        suspects = state.suspects[: state.suspect_count]
-        state.fault = next((each for each in suspects[1:] if ends_otherwise(each.pc)), suspects[0])
+
+    def harm_of(store_pc: int) -> str:
+        """What changes if the loads that race with this store, or with any if it is -1, come late."""
+        if first_status != "done":
+            if rerun(store_pc, 1)[0] != "done":
+                return ""
+            return f", and if the load is first, the launch fails at {kernel.sources[first_fault.pc]} [{first_cause}]"
+        for round_number in range(1, _MAX_ROUNDS + 1):
+            status, differed = rerun(store_pc, round_number)
+            if status != "done":
+                cause = _describe_fault(status, kernel, state)
+                return f", and if the load is last, the launch fails at {kernel.sources[state.fault.pc]} [{cause}]"
+            if differed:
+                return ", and the result depends on which is first"
+            if not state.needs_next_round:
+                return ""
+        return ", and which is first decides what else races"
+
+    harm = harm_of(-1)
+    suspects = state.suspects[: state.suspect_count]
+    unrepeated = [each for at, each in enumerate(suspects) if not state.is_repeated[at]]
+    # A launch that failed may have stopped before the storing warp came to its load.
+    culprits = unrepeated if first_status == "done" else []
+    if harm:
+        culprits = unrepeated + suspects
+        stores = dict.fromkeys(each.pc for each in culprits)
+        for store_pc in stores if len(stores) > 1 else ():
+            if own_harm := harm_of(store_pc):
+                harm, culprits = own_harm, [each for each in culprits if each.pc == store_pc]
+                break
     state.counts = counts
-    return "contest" if is_harmful else "done"
+    state.fault = culprits[0] if culprits else first_fault
+    return ("contest", _describe_fault("contest", kernel, state, harm)) if culprits else (first_status, first_cause)
 
 
 def _coordinates(place: int, grid: Sequence[int]) -> tuple[int, ...]:
@@ -280,7 +313,7 @@ def _coordinates(place: int, grid: Sequence[int]) -> tuple[int, ...]:
     return x, y, z
 
 
-def _describe_fault(status: str, kernel: AssembledKernel, state: Any) -> str:
+def _describe_fault(status: str, kernel: AssembledKernel, state: Any, harm: str = "") -> str:
     fault = state.fault
     kind = _OPCODES[kernel.steps[fault.pc].opcode].replace("_", " ")
     other_kind = _OPCODES[kernel.steps[fault.other_pc].opcode].replace("_", " ")
@@ -302,7 +335,7 @@ def _describe_fault(status: str, kernel: AssembledKernel, state: Any) -> str:
         case "contest":
             return (
                 f"race in global memory: nothing orders this {kind} by warp {fault.thread // WARP_SIZE} and the "
-                f"{other_kind} at {other_source} by warp {fault.other_warp}, and the result depends on which is first; "
+                f"{other_kind} at {other_source} by warp {fault.other_warp}{harm}; "
                 f"put tl.debug_barrier() between them ({access})"
             )
         case "overwritten" if other_kind == "bulk store":

@@ -102,7 +102,7 @@ def library() -> ctypes.CDLL:
     loaded.machine_create.argtypes = [ctypes.c_void_p]
     loaded.machine_create.restype = ctypes.c_void_p
     loaded.machine_run.argtypes = [ctypes.c_void_p, ctypes.c_int64]
-    loaded.machine_rewind.argtypes = [ctypes.c_void_p, ctypes.c_int64]
+    loaded.machine_rewind.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int]
     loaded.machine_rewind.restype = None
     loaded.machine_restore.argtypes = [ctypes.c_void_p]
     loaded.machine_destroy.argtypes = [ctypes.c_void_p]

@@ -1,9 +1,13 @@
 /* Tells the races that Triton makes on purpose from those that matter.
 
-   Triton loads a scalar or a small block in every warp, and stores it from one. If that warp overwrites what it loaded,
-   the other warps' copies of the load may see either value. Such a byte is *contested*. That is harmless if the other
+   Triton loads a scalar or a small block in every warp, and stores it from one. The other warps' copies of the load
+   may see the value from before that store or from after it. Such a byte is *contested*. That is harmless if the other
    warps only discard what they load. So the first run gives them the old value, and a rerun from the same memory and
-   seed gives them the new. The race matters if the two runs end differently. */
+   seed gives them the new. The race matters if the two runs end differently. It also matters if the load is no copy,
+   which the rerun tells by watching for the storing warp to make the same one.
+
+   A new value may send a warp down another branch, to loads that contest further bytes. So reruns go in *rounds*: a
+   contest shows its old value in the round that finds it, and its new value in later ones. */
 #include <stdlib.h>
 
 #include "machine.h"
@@ -18,6 +22,7 @@ struct History {
     bool is_contested, is_written[PAGE_BYTES];
     uint8_t initial[PAGE_BYTES], result[PAGE_BYTES]; /* before and after the first run */
     uint8_t old[PAGE_BYTES];                         /* before the latest writes that nothing has ordered yet */
+    uint8_t between[PAGE_BYTES];                     /* another value that those writes have replaced, if any */
 };
 
 /* One byte, between two barriers of one program. */
@@ -28,7 +33,7 @@ struct Contest {
     Mask writers;
     int32_t store_pc;
     uint16_t loads;
-    uint8_t new;
+    uint8_t new, round;
 };
 
 static size_t in_page(const uint8_t *byte) { return (uintptr_t)byte % PAGE_BYTES; }
@@ -46,6 +51,7 @@ void record_write(Machine *machine, History **slot, uint8_t *bytes, int count, b
         if (!history->is_written[at]) history->initial[at] = history->result[at] = history->page[at];
         history->is_written[at] = true;
         if (is_first) history->old[at] = history->page[at];
+        if (is_first || history->page[at] != history->old[at]) history->between[at] = history->page[at];
     }
 }
 
@@ -74,10 +80,10 @@ static void grow(Machine *machine, Contests *contests) {
     contests->capacity = capacity;
 }
 
-/* Keep one race for each store, to describe it by. */
+/* Keep one race for each pair of a store and a load, to describe it by. */
 static void note_suspect(Launch *launch, const Fault *race) {
     for (int at = 0; at < launch->suspect_count; at++)
-        if (launch->suspects[at].pc == race->pc) return;
+        if (launch->suspects[at].pc == race->pc && launch->suspects[at].other_pc == race->other_pc) return;
     if (launch->suspect_count < (int64_t)(sizeof launch->suspects / sizeof *launch->suspects))
         launch->suspects[launch->suspect_count++] = *race;
 }
@@ -85,35 +91,62 @@ static void note_suspect(Launch *launch, const Fault *race) {
 /* Note that the store of `race`, by `writers`, puts `new` where other warps load. */
 void record_contest(Machine *machine, History *history, const Fault *race, Mask writers, const uint8_t *new) {
     Contests *contests = &machine->contests;
-    if (contests->is_rerun) return;
-    note_suspect(machine->launch, race);
+    if (!contests->round) note_suspect(machine->launch, race);
     history->is_contested = true;
+    /* If a store puts the old value back, the one to try is the value that it replaces. */
+    const size_t place = in_page((const uint8_t *)race->address);
+    if (!memcmp(new, history->old + place, race->bytes)) new = history->between + place;
     for (int at = 0; at < race->bytes; at++) {
         if (2 * contests->used >= contests->capacity) grow(machine, contests);
         const Contest key = key_of(machine, (const uint8_t *)race->address + at);
         Contest *contest = slot_of(contests->table, contests->capacity, &key);
-        if (!contest->byte) *contest = key, contests->used++;
+        if (!contest->byte) {
+            *contest = key;
+            contest->round = contests->round;
+            contests->used++;
+        }
+        if (contest->round < contests->round) continue;
+        machine->launch->needs_next_round = true;
         contest->writers |= writers;
         contest->store_pc = race->pc;
         contest->new = new[at];
     }
 }
 
-/* Point a lane of a load at what it is to see, if some of its bytes are contested. */
-void settle_contests(Machine *machine, const History *history, Request *request, int lane) {
+/* Note the suspects whose storing warp is the current one, and is making their load. */
+static void note_repeats(Machine *machine, const Request *request, const uint8_t *bytes) {
+    Launch *launch = machine->launch;
+    for (int at = 0; at < launch->suspect_count; at++) {
+        const Fault *race = &launch->suspects[at];
+        if (race->other_pc != request->instruction - launch->code) continue;
+        if (race->program != launch->programs[machine->program->serial - 1]) continue;
+        if (race->thread / WARP_SIZE != machine->warp->number) continue;
+        if ((uint64_t)race->address - (uint64_t)bytes < (uint64_t)request->bytes) launch->is_repeated[at] = true;
+    }
+}
+
+static bool shows_new(const Contests *contests, const Contest *contest) {
+    if (contest->round >= contests->round) return false;
+    return contest->round || contests->store_pc < 0 || contests->store_pc == contest->store_pc;
+}
+
+/* Point a lane of a load at what it is to see, if some of its bytes are contested. `is_late` says that the load comes
+   after the store. */
+void settle_contests(Machine *machine, const History *history, Request *request, int lane, bool is_late) {
     if (!history || !history->is_contested) return;
     Contests *contests = &machine->contests;
     const uint8_t *bytes = request->host[lane];
+    note_repeats(machine, request, bytes);
     uint8_t *seen = request->host[lane] = memcpy(contests->seen[lane], bytes, request->bytes);
     for (int at = 0; at < request->bytes; at++) {
         const Contest key = key_of(machine, bytes + at);
         Contest *contest = slot_of(contests->table, contests->capacity, &key);
         if (!contest->byte || contest->writers >> machine->warp->number & 1 || contest->loads == MAX_LOADS) continue;
         contest->loads++;
-        if (!contests->is_rerun)
-            seen[at] = history->old[in_page(bytes + at)];
-        else if (contests->store_pc < 0 || contests->store_pc == contest->store_pc)
+        if (shows_new(contests, contest))
             seen[at] = contest->new;
+        else if (is_late)
+            seen[at] = history->old[in_page(bytes + at)];
     }
 }
 
@@ -122,7 +155,7 @@ void settle_contests(Machine *machine, const History *history, Request *request,
 bool admits_atomic(Machine *machine) {
     Contests *contests = &machine->contests;
     const uint64_t warp = machine->launch->programs[machine->program->serial - 1] * MAX_WARPS + machine->warp->number;
-    if (contests->is_rerun) {
+    if (contests->round) {
         if (contests->next_atomic == contests->atomic_count) return true;
         if (contests->atomics[contests->next_atomic] != warp) return false;
         contests->next_atomic++;
@@ -140,16 +173,16 @@ bool admits_atomic(Machine *machine) {
 }
 
 /* Put global memory back as it was before the first run. */
-void rewind_memory(Contests *contests, int64_t store_pc) {
+void rewind_memory(Contests *contests, int64_t store_pc, int round) {
     for (History *history = contests->histories; history; history = history->next)
         for (int at = 0; at < PAGE_BYTES; at++) {
             if (!history->is_written[at]) continue;
-            if (!contests->is_rerun) history->result[at] = history->page[at];
+            if (!contests->round) history->result[at] = history->page[at];
             history->page[at] = history->initial[at];
         }
     for (size_t at = 0; at < contests->capacity; at++) contests->table[at].loads = 0;
     contests->next_atomic = 0;
-    contests->is_rerun = true;
+    contests->round = round;
     contests->store_pc = store_pc;
 }
 

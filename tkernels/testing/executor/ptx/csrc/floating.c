@@ -5,6 +5,7 @@
 #include <math.h>
 
 #include "machine.h"
+#include "poison.h"
 
 /* Compute x + y for a result that will be rounded to a narrower format. An inexact sum gets an odd last bit, so that it
    never looks exact or like a tie. */
@@ -18,7 +19,8 @@ static double narrow_sum(double x, double y, Rounding rounding) {
 
 static double lesser(double a, double b, bool keeps_nan) {
     double least = (a < b) | ((a == b) & (copysign(1, a) < 0)) | isnan(b) ? a : b;
-    return keeps_nan & isunordered(a, b) ? NAN : least;
+    least = keeps_nan & isunordered(a, b) ? NAN : least;
+    return is_poison(a) ? a : is_poison(b) ? b : least;
 }
 
 static double greater(double a, double b, bool keeps_nan) { return -lesser(-a, -b, keeps_nan); }
@@ -40,7 +42,9 @@ static uint64_t to_integer(double value, Type from, Type to) {
     return value < 0 ? (uint64_t)(int64_t)value : (uint64_t)value;
 }
 
+/* Poison counts as greater than a number, so that `x > best ? x : best` takes it, and then keeps it. */
 static uint64_t order(double a, double b) {
+    if (is_poison(a) & !isnan(b)) return FLAG_GREATER;
     return a < b ? FLAG_LESS : a == b ? FLAG_EQUAL : a > b ? FLAG_GREATER : FLAG_UNORDERED;
 }
 
@@ -92,9 +96,10 @@ static const uint64_t *input_bits(const Instruction *instruction, const uint64_t
     return spare;
 }
 
+static double saturated(double value) { return value > 1 ? 1 : (value > 0) | is_poison(value) ? value : 0; }
+
 static void output_bits(const Instruction *instruction, double *values, uint64_t *result) {
-    if (HAS(instruction, SAT))
-        EVERY_LANE(lane) values[lane] = values[lane] > 1 ? 1 : values[lane] > 0 ? values[lane] : 0;
+    if (HAS(instruction, SAT)) EVERY_LANE(lane) values[lane] = saturated(values[lane]);
     if (HAS(instruction, RELU)) EVERY_LANE(lane) values[lane] = values[lane] <= 0 ? 0 : values[lane];
     encode_lanes(instruction->type, values, instruction->rounding, HAS(instruction, SATFINITE), result);
     if (!flushes(instruction, instruction->type)) return;

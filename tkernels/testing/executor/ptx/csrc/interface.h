@@ -132,7 +132,8 @@ typedef struct {
     Counts counts;
     Fault fault;
     Fault suspects[32]; /* races that may be harmless, each with its store at `pc`: see contests.c */
-    int64_t suspect_count;
+    int64_t is_repeated[32]; /* for each, whether a rerun has seen the storing warp make the same load */
+    int64_t suspect_count, needs_next_round;
 } Launch;
 
 typedef struct Machine Machine;
@@ -141,8 +142,9 @@ typedef struct Machine Machine;
 Machine *machine_create(Launch *launch);
 /* Run about `steps` warp instructions. While this returns STATUS_RUNNING it may be called again. */
 Status machine_run(Machine *machine, int64_t steps);
-/* Prepare a rerun in which the loads that race with the store at `store_pc`, or with any if it is -1, come late. */
-void machine_rewind(Machine *machine, int64_t store_pc);
+/* Prepare a rerun in which the loads that race with the store at `store_pc`, or with any if it is -1, come late.
+   Rounds count from 1, and go on while a rerun sets `needs_next_round`. */
+void machine_rewind(Machine *machine, int64_t store_pc, int round);
 /* After a rerun, put back the results of the first run. Return whether those of the rerun differed. */
 int machine_restore(Machine *machine);
 void machine_destroy(Machine *machine);

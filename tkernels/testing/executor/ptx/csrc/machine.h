@@ -88,7 +88,7 @@ typedef struct {
     size_t capacity, used;
     uint64_t *atomics; /* the warp that performed each atomic of the first run */
     size_t atomic_count, atomic_capacity, next_atomic;
-    bool is_rerun;
+    int round; /* 0 in the first run */
     int64_t store_pc;
     uint8_t seen[WARP_SIZE][MAX_ACCESS_BYTES];
 } Contests;
@@ -257,7 +257,7 @@ void note_barrier(Machine *machine);
 /* contests.c */
 void record_write(Machine *machine, History **slot, uint8_t *bytes, int count, bool is_first);
 void record_contest(Machine *machine, History *history, const Fault *race, Mask writers, const uint8_t *new);
-void settle_contests(Machine *machine, const History *history, Request *request, int lane);
+void settle_contests(Machine *machine, const History *history, Request *request, int lane, bool is_late);
 bool admits_atomic(Machine *machine);
-void rewind_memory(Contests *contests, int64_t store_pc);
+void rewind_memory(Contests *contests, int64_t store_pc, int round);
 void free_contests(Contests *contests);

@@ -95,7 +95,12 @@ static void acquire(Machine *machine, const Request *request, const Cell *cell) 
     if (time > machine->warp->acquire_time) machine->warp->acquire_time = time;
 }
 
-/* Leave it to contests.c to judge a race between a store to a cell and other warps' copies of the writer's own load. */
+/* Whether contests.c can judge a race: it is one between a store and a load by two warps of one program. */
+static bool may_contest(const Machine *machine, const Request *request, const Access *store, const Access *load) {
+    return request->space == SPACE_GLOBAL && store->program == load->program &&
+           machine->launch->code[load->pc].opcode != OP_ATOMIC;
+}
+
 static void contest(Machine *machine, const Cell *cell, const Access *store, const Access *load, const uint8_t *new) {
     const Page *page = machine->shadow->last_page;
     const int64_t program = machine->launch->programs[store->program - 1];
@@ -104,14 +109,6 @@ static void contest(Machine *machine, const Cell *cell, const Access *store, con
                         .space = SPACE_GLOBAL, .bytes = 1 << page->cell_shift, .address = address, .other_pc = load->pc,
                         .other_program = program, .other_warp = __builtin_ctz(load->warps & ~store->warps)};
     record_contest(machine, page->history, &race, store->warps, new ? new : (const uint8_t *)address);
-}
-
-static bool repeats_writers_load(const Machine *machine, const Request *request, const Cell *cell, const Access *now) {
-    if (request->space != SPACE_GLOBAL || cell->write.program != now->program) return false;
-    if (request->instruction->opcode == OP_ATOMIC) return false;
-    for (const Access *read = cell->reads; read < cell->reads + 2; read++)
-        if (is_recent(machine, read) && read->pc == now->pc && read->warps & cell->write.warps) return true;
-    return false;
 }
 
 /* Remembering accesses */
@@ -180,12 +177,12 @@ static inline bool misses_write(Machine *machine, const Request *request, const 
     return conflicts(machine, request, cell, write, now);
 }
 
-/* Check a write against an earlier read. `may_contest` says that the writer may have made the same load. */
+/* Check a write against an earlier read. */
 static inline void check_overwrite(Machine *machine, const Request *request, int lane, const Cell *cell,
-                                   const Access *read, const Access *now, const uint8_t *new, bool may_contest) {
+                                   const Access *read, const Access *now, const uint8_t *new) {
     const Mask others = is_own(read, now) ? read->warps & ~now->warps : read->warps;
     if (!others || !conflicts(machine, request, cell, read, now)) return;
-    if (!may_contest || request->space != SPACE_GLOBAL) fail_race(machine, request, lane, read, others);
+    if (!may_contest(machine, request, now, read)) fail_race(machine, request, lane, read, others);
     contest(machine, cell, now, read, new);
 }
 
@@ -194,8 +191,8 @@ static void check_list(Machine *machine, const Request *request, int lane, const
     int length = 0;
     for (uint32_t at = *list; at; at = machine->shadow->items[at].next, length++) {
         const Access *earlier = &machine->shadow->items[at].access;
-        if (!earlier->is_write) /* The warps of one load may have been set aside apart. */
-            check_overwrite(machine, request, lane, cell, earlier, now, new, earlier->program == now->program);
+        if (!earlier->is_write)
+            check_overwrite(machine, request, lane, cell, earlier, now, new);
         else if (misses_write(machine, request, cell, earlier, now))
             fail_race(machine, request, lane, earlier, earlier->warps);
     }
@@ -216,7 +213,7 @@ static inline bool read_cell(Machine *machine, const Request *request, int lane,
     const Access *write = &cell->write;
     const bool races = misses_write(machine, request, cell, write, now);
     if (races) {
-        if (!repeats_writers_load(machine, request, cell, now)) fail_race(machine, request, lane, write, write->warps);
+        if (!may_contest(machine, request, write, now)) fail_race(machine, request, lane, write, write->warps);
         contest(machine, cell, write, now, NULL);
     }
     if (past_of(machine, cell)) check_past(machine, request, lane, cell, now, NULL);
@@ -235,8 +232,8 @@ void note_read(Machine *machine, Request *request, int lane) {
         if (now.is_strong) acquire(machine, request, cell);
         is_late |= read_cell(machine, request, lane, cell, &now);
     }
-    if (is_late || machine->contests.is_rerun)
-        settle_contests(machine, machine->shadow->last_page->history, request, lane);
+    if (is_late || machine->contests.round)
+        settle_contests(machine, machine->shadow->last_page->history, request, lane, is_late);
 }
 
 static void check_change(Machine *machine, const Request *request, int lane, const Cell *cell, const Access *now,
@@ -244,7 +241,7 @@ static void check_change(Machine *machine, const Request *request, int lane, con
     if (misses_write(machine, request, cell, &cell->write, now))
         fail_race(machine, request, lane, &cell->write, cell->write.warps);
     for (const Access *read = cell->reads; read < cell->reads + 2; read++)
-        check_overwrite(machine, request, lane, cell, read, now, new, is_own(read, now));
+        check_overwrite(machine, request, lane, cell, read, now, new);
     if (past_of(machine, cell)) check_past(machine, request, lane, cell, now, new);
 }
 

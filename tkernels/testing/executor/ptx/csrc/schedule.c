@@ -200,14 +200,15 @@ static void free_programs(Machine *machine) {
     free(machine->garbage);
 }
 
-void machine_rewind(Machine *machine, int64_t store_pc) {
+void machine_rewind(Machine *machine, int64_t store_pc, int round) {
     Launch *launch = machine->launch;
     Shadow *shadow = machine->shadow;
     Contests contests = machine->contests;
     free_programs(machine);
     free_ordering(&machine->ordering);
     shadow_clear(shadow);
-    rewind_memory(&contests, store_pc);
+    rewind_memory(&contests, store_pc, round);
+    launch->needs_next_round = false;
     memset(machine, 0, sizeof *machine);
     machine->shadow = shadow;
     machine->contests = contests;
