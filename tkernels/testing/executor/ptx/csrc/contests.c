@@ -47,11 +47,13 @@ void record_write(Machine *machine, History **slot, uint8_t *bytes, int count, b
         machine->contests.histories = *slot;
     }
     History *history = *slot;
-    for (size_t at = in_page(bytes), end = at + count; at < end; at++) {
-        if (!history->is_written[at]) history->initial[at] = history->result[at] = history->page[at];
+    const size_t place = in_page(bytes);
+    if (!is_first && memcmp(bytes, history->old + place, count)) memcpy(history->between + place, bytes, count);
+    for (size_t at = place; at < place + count; at++) {
+        const uint8_t value = bytes[at - place];
+        if (!history->is_written[at]) history->initial[at] = history->result[at] = value;
         history->is_written[at] = true;
-        if (is_first) history->old[at] = history->page[at];
-        if (is_first || history->page[at] != history->old[at]) history->between[at] = history->page[at];
+        if (is_first) history->old[at] = value;
     }
 }
 

@@ -19,11 +19,12 @@ static double narrow_sum(double x, double y, Rounding rounding) {
 
 static double lesser(double a, double b, bool keeps_nan) {
     double least = (a < b) | ((a == b) & (copysign(1, a) < 0)) | isnan(b) ? a : b;
-    least = keeps_nan & isunordered(a, b) ? NAN : least;
-    return is_poison(a) ? a : is_poison(b) ? b : least;
+    return keeps_nan & isunordered(a, b) ? NAN : least;
 }
 
 static double greater(double a, double b, bool keeps_nan) { return -lesser(-a, -b, keeps_nan); }
+
+static double poison_or(double a, double b, double extreme) { return is_poison(a) ? a : is_poison(b) ? b : extreme; }
 
 static double integral(double value, Rounding rounding) {
     switch (rounding) {
@@ -42,9 +43,7 @@ static uint64_t to_integer(double value, Type from, Type to) {
     return value < 0 ? (uint64_t)(int64_t)value : (uint64_t)value;
 }
 
-/* Poison counts as greater than a number, so that `x > best ? x : best` takes it, and then keeps it. */
 static uint64_t order(double a, double b) {
-    if (is_poison(a) & !isnan(b)) return FLAG_GREATER;
     return a < b ? FLAG_LESS : a == b ? FLAG_EQUAL : a > b ? FLAG_GREATER : FLAG_UNORDERED;
 }
 
@@ -54,6 +53,20 @@ static uint64_t order(double a, double b) {
 #define RESULT(expression)                        \
     EVERY_LANE(lane) result[lane] = (expression); \
     return
+
+/* This is quick, and spares most instructions the search for poison. */
+static bool has_nan(double values[3][WARP_SIZE]) {
+    int64_t count = 0;
+    EVERY_LANE(lane) count += isunordered(A, B);
+    return count;
+}
+
+static void compare(const Instruction *instruction, double values[3][WARP_SIZE], uint64_t *restrict result) {
+    const uint64_t flags = instruction->flags;
+    EVERY_LANE(lane) result[lane] = flags >> order(A, B) & 1;
+    /* Poison on the left is greater than a number, so that `x > best ? x : best` takes it, and then keeps it. */
+    if (has_nan(values)) EVERY_LANE(lane) if (is_poison(A) && !isnan(B)) result[lane] = HAS(instruction, GREATER);
+}
 
 static void evaluate(const Instruction *instruction, double values[3][WARP_SIZE], double *restrict result) {
     const bool is_double = instruction->type == TYPE_F64;
@@ -123,6 +136,8 @@ static void evaluate_rounded(const Instruction *instruction, double values[3][WA
     if (host_rounds) fesetround(host_rounding[instruction->rounding]);
     evaluate_here(instruction, values, exact);
     if (host_rounds) fesetround(FE_TONEAREST);
+    if ((instruction->opcode == OP_FMIN || instruction->opcode == OP_FMAX) && has_nan(values))
+        EVERY_LANE(lane) exact[lane] = poison_or(A, B, exact[lane]);
     output_bits(instruction, exact, result);
 }
 
@@ -130,7 +145,7 @@ void compute_float(const Instruction *instruction, const uint64_t *const sources
     const Type type = instruction->type, from = instruction->source_type;
     Lanes spare;
     const uint64_t *a = input_bits(instruction, sources[0], spare), *b = sources[1];
-    const uint64_t sign = (uint64_t)1 << (bits_of(type) - 1), flags = instruction->flags;
+    const uint64_t sign = (uint64_t)1 << (bits_of(type) - 1);
     switch (instruction->opcode) {
     case OP_FABS: EVERY_LANE(lane) result[lane] = a[lane] & ~sign; return;
     case OP_FNEG: EVERY_LANE(lane) result[lane] = a[lane] ^ sign; return;
@@ -142,7 +157,7 @@ void compute_float(const Instruction *instruction, const uint64_t *const sources
     for (int at = 1; at < 3 && instruction->sources[at] != REG_NONE; at++)
         decode_lanes(from, input_bits(instruction, sources[at], spare), values[at]);
     if (instruction->opcode == OP_FCOMPARE)
-        EVERY_LANE(lane) result[lane] = flags >> order(values[0][lane], values[1][lane]) & 1;
+        compare(instruction, values, result);
     else if (instruction->opcode == OP_FLOAT_TO_INT)
         EVERY_LANE(lane) result[lane] = to_integer(integral(values[0][lane], instruction->rounding), from, type);
     else
@@ -155,6 +170,6 @@ uint64_t combine_floats(Mode mode, Type type, bool flushes, uint64_t old, uint64
     double b = decode_float(type, flushes ? flushed(type, value) : value);
     double sum = type == TYPE_F64 ? a + b : narrow_sum(a, b, ROUND_RN);
     double result = mode == MODE_ADD ? sum : mode == MODE_MIN ? lesser(a, b, false) : greater(a, b, false);
-    uint64_t bits = encode_float(type, result, ROUND_RN, false);
+    uint64_t bits = encode_float(type, poison_or(a, b, result), ROUND_RN, false);
     return flushes ? flushed(type, bits) : bits;
 }
