@@ -4,7 +4,7 @@
 #
 # 1. recording/    counts a program's calls by op and key, and writes them to a shapes file.
 # 2. tuner.py      goes through the ops and keys. It checks each key (reachable_keys.py), and makes a `Task` for it.
-# 3. studying.py   runs the study of one task: it tries configs until the budget is spent, and then asks for a verdict.
+# 3. studying.py   runs the study of one task: it tries configs until it is finished, and then asks for a verdict.
 #    searching/    proposes the config to try next.
 #    measuring/    is the judge where there is a GPU. It compares a config with the op's reference, and then times it.
 #    estimating/   is the judge where there is none. It ranks configs by the work that their compiled code does.
@@ -18,6 +18,7 @@
 #   Key      A coarse description of a call, with its sizes rounded. The sizes that round alike are a *bucket*.
 #   Space    The configs that a kernel can take. A *point* is a config, given as the position of each of its values.
 #   Trial    One attempt to put a cost on one config. The *budget* is the most trials for one key.
+#   Unfit    Said of a config that does not compile, or does not fit the GPU. Its trial uses none of the budget.
 #   Study    All the trials for one kernel, key and device.
 #   Judge    What puts a cost on a config of an op, and picks the winner.
 #   Verdict  The outcome of a study: the best config, its cost, and whether torch is faster still.

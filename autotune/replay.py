@@ -1,6 +1,6 @@
 """Benchmark the autotuner's search, by replaying it on spaces in which every config has been measured already.
 
-    python -m tkernels.autotune.replay [--seeds N] [--transfer] FILE.csv ...
+    python -m tkernels.autotune.replay [--seeds N] [--first VALUES] [--transfer] FILE.csv ...
 
 It needs no GPU. Each file is one space. It has a column for each parameter and then a column `time_ms`, which is empty
 where the config failed. A combination of values that has no row is illegal.
@@ -8,7 +8,8 @@ where the config failed. A combination of values that has no row is illegal.
 Each figure is the best time found within some number of trials, divided by the best time in the file, so 1.000 is
 perfect. It is the median over the seeds. The columns name these strategies:
 
-    search      the autotuner's search, starting from nothing
+    search      the autotuner's search, starting from nothing, or from the config that --first gives
+    free        the same search, with failed configs free of the budget, as those that do not compile are in tuning
     random      configs drawn at random, as a baseline
 
 Files with the same columns are a family: one kernel on several GPUs, or at several sizes. With --transfer, `search` is
@@ -30,11 +31,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from tkernels.autotune.searching.search import SearchResult, search
+from tkernels.autotune.storing.progress import FREE_UNFIT_PER_CONFIG, budget_used
 from tkernels.core.space import Config, listed_space
 
 BUDGETS = (20, 40, 80)
 # For each strategy, the numbers of trials after which it is scored.
-FROM_NOTHING = {"search": BUDGETS, "random": BUDGETS}
+FROM_NOTHING = {"search": BUDGETS, "free": BUDGETS[:1], "random": BUDGETS}
 TRANSFER = {"earlier": (5, 10, 20, 80), "search": (10, 20, 40, 80), "shuffled": (20, 40), "reversed": (20, 40)}
 # Added to the seed of a search that starts from other studies. With their seed, it would repeat their draws.
 _TRANSFER_SEED_OFFSET = 2**16
@@ -47,7 +49,7 @@ class _AtOptimum(BaseException):
 class Landscape:
     """One file: a space, and the time of each of its configs. The time of a config that failed is infinite."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, first: Sequence[float] = ()) -> None:
         with path.open(newline="", encoding="utf-8-sig") as file:
             lines = [line for line in csv.reader(file) if line]
         if len(lines) < 2:
@@ -65,6 +67,9 @@ class Landscape:
             raise ValueError(f"{path}: every cell must be a number ({error})") from None
         self.space = listed_space(dict(zip(parameters, values, strict=False)) for values in self.times)
         self.optimum = min(self.times.values())
+        if first and tuple(first) not in self.times:
+            raise ValueError(f"{path}: it has no row for the first config, whose values are for {','.join(parameters)}")
+        self._first = [dict(zip(parameters, first, strict=True))] if first else []
         self._studies: dict[int, SearchResult] = {}
 
     def measure(self, config: Config) -> float:
@@ -84,7 +89,7 @@ class Landscape:
             return time
 
         with suppress(_AtOptimum):
-            search(self.space, measure, budget=budget, seed=seed, earlier=earlier)
+            search(self.space, measure, budget=budget, seed=seed, first=self._first, earlier=earlier)
         return times
 
     def drawn(self, seed: int) -> list[float]:
@@ -105,7 +110,7 @@ class Landscape:
     def study(self, seed: int) -> SearchResult:
         """Return a search with the full budget. It is cached."""
         if seed not in self._studies:
-            self._studies[seed] = search(self.space, self.measure, budget=max(BUDGETS), seed=seed)
+            self._studies[seed] = search(self.space, self.measure, budget=max(BUDGETS), seed=seed, first=self._first)
         return self._studies[seed]
 
     def shuffled(self, seed: int) -> SearchResult:
@@ -129,6 +134,8 @@ _EARLIER_STUDY = {"earlier": Landscape.study, "shuffled": Landscape.shuffled, "r
 def _run(strategy: str, landscape: Landscape, family: Sequence[Landscape], *, budget: int, seed: int) -> list[float]:
     if strategy == "random":
         return landscape.drawn(seed)
+    if strategy == "free":
+        return _without_free_failures(landscape.searched(seed, (1 + FREE_UNFIT_PER_CONFIG) * budget), budget)
     if strategy == "search" and family:  # The rest of the family needs this study in full anyway.
         return [landscape.measure(trial.config) for trial in landscape.study(seed).trials]
     if strategy == "search":
@@ -136,6 +143,15 @@ def _run(strategy: str, landscape: Landscape, family: Sequence[Landscape], *, bu
 
     earlier = [_EARLIER_STUDY[strategy](other, seed) for other in family]
     return landscape.searched(seed + _TRANSFER_SEED_OFFSET, budget, earlier)
+
+
+def _without_free_failures(run: list[float], budget: int) -> list[float]:
+    """The times that tuning would have measured before it had used its budget."""
+    tried: list[float] = []
+    for time in run:
+        if budget_used(len(tried), unfit=tried.count(math.inf)) < budget:
+            tried.append(time)
+    return [time for time in tried if time < math.inf] or [math.inf]
 
 
 def _family_of(landscape: Landscape, landscapes: Sequence[Landscape]) -> list[Landscape]:
@@ -147,6 +163,10 @@ def _print_row(name: str, cells: Sequence[str]) -> None:
     print(f"{name:24}", *(f"{cell:>11}" for cell in cells), flush=True)
 
 
+def _numbers(text: str) -> list[float]:
+    return [float(value) for value in text.split(",")]
+
+
 def _argument_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m tkernels.autotune.replay",
@@ -155,6 +175,9 @@ def _argument_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE.csv", help="a space with the time of each config")
     parser.add_argument("--seeds", type=int, default=30, metavar="N", help="the runs of each strategy (default: 30)")
+    parser.add_argument(
+        "--first", type=_numbers, default=(), metavar="VALUES", help="a config to start from, such as 128,64,4"
+    )
     parser.add_argument("--transfer", action="store_true", help="start each search from its family's studies")
     return parser
 
@@ -165,7 +188,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if options.seeds < 1:
         parser.error(f"--seeds must be at least 1, not {options.seeds}")
     try:
-        landscapes = [Landscape(path) for path in options.files]
+        landscapes = [Landscape(path, options.first) for path in options.files]
     except (OSError, ValueError) as error:
         parser.error(str(error))
 

@@ -1,7 +1,8 @@
 """Runs the study of one kernel, key and device. Every kernel is tuned here, whether it is an op's or a library's.
 
 1. Open. `run_study` finds the study in the storage, with the trials of earlier runs and of other processes.
-2. Search. `_search` claims a config, measures it and stores its cost, until the budget is spent.
+2. Search. `_search` claims a config, measures it and stores its cost, until the budget is spent or the
+   favourite of the earlier studies is confirmed.
 3. Decide. `_decide` asks the task for a verdict on the trials, and stores that too.
 
 The terms are defined in `__init__.py`. Modules that load Optuna are imported only when they are needed.
@@ -17,9 +18,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from tkernels.autotune.estimating.ranking import ESTIMATE_VERSION
 from tkernels.autotune.measuring.judges import Verdict
-from tkernels.autotune.measuring.workers import Failure, WorkerLost, has_lost_a_worker, may_not_recur
+from tkernels.autotune.measuring.workers import Failure, Unfit, WorkerLost, has_lost_a_worker, may_not_recur
 from tkernels.autotune.searching.proposals import Proposer
 from tkernels.autotune.storing.earlier import nearest_earlier
+from tkernels.autotune.storing.progress import NO_STOP, EarlyStop, Progress, budget_used
 from tkernels.autotune.storing.summary import StudySummary, TrialSummary
 from tkernels.core import keys
 from tkernels.core.keys import Key
@@ -29,7 +31,7 @@ from tkernels.core.tables import lookup, table_files
 if TYPE_CHECKING:
     from tkernels.autotune.storing.catalogue import About
     from tkernels.autotune.storing.storages import Storage
-    from tkernels.autotune.storing.studies import Progress, SharedStudy
+    from tkernels.autotune.storing.studies import SharedStudy
 
 DEFAULT_TIMEOUT = 60.0
 JOURNAL_NAME = "studies.journal"
@@ -68,7 +70,8 @@ class Task:
         space: The configs that are legal for this key. It is the kernel's space, or one `restricted` from it.
         default: The config that is tried first, and against which the gain is stated.
         measure: Takes a config and the best cost so far, and returns the config's cost. It raises `Failure` to fail the
-            config. Any other exception passes through `run_study`, and leaves the config untried unless it is `Fatal`.
+            config, or `Unfit` if it does not compile or fit. Any other exception passes through `run_study`, and leaves
+            the config untried unless it is `Fatal`.
         decide: Takes the trials that passed, cheapest first, then the default, and then the configs that failed.
         begin: Is called once, before the first call of `measure` or `decide`.
         expect: Is told the configs that are likely to be measured next, so that it can compile them ahead.
@@ -129,6 +132,9 @@ def run_study(
 ) -> tuple[StudySummary, Verdict | None]:
     """Try configs until the study has `budget` of them, counting those of earlier runs and of other processes.
 
+    Unfit configs do not count, up to the limit in `progress.py`. A study that stops early is finished for this budget,
+    and goes on for a larger one.
+
     Configs that were added to the space since the last run are tried beyond that, up to `budget` more. No trial starts
     after `deadline`, which is by `time.monotonic`. A study that is already finished measures and decides nothing.
 
@@ -139,26 +145,40 @@ def run_study(
     about = _about(task)
     study = SharedStudy(storage, task.space, about, continues=partial(_is_first_format_study, task, about))
 
+    inherited = study.inherited
     added = study.added_configs()[:budget]
+    with_added = budget_used(len(inherited.finished), len(inherited.unfit)) + len(added)
     if added:
-        budget = max(budget, len(study.inherited) + len(added))
+        budget = max(budget, with_added)
     proposer = Proposer(task.space, budget, seed, first=[task.default, *added])
-    budget = min(budget, proposer.size)
+    if inherited.stop is not None and study.progress().stop is None:
+        study.store_stop(inherited.stop._replace(after=max(inherited.stop.after, with_added)))
 
+    search = partial(_search, task, study, proposer, budget=budget, deadline=deadline, timeout=timeout)
     try:
         progress = study.progress()
         verdict = _stored_verdict(task, study, progress)
-        if verdict is None or len(progress.finished) < budget:
+        if verdict is None or not progress.is_finished(budget, proposer.size):
             task.begin()
             proposer.learn_from(nearest_earlier(study, about))
-            progress = _search(task, study, proposer, budget=budget, deadline=deadline, timeout=timeout)
+            progress = search()
             if not progress.finished:
                 return _summary(task, trials=[]), None
             # Another process may have reached the verdict meanwhile.
-            verdict = _stored_verdict(task, study, progress) or _decide(task, study, progress)
+            verdict = _stored_verdict(task, study, progress)
+
+        if verdict is None and _has_stopped_early(progress, budget, proposer.size):
+            verdict = _decide_if_undisputed(task, study, progress)
+            if verdict is None:
+                study.store_stop(NO_STOP)
+                progress = search()
+                verdict = _stored_verdict(task, study, progress)
+        verdict = verdict or _decide(task, study, progress)
     except Failure as failure:
         trials = list(study.progress().finished.values())
         return _summary(task, trials, failure=str(failure)), None
+
+    verdict = replace(verdict, budget_met=progress.budget_met(proposer.size))
     return _summary_with_verdict(task, progress, verdict), verdict
 
 
@@ -185,7 +205,7 @@ def _is_first_format_study(task: Task, about: "About", other: "About") -> bool:
     return all(value is None or other[name] == value for name, value in expected.items())
 
 
-def _stored_verdict(task: Task, study: "SharedStudy", progress: "Progress") -> Verdict | None:
+def _stored_verdict(task: Task, study: "SharedStudy", progress: Progress) -> Verdict | None:
     return None if task.decides_anew else study.verdict(len(progress.finished))
 
 
@@ -194,17 +214,24 @@ def _stored_verdict(task: Task, study: "SharedStudy", progress: "Progress") -> V
 
 def _search(
     task: Task, study: "SharedStudy", proposer: Proposer, *, budget: int, deadline: float, timeout: float
-) -> "Progress":
+) -> Progress:
+    # Whoever resumes a study that was decided, or edits its space, is asking for more trials.
+    may_stop_early = not study.was_ever_decided() and not study.inherited.finished
     lost_workers = 0
     while True:
         progress = study.progress()
+        has_room = progress.has_room(budget, proposer.size)
+        if may_stop_early and has_room and progress.stop is None and proposer.is_confirmed(progress.costs):
+            _stop_early(study, budget)
+            continue
+
         is_hopeless = lost_workers >= _MOST_LOST_WORKERS and not progress.ranked
-        if len(progress.finished) >= budget or time.monotonic() >= deadline or is_hopeless:
+        if progress.is_finished(budget, proposer.size) or time.monotonic() >= deadline or is_hopeless:
             break
 
         try:
             point = None
-            if len(progress.taken) < budget:
+            if has_room:
                 point = study.claim(proposer, budget, _TIMEOUTS_IN_A_LEASE * timeout, in_process=task.in_process)
             if point is None:
                 time.sleep(_POLL_SECONDS)  # Other processes are running the last trials.
@@ -214,7 +241,7 @@ def _search(
             lost_workers += 1
             study.finish(None, str(failure), has_died=True)
         except Failure as failure:
-            study.finish(None, str(failure))
+            study.finish(None, str(failure), is_unfit=isinstance(failure, Unfit))
         except Fatal as error:
             study.finish(None, str(error), has_died=True)
             raise
@@ -228,7 +255,17 @@ def _search(
     return progress
 
 
-def _measure(task: Task, point: Point, proposer: Proposer, progress: "Progress") -> float:
+def _stop_early(study: "SharedStudy", budget: int) -> None:
+    """Let no more trials start. Another process may claim one as we do so, and the verdict must wait for that too."""
+    while True:
+        progress = study.progress()
+        stop = EarlyStop(after=budget_used(len(progress.taken), len(progress.unfit)), budget=budget)
+        if progress.stop is not None and (progress.stop.budget != budget or progress.stop.after >= stop.after):
+            return
+        study.store_stop(stop)
+
+
+def _measure(task: Task, point: Point, proposer: Proposer, progress: Progress) -> float:
     costs = progress.costs
     upcoming = [point, *proposer.certain(progress.taken), *proposer.likely(costs, task.guesses)]
     task.expect([config_at(task.space, each) for each in upcoming])
@@ -243,18 +280,38 @@ def _measure(task: Task, point: Point, proposer: Proposer, progress: "Progress")
 # 3. Decide
 
 
-def _decide(task: Task, study: "SharedStudy", progress: "Progress") -> Verdict:
+def _has_stopped_early(progress: Progress, budget: int, size: int) -> bool:
+    return progress.is_finished(budget, size) and not replace(progress, stop=None).is_finished(budget, size)
+
+
+def _decide_if_undisputed(task: Task, study: "SharedStudy", progress: Progress) -> Verdict | None:
+    """Return None at any sign of a wrong config. A vote on which are wrong needs all the voters of the full budget."""
+    try:
+        verdict = _ask_for_verdict(task, progress)
+    except Failure:
+        return None
+    if verdict.rejected:
+        return None
+    study.store_verdict(verdict, len(progress.finished))
+    return verdict
+
+
+def _ask_for_verdict(task: Task, progress: Progress) -> Verdict:
     trials = list(progress.finished.values())
     if not progress.ranked:
         raise Failure(f"all {len(trials)} configs failed; {keys.describe(trials[0].config)}: {trials[0].failure}")
 
     failed = [trial.config for trial in trials if trial.cost is None]
-    verdict = task.decide(progress.ranked, task.default, failed)
+    return task.decide(progress.ranked, task.default, failed)
+
+
+def _decide(task: Task, study: "SharedStudy", progress: Progress) -> Verdict:
+    verdict = _ask_for_verdict(task, progress)
 
     # If a rejection may have been the machine's fault, the verdict is not stored, so the next run decides again.
     causes = [trial.failure or "" for trial in verdict.rejected]
     if not any(may_not_recur(cause) or has_lost_a_worker(cause) for cause in causes):
-        study.store_verdict(verdict, len(trials))
+        study.store_verdict(verdict, len(progress.finished))
     return verdict
 
 
@@ -270,7 +327,7 @@ def _summary(task: Task, trials: list[TrialSummary], *, failure: str | None = No
     )
 
 
-def _summary_with_verdict(task: Task, progress: "Progress", verdict: Verdict) -> StudySummary:
+def _summary_with_verdict(task: Task, progress: Progress, verdict: Verdict) -> StudySummary:
     # A config that the verdict has rejected is shown as failed, although its trial passed.
     trials = []
     for trial in progress.finished.values():

@@ -16,7 +16,7 @@ from tkernels.autotune.measuring import compilers
 from tkernels.autotune.measuring.bucket_ends import BucketEnds, Sizes
 from tkernels.autotune.measuring.judges import Verdict
 from tkernels.autotune.measuring.op_source import OpSource
-from tkernels.autotune.measuring.workers import SETUP_SECONDS, Failure, Worker
+from tkernels.autotune.measuring.workers import SETUP_SECONDS, Failure, Unfit, Worker
 from tkernels.autotune.storing.summary import TrialSummary
 from tkernels.bridge.op import Op
 from tkernels.core import keys
@@ -70,7 +70,7 @@ class Estimator:
         # Where nothing can be counted the default must stay, so it passes even if it spills.
         is_excused = not self._can_count and config == self._default
         if spill is not None and not is_excused:
-            raise Failure(spill)
+            raise Unfit(spill)
         return self._estimate(config).strict if self._can_count else UNKNOWN_COST
 
     def decide(self, ranked: Sequence[TrialSummary], default: Config) -> Verdict:

@@ -30,6 +30,8 @@ class Verdict:
     trusted: list[Facts] = field(default_factory=list)
     is_comparable: bool | None = None
     witnesses: list[Config] = field(default_factory=list)
+    # The largest budget for which the study is finished. `run_study` fills this in, and it is not stored.
+    budget_met: int = 0
 
 
 class Judge(Protocol):

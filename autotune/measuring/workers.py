@@ -21,8 +21,12 @@ from typing import IO, Any, TypeVar
 import torch
 
 import tkernels
+from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.core.tables.lookup import TableWarning
 from tkernels.testing.check.blame import root_cause
+
+if HAS_TRITON:
+    from tkernels.core.private import triton_internals
 
 T = TypeVar("T")
 
@@ -49,6 +53,10 @@ _SHORTAGE = re.compile(
 
 class Failure(RuntimeError):
     """A call in a worker gave no result. The message is one line."""
+
+
+class Unfit(Failure):
+    """A config does not compile, or does not fit the GPU. Nothing was timed, so it uses none of the budget."""
 
 
 class WorkerLost(Failure):
@@ -194,9 +202,15 @@ def answer_calls(descriptor: int) -> None:
         try:
             connection.send((function(*args), None))
         except Exception as error:
-            fault = device_fault()
-            failure = WorkerLost(f"a device fault: {fault}") if fault else Failure(one_line(error))
-            connection.send((None, failure))
+            connection.send((None, _as_failure(error)))
+
+
+def _as_failure(error: Exception) -> Failure:
+    fault = device_fault()
+    if fault:
+        return WorkerLost(f"a device fault: {fault}")
+    is_unfit = isinstance(error, Unfit) or (HAS_TRITON and triton_internals.is_compile_error(error))
+    return Unfit(one_line(error)) if is_unfit else Failure(one_line(error))
 
 
 def _exit_with_parent(stdin: int) -> None:

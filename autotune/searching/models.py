@@ -1,7 +1,9 @@
 """The models that predict how good an untried config is.
 
 `FreshModel` learns from this search's trials alone. `TransferModel` also draws on earlier studies of the kernel, each
-of which has a `StudyModel`. Costs of different studies are on different scales, so the models work with two ratios:
+of which has a `StudyModel`. `chance_to_pass` predicts which configs fail.
+
+Costs of different studies are on different scales, so the models work with two ratios:
 
 - A config's *speed* is the least cost of its study divided by its own, so the best has 1 and a failure has 0.
 - Its *merit* is its speed squared, which spreads the good configs further apart.
@@ -34,6 +36,11 @@ _DOUBT_OF_MEAN = 3.0
 _DOUBT_OF_DEVIATIONS = 3.0
 # If the correlation of the trials with the earlier studies lies in this range, those studies are of no use.
 _NO_CORRELATION = (-0.4, 0.2)
+# Prior standard deviations of the log odds that a config passes: in the midst of the trials, and of its change along a
+# feature. The second is large, since a limit such as that on shared memory is sharp.
+_DOUBT_OF_ODDS = 3.0
+_DOUBT_OF_SLOPES = 8.0
+_NEWTON_STEPS = 8
 
 
 def speeds_of(costs: Sequence[float | None]) -> Array:
@@ -45,6 +52,31 @@ def speeds_of(costs: Sequence[float | None]) -> Array:
         typical_gap = np.median(values[values < np.inf]) - least
         values += (typical_gap or 1) - least
     return np.asarray(values.min() / values)
+
+
+def chance_to_pass(tried: Array, has_passed: NDArray[np.bool_], untried: Array) -> Array:
+    """Predict whether each untried config will pass, by a logistic regression on the features.
+
+    A config mostly fails because the product of some of its sizes is too large. Sizes are listed by doublings, so such
+    a limit is close to a plane among the features, and a few failures rule out all that lies beyond it.
+    """
+    if has_passed.all():
+        return np.ones(len(untried))
+
+    centre = tried.mean(axis=0)
+    x = np.column_stack([np.ones(len(tried)), tried - centre])
+    precisions = np.r_[_DOUBT_OF_ODDS, np.full(len(centre), _DOUBT_OF_SLOPES)] ** -2
+    weights = np.zeros(len(precisions))
+    for _ in range(_NEWTON_STEPS):
+        chances = _logistic(x @ weights)
+        gradient = x.T @ (has_passed - chances) - precisions * weights
+        curvature = (x.T * chances * (1 - chances)) @ x + np.diag(precisions)
+        weights += np.linalg.solve(curvature, gradient)
+    return _logistic(weights[0] + (untried - centre) @ weights[1:])
+
+
+def _logistic(log_odds: Array) -> Array:
+    return np.asarray((1 + np.tanh(log_odds / 2)) / 2)
 
 
 class FreshModel:

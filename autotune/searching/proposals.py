@@ -1,8 +1,13 @@
 """Proposes the next config to try.
 
-A search starts with an *opening*, which no result can change: the configs that the caller asks for, and then a few
-random ones, or the favourite of the earlier studies. After that, a model from `models.py` scores some of the untried
-points, and the most promising is proposed. If the budget covers the whole space, all of it is the opening.
+A search starts with an *opening*, which no result can change, so that its configs can be compiled side by side:
+
+- If the budget covers the whole space, all of it.
+- With earlier studies, the configs that the caller gives, and then those studies' *favourite*.
+- Otherwise the given configs, a few steps in one parameter from the first of them, and the middle of the space.
+- If no config is given, the middle of the space and a few random configs.
+
+After that, the models in `models.py` score some of the untried points, and the most promising is proposed.
 """
 
 import itertools
@@ -16,7 +21,15 @@ from numpy.typing import NDArray
 
 from tkernels.autotune.searching.features import Features, nearest_point
 from tkernels.autotune.searching.gaussian_process import Array
-from tkernels.autotune.searching.models import FreshModel, KnownConfigs, StudyModel, TransferModel, speeds_of
+from tkernels.autotune.searching.models import (
+    FreshModel,
+    KnownConfigs,
+    StudyModel,
+    TransferModel,
+    chance_to_pass,
+    speeds_of,
+)
+from tkernels.autotune.searching.openings import middle_row, step_rows
 from tkernels.autotune.storing.summary import TrialSummary
 from tkernels.core.space import Config, Point, Space, config_at, point_of
 
@@ -39,6 +52,18 @@ _REACH = 8
 # ignores them, and the others look only for a large gain in merit.
 _TRUSTING_TRIALS = 20
 _LARGE_GAIN = 1.25
+
+# A given config is usually good, so a search that has one stays near its best at first. After this many trials, moving
+# one feature across its whole range divides a point's promise by e. The pull fades with the cube of the trials.
+_PULLED_TRIALS = 10
+# A trial tells much about the points whose features differ from its own by less than this in all.
+_SETTLED_DISTANCE = 0.3
+
+# The favourite is confirmed if it is within a tolerance of the best, once a share of the budget has been timed.
+_CONFIRMING_TOLERANCE = 1.02
+_CONFIRMING_SHARE = 0.4
+_LEAST_CONFIRMING_TRIALS = 6
+_LEAST_CONFIRMING_STUDIES = 2
 
 
 @dataclass(frozen=True)
@@ -70,6 +95,8 @@ class Proposer:
         self._features = Features(space)
         self._fresh = FreshModel(self._features.count)
         self._transfer: TransferModel | None = None
+        self._favourite: Point | None = None
+        self._confirming_trials = max(_LEAST_CONFIRMING_TRIALS, _CONFIRMING_SHARE * budget)
 
         # The pool of points to choose from. A point's *row* is its position in `_points`, in `_coordinates`, which
         # holds the same as an array, and in `_merits`, which has a column for each earlier study.
@@ -80,14 +107,27 @@ class Proposer:
         # The rows that the earlier studies rate best, and a cache of the rows near each point that has been the best.
         self._favourite_rows = np.empty(0, dtype=np.intp)
         self._nearby_rows: dict[Point, NDArray[np.intp]] = {}
+        # The rows that the last proposal of a model was preferred to, the most promising first.
+        self._runners_up = np.empty(0, dtype=np.intp)
 
         # The pool is shuffled, so taking its next untried point is a random draw.
         shuffled = [legal[at] for at in self._random.permutation(len(legal))]
         self._add_to_pool([*self._first, *shuffled])
         self.size = len(self._points)
         self._is_exhaustive = self.size <= budget
-        opening_size = self.size if self._is_exhaustive else max(OPENING_TRIALS, len(self._first))
-        self._opening = self._points[:opening_size]
+        self._opening = list(self._points) if self._is_exhaustive else self._fresh_opening()
+
+    def _fresh_opening(self) -> list[Point]:
+        opening = list(self._first)
+        if opening:
+            self._add_neighbours(opening[0])
+            steps = [self._points[row] for row in step_rows(self._coordinates, self._grid_shape, opening[0])]
+            opening = list(dict.fromkeys([*opening, *steps]))[: max(OPENING_TRIALS, len(opening))]
+        # The middle is the way out if the given config is poor, as the first of a list of all combinations is.
+        opening.append(self._points[middle_row(self._coordinates, self._grid_shape)])
+
+        with_random_points = list(dict.fromkeys([*opening, *self._points[:OPENING_TRIALS]]))
+        return with_random_points[: max(OPENING_TRIALS, len(set(opening)))]
 
     # Proposing
 
@@ -135,7 +175,29 @@ class Proposer:
             return random_point  # The earlier studies are no help, so make up for the opening that they cut short.
         else:
             promise = self._fresh.promise(tried_features, speeds, untried_features)
-        return self._points[int(untried_rows[promise.argmax()])]
+            if self._first:
+                distances = np.abs(untried_features - tried_features[speeds.argmax()]).sum(axis=1)
+                promise *= np.exp(-distances * (_PULLED_TRIALS / max(len(costs), OPENING_TRIALS)) ** 3)
+
+        promise *= chance_to_pass(tried_features, speeds > 0, untried_features)
+        chosen = promise.argmax()
+
+        # The chosen point's result will settle most of the doubt about its neighbours, so they are poor guesses.
+        gaps = np.abs(untried_features - untried_features[chosen]).sum(axis=1)
+        promise_after = promise * (1 - np.exp(-((gaps / _SETTLED_DISTANCE) ** 2)))
+        order = np.argsort(-promise_after, kind="stable")
+        self._runners_up = untried_rows[order[order != chosen][:_NEARBY_POINTS]]
+        return self._points[int(untried_rows[chosen])]
+
+    def is_confirmed(self, costs: Costs) -> bool:
+        """Whether the earlier studies' favourite has stood up to enough rivals here for the search to end early."""
+        if self._transfer is None or self._favourite is None or len(self._transfer.studies) < _LEAST_CONFIRMING_STUDIES:
+            return False
+        passed = [cost for cost in costs.values() if cost is not None]
+        favourites_cost = costs.get(self._favourite)
+        if favourites_cost is None or len(passed) < self._confirming_trials:
+            return False
+        return favourites_cost <= _CONFIRMING_TOLERANCE * min(passed)
 
     # Looking ahead, so that configs can be compiled before they are proposed
 
@@ -144,9 +206,17 @@ class Proposer:
         return [point for point in self._opening if point not in taken]
 
     def likely(self, costs: Costs, count: int) -> list[Point]:
-        """Up to `count` untried points that may well be proposed later, because they are near the best so far."""
-        nearby = (self._points[row] for row in self._rows_near_best(costs))
-        untried = (point for point in nearby if point not in costs)
+        """Up to `count` untried points that may well be proposed later, the likeliest first.
+
+        They are the runners-up of the last proposal. Before a model has made one, they are near the best so far.
+        """
+        if self._is_exhaustive:
+            return []
+        rows = self._runners_up
+        if not len(rows):
+            rows = self._favourite_rows if self._transfer is not None else self._rows_near_best(costs)
+        points = (self._points[row] for row in rows)
+        untried = dict.fromkeys(point for point in points if point not in costs and point not in self._opening)
         return list(itertools.islice(untried, count))
 
     # Earlier studies
@@ -181,8 +251,8 @@ class Proposer:
         scores = np.column_stack([self._merits @ weights, self._merits])
         rankings = np.argsort(-scores, axis=0, kind="stable")
         self._favourite_rows = rankings.ravel()[:_FAVOURITE_POINTS]
-        favourite = self._points[self._favourite_rows[0]]
-        self._opening = list(dict.fromkeys([*self._first, favourite]))
+        self._favourite = self._points[self._favourite_rows[0]]
+        self._opening = list(dict.fromkeys([*self._first, self._favourite]))
 
     def _predict_merits(self, transfer: TransferModel, coordinates: NDArray[np.int32]) -> Array:
         features = self._features(coordinates)
@@ -215,15 +285,18 @@ class Proposer:
     def _rows_near_best(self, costs: Costs) -> NDArray[np.intp]:
         """The rows of the points that differ from the best in the fewest parameters. Ties are in the pool's order."""
         passed = {point: cost for point, cost in costs.items() if cost is not None}
-        best = min(passed, key=lambda point: passed[point], default=self._opening[-1])
+        best = min(passed, key=lambda point: passed[point], default=self._opening[0])
 
         if best not in self._nearby_rows:
-            if not self._is_listed:  # A sample of a large grid has hardly any of the best point's neighbours.
-                self._add_to_pool(filter(self._is_legal, self._neighbours_of(best)))
+            self._add_neighbours(best)
             differences = (self._coordinates != best).sum(axis=1)
             # The copy lets the rest of the sorted array be freed.
             self._nearby_rows[best] = np.argsort(differences, kind="stable")[:_NEARBY_POINTS].copy()
         return self._nearby_rows[best]
+
+    def _add_neighbours(self, point: Point) -> None:
+        if not self._is_listed:  # A sample of a large grid has hardly any of a point's neighbours.
+            self._add_to_pool(filter(self._is_legal, self._neighbours_of(point)))
 
     def _neighbours_of(self, point: Point) -> Iterator[Point]:
         """Yield the points that differ from `point` in at most one parameter, and by at most `_REACH` positions."""

@@ -17,7 +17,7 @@ def entry_of(kernel: Tunable, study: StudySummary, verdict: Verdict) -> table_fi
     timings = [table_files.TimedConfig(trial.config, trial.cost) for trial in study.trials if trial.cost is not None]
     timings.sort(key=lambda timing: timing.us)
     # A trial that the next run will repeat does not count. Otherwise the key would pass for finished.
-    conclusive = [trial for trial in study.trials if not may_not_recur(trial.failure or "")]
+    inconclusive = [trial for trial in study.trials if may_not_recur(trial.failure or "")]
 
     return table_files.Entry(
         op=kernel.name,
@@ -31,7 +31,7 @@ def entry_of(kernel: Tunable, study: StudySummary, verdict: Verdict) -> table_fi
         tuned_us=verdict.best_cost if is_measured else None,
         default_us=verdict.default_cost if is_measured else None,
         torch_us=verdict.torch_cost if is_measured else None,
-        trials=len(conclusive),
+        trials=max(verdict.budget_met - len(inconclusive), 0),
         space_hash=space_hash(kernel.space),
         timings=timings[:KEPT_TIMINGS] if is_measured else [],
         trusted=verdict.trusted,

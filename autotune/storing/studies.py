@@ -8,8 +8,11 @@ A trial has these attributes:
     owner       A lease (see `leases.py`), from the moment when the trial is made.
     claim       A second copy of the lease, once the trial has its config.
     failure     Why the config failed. If a trial fails with no `failure`, its config is free to be tried again.
+    unfit       The failure is that the config does not compile, or does not fit the GPU.
     died        The config cost a process its life.
     given_up    The trial's own process has abandoned it, as after Ctrl-C.
+
+The study has the attributes `about`, `verdict` and, if it has stopped early, `stop`.
 
 Optuna lets no study change its choices, so an edited space gets a new study. The studies that differ only in their
 space or their format are *editions* of each other, and each inherits the others' trials.
@@ -19,7 +22,7 @@ import json
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from functools import cached_property
 from time import sleep
 from typing import Any, NamedTuple
@@ -36,6 +39,7 @@ from tkernels.autotune.searching.proposals import Proposer
 from tkernels.autotune.searching.sampler import ConfigSampler, quiet_optuna
 from tkernels.autotune.storing import leases
 from tkernels.autotune.storing.catalogue import About
+from tkernels.autotune.storing.progress import EarlyStop, Progress
 from tkernels.autotune.storing.storages import Storage
 from tkernels.autotune.storing.study_names import configs_outside, describe_space, study_name
 from tkernels.autotune.storing.summary import TrialSummary
@@ -47,28 +51,6 @@ _DEATHS_TO_BAN = 2
 # Sampling takes milliseconds. A process that is still at it after this many polls is taken to have died.
 _POLL_SECONDS = 0.01
 _MOST_POLLS = 1000
-
-
-@dataclass
-class Progress:
-    """The state of a study at one moment."""
-
-    finished: dict[Point, TrialSummary] = field(default_factory=dict)
-    busy: set[Point] = field(default_factory=set)  # The points that some process is trying now.
-
-    @property
-    def taken(self) -> set[Point]:
-        return self.finished.keys() | self.busy
-
-    @property
-    def costs(self) -> dict[Point, float | None]:
-        return {point: trial.cost for point, trial in self.finished.items()}
-
-    @property
-    def ranked(self) -> list[TrialSummary]:
-        """The trials that passed, cheapest first."""
-        passed = [trial for trial in self.finished.values() if trial.cost is not None]
-        return sorted(passed, key=lambda trial: trial.cost or 0.0)
 
 
 class _Claim(NamedTuple):
@@ -83,7 +65,7 @@ class SharedStudy:
 
     Attributes:
         relatives: What each other study of the same kernel is about, by its id.
-        inherited: The finished trials of the other editions, for the configs that this space has.
+        inherited: The finished trials of the other editions, for the configs that this space has, and their stop.
     """
 
     def __init__(
@@ -106,12 +88,15 @@ class SharedStudy:
         self.relatives.pop(self._id, None)
 
         self._editions: dict[int, About] = {}
-        self.inherited: dict[Point, TrialSummary] = {}
+        self.inherited = Progress()
         for study_id, other in self.relatives.items():
             differs_only_in_space = about.items() <= other.items()
             if differs_only_in_space or (continues is not None and continues(other)):
                 self._editions[study_id] = other
-                self.inherited |= self._read(study_id, ignored=self._inconclusive_trials(study_id)).finished
+                edition = self._read(study_id, ignored=self._inconclusive_trials(study_id))
+                self.inherited.finished |= edition.finished
+                self.inherited.unfit |= edition.unfit
+                self.inherited.stop = edition.stop or self.inherited.stop
 
         # These are fixed now, so a config that fails from here on is not tried again in this run.
         self._trials_to_retry = self._inconclusive_trials(self._id)
@@ -121,7 +106,8 @@ class SharedStudy:
     def progress(self) -> Progress:
         """Read the study's present state, with the inherited trials."""
         progress = self._read(self._id, ignored=self._trials_to_retry)
-        progress.finished = self.inherited | progress.finished
+        progress.finished = self.inherited.finished | progress.finished
+        progress.unfit |= {point for point in self.inherited.unfit if progress.finished[point].cost is None}
         progress.busy -= progress.finished.keys()
         return progress
 
@@ -157,13 +143,20 @@ class SharedStudy:
         except KeyError:  # The study has been deleted.
             return []
 
+    def _attribute(self, study_id: int, name: str) -> Any:
+        try:
+            return self._storage.get_study_user_attrs(study_id).get(name)
+        except KeyError:  # The study has been deleted.
+            return None
+
     def _read(self, study_id: int, *, ignored: set[int]) -> Progress:
         """Read one edition's trials of configs in this space, but not those whose numbers are in `ignored`."""
         self._end_abandoned_trials(study_id)
         trials = self._trials(study_id)
         banned = _banned_configs(trials)
 
-        progress = Progress()
+        stop = self._attribute(study_id, "stop")
+        progress = Progress(stop=EarlyStop(**stop) if stop else None)
         for trial in trials:
             if "claim" not in trial.user_attrs or trial.number in ignored or trial.params not in self._space:
                 continue
@@ -174,9 +167,11 @@ class SharedStudy:
 
             if trial.state == TrialState.RUNNING:
                 progress.busy.add(point)
-            elif trial.state == TrialState.COMPLETE or failure is not None:
+            elif (trial.state == TrialState.COMPLETE or failure is not None) and point not in progress.finished:
                 summary = TrialSummary(config=config_at(self._space, point), cost=trial.value, failure=failure)
-                progress.finished.setdefault(point, summary)
+                progress.finished[point] = summary
+                if "unfit" in trial.user_attrs:
+                    progress.unfit.add(point)
         return progress
 
     def _inconclusive_trials(self, study_id: int) -> set[int]:
@@ -224,7 +219,7 @@ class SharedStudy:
 
         self._wait_for_turn(trial.number)
         progress = self.progress()
-        if len(progress.taken) < budget:
+        if progress.has_room(budget, proposer.size):
             with suppress(UpdateFinishedTrialError):  # Another process has tired of waiting, and ended our trial.
                 point = sampler.suggest(trial)
                 trial.set_user_attr("claim", lease.holder(seconds) | {"in_process": in_process})
@@ -261,7 +256,9 @@ class SharedStudy:
 
     # Ending a trial
 
-    def finish(self, cost: float | None, failure: str | None = None, *, has_died: bool = False) -> None:
+    def finish(
+        self, cost: float | None, failure: str | None = None, *, has_died: bool = False, is_unfit: bool = False
+    ) -> None:
         """Store the result of the claimed config. One that `has_died` is tried again by the next run, but only once."""
         assert self._claim is not None
         if self._trials_to_retry:
@@ -271,6 +268,8 @@ class SharedStudy:
         attributes: dict[str, Any] = {}
         if has_died:
             attributes["died"] = True
+        if is_unfit:
+            attributes["unfit"] = True
         if failure:
             attributes["failure"] = failure
 
@@ -316,8 +315,17 @@ class SharedStudy:
 
     # The verdict
 
+    def store_stop(self, stop: EarlyStop) -> None:
+        """Store an early stop, and wait for the claims that were begun without knowing of it."""
+        self._storage.set_study_user_attr(self._id, "stop", stop._asdict())
+        self._wait_for_turn(len(self._trials(self._id)))
+
+    def was_ever_decided(self) -> bool:
+        return self._attribute(self._id, "verdict") is not None
+
     def store_verdict(self, verdict: Verdict, trial_count: int) -> None:
         stored = {**asdict(verdict), "trials": trial_count, "pruned": self._pruned_positions()}
+        del stored["budget_met"]  # It follows from the trials.
         self._storage.set_study_user_attr(self._id, "verdict", stored)
 
     def verdict(self, trial_count: int) -> Verdict | None:

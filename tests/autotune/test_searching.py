@@ -1,4 +1,5 @@
 import math
+import statistics
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import pytest
 import tkernels as tk
 from tkernels.autotune import replay
 from tkernels.autotune.searching import proposals
+from tkernels.core.space import config_at, listed_space
 
 SPACE = tk.Space(lambda config: config["x"] + config["y"] <= 40, x=range(32), y=range(32), method=("a", "b"))
 
@@ -39,7 +41,8 @@ def earlier():
 def test_earlier_studies_on_other_scales_guide_the_search_but_count_for_nothing(earlier):
     calls = []
     result = tk.autotune.search(SPACE, noting(calls, bowl), budget=8, earlier=earlier)
-    assert result.cost <= 2 < tk.autotune.search(SPACE, bowl, budget=8).cost
+    unguided = [tk.autotune.search(SPACE, bowl, budget=8, seed=seed).cost for seed in range(5)]
+    assert result.cost <= 2 < statistics.median(unguided)
     assert [(trial.config, trial.cost) for trial in result.trials] == [(config, bowl(config)) for config in calls]
     assert len({tuple(config.values()) for config in calls if config in SPACE}) == 8
 
@@ -97,6 +100,48 @@ def test_given_configs_go_first_unless_illegal():
     assert [trial.config for trial in tk.autotune.search(SPACE, bowl, budget=2, first=first).trials] == first[1:]
 
 
+SIZES = (16, 32, 64, 128, 256, 512, 1024)
+TILES = tk.Space(M=SIZES, N=SIZES, K=SIZES, stages=range(1, 6), warps=(2, 4, 8))
+GIVEN = {"M": 128, "N": 256, "K": 32, "stages": 2, "warps": 8}
+MIDDLE = {"M": 128, "N": 128, "K": 128, "stages": 3, "warps": 4}
+
+
+def tile_time(config):
+    """Larger tiles are faster, until they no longer fit."""
+    if (config["M"] + config["N"]) * config["K"] * config["stages"] > 50_000:
+        raise MemoryError
+    return 1 + 64 / config["M"] + 64 / config["N"] + 16 / config["K"] + 1 / config["stages"]
+
+
+def test_the_opening_steps_from_a_given_config_and_is_known_before_any_result():
+    opening = [config_at(TILES, point) for point in proposals.Proposer(TILES, 20, 0, [GIVEN]).certain(())]
+    assert [trial.config for trial in tk.autotune.search(TILES, tile_time, budget=6, first=[GIVEN]).trials] == opening
+    given, *steps, middle = opening
+    assert (given, middle) == (GIVEN, MIDDLE)
+    changed = [name for step in steps for name in step if step[name] != GIVEN[name]]
+    assert len(changed) == len(set(changed)) == len(steps) == 4
+
+
+def test_with_no_given_config_the_search_opens_in_the_middle():
+    assert tk.autotune.search(TILES, lambda config: 1, budget=1).best == MIDDLE
+
+
+def test_a_list_with_no_single_steps_still_has_a_whole_opening():
+    space = listed_space({"a": at, "b": at} for at in range(30))
+    assert len(set(proposals.Proposer(space, 20, 0, [{"a": 0, "b": 0}]).certain(()))) == proposals.OPENING_TRIALS
+
+
+def test_failures_teach_the_search_to_avoid_their_like(monkeypatch):
+    def failures():
+        results = [tk.autotune.search(TILES, tile_time, budget=25, seed=seed, first=[GIVEN]) for seed in range(6)]
+        return sum(trial.cost is None for result in results for trial in result.trials[6:])
+
+    taught = failures()
+    monkeypatch.setattr(proposals, "chance_to_pass", lambda *_: 1)
+    print(taught, failures())
+    assert taught < 0.8 * failures()
+
+
 def test_a_config_that_raises_or_gives_no_number_fails_and_counts():
     def measure(config):
         return {0: math.nan, 1: -math.inf, 2: None}.get(config["n"] % 5, 100 / (config["n"] % 5 - 3) - config["n"])
@@ -139,6 +184,15 @@ def test_replay_names_what_is_wrong_with_a_file(text, message, tmp_path, capsys)
     assert message in capsys.readouterr().err.splitlines()[-1]
 
 
+def test_replay_starts_from_a_given_config_and_can_leave_failures_out_of_the_count(tmp_path):
+    (tmp_path / "line.csv").write_text("a,time_ms\n" + "".join(f"{at},{at + 1}\n" for at in range(100)))
+    assert replay.Landscape(tmp_path / "line.csv", first=[77]).searched(seed=0)[0] == 78
+    with pytest.raises(ValueError, match="no row for the first config"):
+        replay.Landscape(tmp_path / "line.csv", first=[100])
+    assert replay._without_free_failures([5, math.inf, 4, 3], budget=2) == [5, 4]
+    assert replay._without_free_failures([5, *[math.inf] * 5, 4], budget=2) == [5]
+
+
 def test_replay_reports_the_best_found_over_the_optimum(tmp_path, capsys):
     (tmp_path / "tiny.csv").write_text("a,b,time_ms\n1,1,4\n1,2,\n2,1,2\n")
     landscape = replay.Landscape(tmp_path / "tiny.csv")
@@ -147,6 +201,6 @@ def test_replay_reports_the_best_found_over_the_optimum(tmp_path, capsys):
     assert [(trial.config["a"], trial.cost) for trial in landscape.reversed(0).trials] == [(1, 2), (1, 4), (2, None)]
     assert landscape.ratios([[4] * 20 + [3] * 20 + [2]]) == [2, 1.5, 1]
     replay.main([str(tmp_path / "tiny.csv"), "--seeds", "2"])
-    assert capsys.readouterr().out.splitlines()[-1].split() == ["geometric", "mean", *["1.000"] * 6]
+    assert capsys.readouterr().out.splitlines()[-1].split() == ["geometric", "mean", *["1.000"] * 7]
     replay.main([str(tmp_path / "tiny.csv")] * 2 + ["--seeds", "1", "--transfer"])
     assert capsys.readouterr().out.splitlines()[-1].split() == ["geometric", "mean", *["1.000"] * 12]

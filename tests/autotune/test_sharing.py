@@ -72,6 +72,7 @@ class InstantJudge:
 def judge(tuning_dir, tmp_path, monkeypatch):
     judge = InstantJudge(tmp_path / "measured")
     monkeypatch.setattr(tuner, "_judge", lambda *_: judge)
+    monkeypatch.setattr(Proposer, "is_confirmed", lambda *_: False)  # These tests count the trials of a whole budget.
     return judge
 
 

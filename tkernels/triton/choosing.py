@@ -150,7 +150,7 @@ class Chooser:
         own = [_Candidate(choice.config, Source.ENTRY, choice.entry) for choice in entries.own_choices()]
 
         if self._may_tune:
-            # An entry that has used up the budget is not tuned again, unless none of its configs is usable.
+            # An entry whose study is finished for this budget is not tuned again, unless none of its configs is usable.
             entry = entries.current_entry()
             if entry is not None and (entry.trials or 0) >= min(self._settings.budget, len(call.legal)):
                 yield from (candidate for candidate in own if candidate.entry is entry)

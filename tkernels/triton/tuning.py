@@ -16,7 +16,7 @@ from functools import partial
 from tkernels.autotune import studying
 from tkernels.autotune.measuring.judges import Verdict
 from tkernels.autotune.measuring.racing import FINALISTS, SHORTEST_US, winner_of
-from tkernels.autotune.measuring.workers import Failure
+from tkernels.autotune.measuring.workers import Failure, Unfit
 from tkernels.autotune.storing import entries
 
 # Unused, but it loads Optuna now, while `choosing.py` imports this module on a thread of its own.
@@ -138,7 +138,8 @@ class _CallTuner:
             finally:
                 self._trials.restore()
         except ConfigFailed as failure:
-            raise Failure(str(failure)) from None
+            kind = Unfit if failure.is_compile_error else Failure
+            raise kind(str(failure)) from None
         except DeviceLost as error:
             raise studying.Fatal(f"after {activity}, {error}") from error
 
