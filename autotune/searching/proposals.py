@@ -59,9 +59,10 @@ _PULLED_TRIALS = 10
 # A trial tells much about the points whose features differ from its own by less than this in all.
 _SETTLED_DISTANCE = 0.3
 
-# The favourite is confirmed if it is within a tolerance of the best, once a share of the budget has been timed.
+# The favourite is confirmed if it is within a tolerance of the best: in some of the earlier studies, and in this one
+# once a share of the budget has been timed.
 _CONFIRMING_TOLERANCE = 1.02
-_CONFIRMING_SHARE = 0.4
+_CONFIRMING_SHARE = 0.5
 _LEAST_CONFIRMING_TRIALS = 6
 _LEAST_CONFIRMING_STUDIES = 2
 
@@ -191,7 +192,10 @@ class Proposer:
 
     def is_confirmed(self, costs: Costs) -> bool:
         """Whether the earlier studies' favourite has stood up to enough rivals here for the search to end early."""
-        if self._transfer is None or self._favourite is None or len(self._transfer.studies) < _LEAST_CONFIRMING_STUDIES:
+        if self._favourite is None:
+            return False
+        merits = self._merits[self._row_of[self._favourite]]
+        if np.count_nonzero(merits >= _CONFIRMING_TOLERANCE**-2) < _LEAST_CONFIRMING_STUDIES:
             return False
         passed = [cost for cost in costs.values() if cost is not None]
         favourites_cost = costs.get(self._favourite)

@@ -88,9 +88,9 @@ def tune_neighbours(count=2):
 def test_a_confirmed_favourite_finishes_the_study_until_the_budget_is_raised():
     tune_neighbours()
     _, summary, measured = tune(GRID, valley)
-    assert (len(measured), summary.best_config, budget_of_entry()) == (8, BEST, 20)
+    assert (len(measured), summary.best_config, budget_of_entry()) == (10, BEST, 20)
     assert tune(GRID, valley, begin=lambda: pytest.fail("it began again"))[1:] == (summary, [])
-    assert (len(tune(GRID, valley, budget=21)[2]), budget_of_entry()) == (13, 21)
+    assert (len(tune(GRID, valley, budget=21)[2]), budget_of_entry()) == (11, 21)
 
 
 def test_an_edit_of_the_space_after_an_early_stop_costs_only_what_is_new():
@@ -117,6 +117,13 @@ def test_without_confirmation_the_whole_budget_is_used(neighbours, measure):
     assert len(tune(GRID, measure)[2]) == 20
 
 
+def test_neighbours_that_disagree_confirm_nothing():
+    tune_neighbours(1)
+    tune(GRID, lambda config: valley({**config, "K": config["K"] + 1}), key={**KEY, "n": 4})
+    _, summary, measured = tune(GRID, valley)
+    assert (measured[1], summary.best_config, len(measured)) == (BEST, BEST, 20)
+
+
 def test_a_study_that_is_resumed_with_a_larger_budget_uses_all_of_it():
     tune_neighbours()
     assert [len(tune(GRID, valley, budget=budget)[2]) for budget in (5, 20)] == [5, 15]
@@ -133,7 +140,7 @@ def test_if_configs_disagree_after_an_early_stop_the_vote_gets_the_whole_budget(
     tune_neighbours()
     voters = []
     _, summary, _ = tune(GRID, valley, decide=decide)
-    assert (voters, summary.failure is None) == ([8, 20], has_verdict)
+    assert (voters, summary.failure is None) == ([10, 20], has_verdict)
     assert tune(GRID, valley, decide=decide)[2] == []
 
 
@@ -156,5 +163,5 @@ def test_processes_that_share_a_study_stop_together():
     seen, measured = zip(*(counts.get(timeout=120) for _ in processes), strict=True)
     for process in processes:
         process.join()
-    assert 24 <= min(seen) <= max(seen) == sum(measured) < 60
+    assert 30 <= min(seen) <= max(seen) == sum(measured) < 60
     assert tune(GRID, valley, budget=60)[2] == []
