@@ -35,7 +35,9 @@ TUNED = "tuned"  # The kernels, with the config from a tuning table.
 TORCH = "torch"  # Eager torch.
 
 # A standalone benchmark is one with a command and rivals of its own, apart from `tkernels bench`.
-StandaloneName = Literal["sharded tables", "autotune contest", "excluded labels", "compiled pooling", "executor speed"]
+StandaloneName = Literal[
+    "sharded tables", "autotune contest", "excluded labels", "compiled pooling", "executor speed", "compiling"
+]
 STANDALONE_NAMES: tuple[StandaloneName, ...] = get_args(StandaloneName)
 
 

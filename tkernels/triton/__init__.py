@@ -11,6 +11,7 @@
 # 4. comparing/    decides whether a config is right. checking.py checks a borrowed config before choosing.py launches
 #                  it, and voting.py finds the wrong ones among those that tuning.py has timed.
 # 5. trials/       makes the extra launches that checking and tuning need, and puts the arguments back afterwards.
+#                  While tuning, it compiles the configs in forks of the program (compiling.py).
 #
 # If there is no candidate, or a check fails, Triton's own autotuner takes the key. summary.py counts what happened,
 # and watching.py adds every kernel's launches and compiles to that. ahead/ is `tkernels compile`.

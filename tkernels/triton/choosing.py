@@ -236,7 +236,8 @@ class Chooser:
     def _check(self, candidate: _Candidate) -> Evidence | None:
         self._summary.of(self._call.kernel.name).calls[CHECKS] += 1
         with self._summary.tuning(self._call.kernel.name):
-            passed = check(self._call, self._device, candidate.config, self._call.agreed_in(candidate.entry))
+            agreed = self._call.agreed_in(candidate.entry)
+            passed = check(self._call, self._device, candidate.config, agreed, self._settings.fork_timeout)
         if passed is None:
             return None
         if passed.evidence is Evidence.FULL and self._may_tune:  # Only tuning may write to the tables.

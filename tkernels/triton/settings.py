@@ -1,13 +1,29 @@
 """The options of `tkernels.triton.enable`, which the commands `run` and `tune` also set."""
 
 import math
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, get_args
 
 from tkernels.core.private.optional_triton import HAS_TRITON
 
 OnMiss: TypeAlias = Literal["nearest", "tune", "error"]
 OnCompile: TypeAlias = Literal["allow", "warn", "error"]
+
+_COMPILE_TIMEOUT = "TKERNELS_COMPILE_TIMEOUT"
+_DEFAULT_COMPILE_SECONDS = 180.0
+_MOST_COMPILE_SECONDS = 86400
+
+
+def _compile_timeout() -> float:
+    text = os.environ.get(_COMPILE_TIMEOUT)
+    try:
+        seconds = float(text) if text else _DEFAULT_COMPILE_SECONDS
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds <= _MOST_COMPILE_SECONDS:
+        raise ValueError(f"{_COMPILE_TIMEOUT} must be from 0 to {_MOST_COMPILE_SECONDS} seconds, not {text!r}")
+    return seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +39,17 @@ class ServingSettings:
     deadline: float = math.inf
     # Only `tkernels run` sets it.
     on_compile: OnCompile = "allow"
+    # The most seconds for one compile while tuning. With 0, the program compiles in its own process, with no limit.
+    compile_timeout: float = field(default_factory=_compile_timeout)
+
+    @property
+    def fork_timeout(self) -> float | None:
+        """The time limit of a compile in a fork, or None if trials are to compile in the program's own process.
+
+        A program that only serves is never forked. Nor is one that refuses compiles, as none may reach the cache.
+        """
+        forks = self.on_miss == "tune" and self.on_compile != "error" and self.compile_timeout > 0
+        return self.compile_timeout if forks else None
 
     def __post_init__(self) -> None:
         if self.on_miss not in get_args(OnMiss):

@@ -5,6 +5,7 @@
 1. Measure. Time one config.
 2. Decide. Hold a vote to find the configs that are right, and race the fastest of those.
 
+Meanwhile, spare cores compile the configs that the search or the vote will need next (`trials/compiling.py`).
 The terms are defined in `__init__.py`.
 """
 
@@ -35,6 +36,7 @@ from tkernels.triton.comparing.witnesses import witnesses_of
 from tkernels.triton.entries import KernelEntries
 from tkernels.triton.settings import ServingSettings
 from tkernels.triton.summary import ServingSummary, TunedKey
+from tkernels.triton.trials.compiling import LOST
 from tkernels.triton.trials.launches import CannotTry, ConfigFailed, DeviceLost, Trials, trials_of
 from tkernels.triton.trials.timing import stopwatch_for
 
@@ -63,9 +65,12 @@ def tune(
     try:
         if device is None:
             raise CannotTry("there is no GPU, and this is outside `execute()` and `simulate()`")
-        with trials_of(call) as trials:
+        with trials_of(call, settings.fork_timeout) as trials:
             tuner = _CallTuner(trials, device, warn)
             study, verdict = tuner.run_study(settings, votes_anew=votes_anew)
+            for trial in study.trials:  # Those of other processes and earlier runs are among them.
+                if trial.failure is not None and LOST in trial.failure:
+                    trials.forbid(trial.config, trial.failure)
     except (studying.Fatal, DeviceLost) as error:
         # After a device fault, putting the arguments back fails too. The first error is the one that names the config.
         cause = error.__context__ if isinstance(error.__context__, studying.Fatal) else error
@@ -118,11 +123,17 @@ class _CallTuner:
             default=call.legal[0],
             measure=self._measure,
             decide=self._decide,
+            expect=self._trials.compiles.expect,
+            guesses=self._trials.compiles.guesses,
             released=lambda: {"key": call.released_key, "kernel_hash": call.autotuned.released_hash},
             decides_anew=votes_anew,
         )
         with studying.open_storage(settings.storage) as storage:
-            run = partial(studying.run_study, task, storage, seed=settings.seed, deadline=settings.deadline)
+            # A trial's lease is several of these timeouts, and must outlast its compile.
+            timeout = max(studying.DEFAULT_TIMEOUT, settings.compile_timeout / 3)
+            run = partial(
+                studying.run_study, task, storage, seed=settings.seed, deadline=settings.deadline, timeout=timeout
+            )
             with suppress(_MustTimeAll):
                 return run(budget=settings.budget)
             with suppress(_MustTimeAll):  # It is raised again only if the deadline has cut this run short.
@@ -181,6 +192,7 @@ class _CallTuner:
         while True:
             witnesses = witnesses_of(self._call, timed[0], [*timed, *untimed])
             voters = timed + [config for config in witnesses if config in untimed]
+            self._trials.compiles.expect(voters)
             fastest_of_all = None if untimed else timed[0]
             try:
                 with self._trials.blaming(timed[0]):

@@ -1,5 +1,9 @@
-"""Spreads jobs over processes. They are forked, so they inherit what cannot be pickled, such as closures."""
+"""Spreads jobs over processes. They are forked, so they inherit what cannot be pickled, such as closures.
 
+A fork may be made in the middle of a user's program. It runs none of that program's handlers, and dies with it.
+"""
+
+import gc
 import math
 import multiprocessing
 import os
@@ -7,28 +11,46 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from multiprocessing.connection import Connection, wait
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
 
 import torch
+
+from tkernels.core.processes.forks import at_fork
 
 Result = TypeVar("Result")
 
 # What a compiler needs for a large kernel, and what the search for races needs on the largest example that is searched.
 _BYTES_PER_PROCESS = 2**31
+# Where torchrun, Open MPI, MPICH and Slurm say how many ranks they have started on this machine.
+_RANK_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 class JobLost(RuntimeError):
     """A job has killed its process, or took so long that the process was killed."""
 
 
-def usable_processes() -> int:
-    """One process for each core, or fewer if the memory is too small for that many."""
+def usable_processes(ranks: int = 1) -> int:
+    """One process for each core, or fewer if the memory is too small. `ranks` programs share the machine equally."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
     memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return max(min(cores, memory_bytes // _BYTES_PER_PROCESS), 1)
+    for_all_ranks = min(os.cpu_count() or 1, memory_bytes // _BYTES_PER_PROCESS)
+    with suppress(OSError, ValueError):  # A container may see more cores than it has time on.
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        for_all_ranks = min(for_all_ranks, math.ceil(quota / period))
+    return max(min(cores, for_all_ranks // ranks), 1)
+
+
+def local_ranks() -> int:
+    """How many ranks this process's launcher has started on this machine."""
+    counts = (os.environ.get(name, "") for name in _RANK_COUNTS)
+    return max(next((int(count) for count in counts if count.isdecimal()), 1), 1)
 
 
 @contextmanager
@@ -41,7 +63,7 @@ def in_processes(jobs: Sequence[Callable[[], Result]], processes: int) -> Iterat
         yield (job() for job in jobs)
         return
 
-    with closing(_Pool(jobs, processes, timeout=math.inf)) as pool:
+    with closing(Pool(jobs, processes, timeout=math.inf)) as pool:
         yield map(_raised_if_error, pool.outcomes())
 
 
@@ -53,7 +75,7 @@ def isolated(
 
     A job that crashes, or takes more than `timeout` seconds, gives a `JobLost`. The others go on.
     """
-    with closing(_Pool(jobs, processes, timeout)) as pool:
+    with closing(Pool(jobs, processes, timeout)) as pool:
         yield pool.outcomes()
 
 
@@ -66,58 +88,83 @@ def _raised_if_error(outcome: Result | Exception) -> Result:
 # The parent's side
 
 
-class _Fork:
-    """One process. It has inherited all the jobs, so it needs to be sent only a job's position."""
+class Pool:
+    """Runs jobs in forks, and knows each by its position in `jobs`. That list may grow, at the cost of new forks.
 
-    def __init__(self, jobs: Sequence[Callable[[], Any]]) -> None:
-        self.connection, theirs = multiprocessing.Pipe()
-        self._process = multiprocessing.get_context("fork").Process(target=_run_jobs, args=(jobs, theirs))
-        with theirs:
-            self._process.start()
-        # The job that it was given last, and when that must have ended.
-        self.position = 0
-        self.deadline = math.inf
+    Args:
+        before_fork: Is called just before each fork.
+    """
 
-    def stop(self) -> str:
-        """Kill the process, and say how it ended."""
-        self._process.kill()
-        self._process.join()
-        self.connection.close()
-        code = self._process.exitcode or 0
-        return f"exit code {code}" if code >= 0 else signal.strsignal(-code) or ""
-
-
-class _Pool:
-    def __init__(self, jobs: Sequence[Callable[[], Any]], processes: int, timeout: float) -> None:
+    def __init__(
+        self,
+        jobs: Sequence[Callable[[], Any]],
+        processes: int,
+        timeout: float,
+        before_fork: Callable[[], None] = lambda: None,
+    ) -> None:
         self._jobs = jobs
         self._processes = processes
         self._timeout = timeout
-        self._begun = 0
+        self._before_fork = before_fork
+        self._begun: set[int] = set()
         self._idle: list[_Fork] = []
         self._busy: list[_Fork] = []
-        # The outcomes that have not been asked for yet, by position.
-        self._finished: dict[int, Any] = {}
+        # The outcomes that nobody has taken yet, by position.
+        self.finished: dict[int, Any] = {}
 
     def outcomes(self) -> Iterator[Any]:
+        """Run all the jobs, and yield their outcomes in order."""
+        queue = deque(range(len(self._jobs)))
         for position in range(len(self._jobs)):
-            while position not in self._finished:
-                self._hand_out()
+            while position not in self.finished:
+                self._hand_out(queue, self._processes)
                 self._collect()
-            self._hand_out()
-            yield self._finished.pop(position)
+            self._hand_out(queue, self._processes)
+            yield self.finished.pop(position)
 
-    def _hand_out(self) -> None:
-        while self._begun < len(self._jobs) and len(self._busy) < self._processes:
-            fork = self._idle.pop() if self._idle else _Fork(self._jobs)
+    def finish(self, position: int, upcoming: Iterable[int]) -> None:
+        """Wait until one job has ended, and meanwhile begin the upcoming ones. Raises OSError if it cannot fork.
+
+        It returns with a process to spare. So the caller has a core for itself, and its next job need not queue.
+        """
+        queue = deque([position, *upcoming])
+        self._collect(waits=False)
+        while position not in self._begun or any(fork.position == position for fork in self._busy):
+            self._hand_out(queue, self._processes)
+            self._collect()
+        self._hand_out(queue, self._processes - 1)
+
+    def _hand_out(self, queue: deque[int], most_busy: int) -> None:
+        while queue and len(self._busy) < most_busy:
+            position = queue.popleft()
+            if position in self._begun:
+                continue
+            try:
+                fork = self._fork_for(position)
+            except OSError:
+                if not self._busy:
+                    raise
+                queue.appendleft(position)  # It waits for one of those that there are.
+                return
             self._busy.append(fork)
-            fork.position = self._begun
+            self._begun.add(position)
+            fork.position = position
             fork.deadline = time.monotonic() + self._timeout
-            fork.connection.send(fork.position)
-            self._begun += 1
+            fork.connection.send(position)
 
-    def _collect(self) -> None:
-        """Wait until some job has ended, or has run out of time."""
-        seconds = min(fork.deadline for fork in self._busy) - time.monotonic()
+    def _fork_for(self, position: int) -> "_Fork":
+        while self._idle:
+            fork = self._idle.pop()
+            has_died = fork.connection.poll()
+            if position < fork.job_count and not has_died:
+                return fork
+            fork.stop()
+        self._before_fork()
+        return _Fork(self._jobs)
+
+    def _collect(self, *, waits: bool = True) -> None:
+        """Take the outcomes of the jobs that have ended or have run out of time. By default, wait for one."""
+        seconds = min(fork.deadline for fork in self._busy) - time.monotonic() if waits else 0
         answered = wait([fork.connection for fork in self._busy], None if seconds == math.inf else seconds)
         for fork in list(self._busy):
             if fork.connection in answered:
@@ -132,31 +179,150 @@ class _Pool:
             else:
                 continue
             self._busy.remove(fork)
-            self._finished[fork.position] = outcome
+            self.finished[fork.position] = outcome
 
     def close(self) -> None:
         for fork in (*self._busy, *self._idle):
             fork.stop()
 
 
+# A lifeline is a pipe on which nothing is sent. A fork is killed when this end of it closes, however that comes about.
+_lifelines: set[Connection] = set()
+
+
+def _close_lifelines() -> None:
+    """Any other fork, such as a DataLoader's worker, would keep them open after this process has ended."""
+    while _lifelines:
+        _lifelines.pop().close()
+
+
+at_fork(after_in_child=_close_lifelines)
+
+
+class _Fork:
+    """One process. It has inherited the jobs so far, so it needs to be sent only a job's position.
+
+    It is no `multiprocessing.Process`, because a daemonic process may not start one.
+    """
+
+    def __init__(self, jobs: Sequence[Callable[[], Any]]) -> None:
+        self.job_count = len(jobs)
+        # The job that it was given last, and when that must have ended.
+        self.position = 0
+        self.deadline = math.inf
+
+        self.connection, theirs = multiprocessing.Pipe()
+        their_lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+        _lifelines.add(self._lifeline)
+        with theirs, their_lifeline, _undisturbed():
+            try:
+                self._pid = os.fork()
+            except OSError:
+                self._disconnect()
+                raise
+            if self._pid == 0:
+                _live_as_fork(jobs, theirs, their_lifeline)
+
+    def stop(self) -> str:
+        """Kill the process and those that it has started, and say how it ended."""
+        if self.connection.closed:
+            return ""
+        for kill in (os.kill, os.killpg):  # It may not have made its group yet.
+            with suppress(ProcessLookupError, PermissionError):
+                kill(self._pid, signal.SIGKILL)
+        self._disconnect()
+        try:
+            code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        except ChildProcessError:  # The program ignores SIGCHLD, or waits for all of its children.
+            return "for a cause that is not known"
+        return f"exit code {code}" if code >= 0 else signal.strsignal(-code) or ""
+
+    def _disconnect(self) -> None:
+        _lifelines.discard(self._lifeline)
+        self._lifeline.close()
+        self.connection.close()
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Hold back signals and the garbage collector, which would run the program's code in a new fork."""
+    collects = gc.isenabled()
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
 # A fork's side
 
 
-def _run_jobs(jobs: Sequence[Callable[[], Any]], connection: Connection) -> None:
+def _live_as_fork(jobs: Sequence[Callable[[], Any]], connection: Connection, lifeline: Connection) -> NoReturn:
+    """Run the jobs that are asked for. It never returns to the program's code, and runs no exit handler."""
+    code = 1
+    try:
+        _die_with_parent(lifeline)
+        inherited_streams = sys.stdout, sys.stderr  # noqa: F841 (Freeing one would write out the program's text again.)
+        _part_from_program()
+        while True:
+            job = jobs[connection.recv()]
+            try:
+                outcome = job()
+            except Exception as error:
+                outcome = error
+            sys.stdout.flush()  # It ends by being killed.
+            connection.send(outcome)
+    except SystemExit as error:
+        code = error.code if isinstance(error.code, int) else 1
+    except EOFError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)
+
+
+def _die_with_parent(lifeline: Connection) -> None:
+    """Have this process and all that it starts, such as an assembler, killed when the lifeline closes."""
+    import fcntl  # Windows lacks it.
+
+    def watch() -> None:
+        lifeline.poll(None)
+        os.killpg(0, signal.SIGKILL)
+
+    os.setpgid(0, 0)
+    threading.Thread(target=watch, daemon=True).start()
+    # That thread cannot run while a compiler hangs with the GIL held. Linux can send the signal by itself.
+    if hasattr(fcntl, "F_SETSIG"):
+        with suppress(OSError):
+            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _part_from_program() -> None:
+    import resource  # Windows lacks it.
+
+    # Collecting the program's garbage could call CUDA, and just looking for it would copy every page of its objects.
+    gc.freeze()
+    gc.enable()
+
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        if number == signal.SIGCHLD or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # Its group is not the terminal's, but may write there.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    # The program's streams hold its unwritten text, and locks that its other threads may have held.
+    for name, descriptor in (("stdout", 1), ("stderr", 2)):
+        with suppress(OSError):
+            setattr(sys, name, os.fdopen(descriptor, "w", buffering=1, errors="backslashreplace", closefd=False))
+
     torch.set_num_threads(1)  # OpenMP's threads did not survive the fork.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once, with no traceback.
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    while True:
-        job = jobs[connection.recv()]
-        try:
-            outcome = job()
-        except Exception as error:
-            outcome = error
-        sys.stdout.flush()  # It ends by being killed.
-        connection.send(outcome)
-
-
-def _exit_with_parent() -> None:
-    if (parent := multiprocessing.parent_process()) is not None:
-        parent.join()
-        os._exit(1)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crash would dump all of the program's memory.
+    with suppress(OSError):  # If memory runs out, Linux is to kill this process and not the program.
+        Path("/proc/self/oom_score_adj").write_text("1000")

@@ -25,14 +25,16 @@ class PassedCheck(NamedTuple):
     facts: Facts
 
 
-def check(call: KernelCall, device: Device | None, config: Config, agreed: Sequence[Config]) -> PassedCheck | None:
+def check(
+    call: KernelCall, device: Device | None, config: Config, agreed: Sequence[Config], fork_timeout: float | None
+) -> PassedCheck | None:
     """Compare a config with its witnesses. `agreed` holds the legal configs that agreed with it in tuning.
 
     Returns None if the config does not compile for this call. Raises `Refused` if the check fails or cannot run.
     """
     legal = call.legal
     try:
-        with trials_of(call) as trials:
+        with trials_of(call, fork_timeout) as trials:
             while True:
                 witnesses = witnesses_of(call, config, agreed, legal)
                 try:
@@ -54,6 +56,7 @@ def _compare(trials: Trials, device: Device | None, config: Config, witnesses: S
     if not witnesses:  # No other tiling compiles, so Triton would take this one too.
         return Evidence.FULL
 
+    trials.compiles.expect(witnesses)
     accesses = [trials.prepare(each) for each in (config, *witnesses)]
     if any(each.writes_through_addresses for each in accesses):
         raise Refused("it writes through addresses, so a borrowed config cannot be checked")

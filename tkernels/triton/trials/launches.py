@@ -19,13 +19,15 @@ import torch
 from tkernels.core import keys
 from tkernels.core.arguments import tensors_in
 from tkernels.core.measuring import agreement
-from tkernels.core.private import autotuner_internals, torch_internals, triton_internals
+from tkernels.core.private import autotuner_internals, compile_internals, torch_internals, triton_internals
+from tkernels.core.private.compile_internals import PendingCompile
 from tkernels.core.processes.forks import at_fork
 from tkernels.core.space import Config
 from tkernels.core.tables.table_files import Facts
 from tkernels.triton.calls import KernelCall, has_own_memory, pointers
 from tkernels.triton.kernels import ConfigItems, items_of
 from tkernels.triton.trials.accesses import Accesses, accesses_of
+from tkernels.triton.trials.compiling import ForkedCompiles
 from tkernels.triton.trials.snapshot import SavedChunk, Snapshot, overlap
 from tkernels.triton.trials.stack_limit import stack_limit_kept
 
@@ -64,11 +66,14 @@ class DeviceLost(RuntimeError):
 
 
 @contextmanager
-def trials_of(call: KernelCall) -> Iterator["Trials"]:
-    """Allow trials in the block. However it ends, the arguments are then as they were, and their copies are freed."""
+def trials_of(call: KernelCall, fork_timeout: float | None = None) -> Iterator["Trials"]:
+    """Allow trials in the block. However it ends, the arguments are then as they were, and their copies are freed.
+
+    With a `fork_timeout`, configs are compiled in forks, each for at most that many seconds.
+    """
     # A dispatch mode, such as that of selective checkpointing, would take our copies for the program's own ops.
     with _lock, torch_internals.without_dispatch_modes(), stack_limit_kept():
-        trials = Trials(call)
+        trials = Trials(call, fork_timeout)
         trials.restore()  # This waits for the GPU, so that the fault of an earlier kernel is not blamed on a config.
         try:
             yield trials
@@ -79,7 +84,7 @@ def trials_of(call: KernelCall) -> Iterator["Trials"]:
 class Trials:
     """The trials of one call. Get it from `trials_of`, and `prepare` each config before launching it."""
 
-    def __init__(self, call: KernelCall) -> None:
+    def __init__(self, call: KernelCall, fork_timeout: float | None = None) -> None:
         self.call = call
         self.tensors = call.tensors
         _check_copyable(call)
@@ -91,6 +96,7 @@ class Trials:
         # The hooks that the kernel's author gave to `triton.autotune`, and the arguments that they got last.
         self._pre_hook, self._post_hook = autotuner_internals.own_hooks(call.tuner)
         self._last_hook_arguments: dict[str, Any] | None = None
+        self.compiles = ForkedCompiles(call.legal, self._plan_ahead, _one_line, fork_timeout)
 
     # Preparing
 
@@ -112,8 +118,37 @@ class Trials:
 
         triton_config = call.triton_config(config)
         with self.blaming(config):
-            self._run_hook_watched(triton_config.pre_hook, self._hook_arguments(config))
-            return accesses_of(autotuner_internals.compile_config(call.tuner, triton_config, call.args, call.kwargs))
+            self._run_config_hook(config)
+            pending = self._pending_compile(config) if self.compiles.is_on else None
+            if pending is not None and self.compiles.finish(pending):
+                self.restore()
+                self._run_config_hook(config)
+
+            compiled = autotuner_internals.compile_config(call.tuner, triton_config, call.args, call.kwargs)
+            cause = compile_internals.why_forbidden(compiled)
+            if cause is not None:
+                raise ConfigFailed(config, cause, is_compile_error=True)
+            return accesses_of(compiled)
+
+    def _pending_compile(self, config: Config) -> PendingCompile | None:
+        call = self.call
+        return compile_internals.pending_compile(call.tuner, call.triton_config(config), call.args, call.kwargs)
+
+    def _plan_ahead(self, config: Config) -> PendingCompile | None:
+        """The compile that another config needs. If its hook or a heuristic fails, its own trial will say so."""
+        try:
+            with self.blaming(config):
+                self._run_config_hook(config)
+                return self._pending_compile(config)
+        except ConfigFailed:
+            return None
+
+    def forbid(self, config: Config, cause: str) -> None:
+        """Keep this process from compiling a config for this call, as it has hung or crashed in another."""
+        if self.call.is_legal(config) and autotuner_internals.is_tritons_own(self.call.tuner):
+            pending = self._plan_ahead(config)
+            if pending is not None:
+                pending.forbid(cause)
 
     def _note_accesses(self, accesses: Accesses) -> None:
         tuner = self.call.tuner
@@ -224,6 +259,9 @@ class Trials:
     def _hook_arguments(self, config: Config) -> dict[str, Any]:
         return self.call.arguments | dict(self.call.triton_config(config).all_kwargs())
 
+    def _run_config_hook(self, config: Config) -> None:
+        self._run_hook_watched(self.call.triton_config(config).pre_hook, self._hook_arguments(config))
+
     @contextmanager
     def _between_hooks(self, config: Config, run_hook: Callable[..., None]) -> Iterator[None]:
         arguments = self._hook_arguments(config)
@@ -263,6 +301,7 @@ class Trials:
 
     def _end(self) -> None:
         try:
+            self.compiles.close()
             if self._last_hook_arguments is not None:  # Triton also makes this call between its trials and the launch.
                 self._run_hook_watched(self._pre_hook, self._last_hook_arguments, reset_only=True)
         finally:
