@@ -74,12 +74,13 @@ class Cases:
             _check_served(step)
 
         recorded, others = built[: len(RECORDED_LENGTHS)], built[len(RECORDED_LENGTHS) :]
-        self.goals_met.append(not any(step.compiles for step in recorded))
+        at_recorded = self._judge(not any(step.compiles for step in recorded))
+        at_others = self._judge(all(step.compiles == step.for_constexprs for step in others))
         remarks = [
             f"The table alone left {counted(table_alone.compiles, 'compile')}. "
             f"`tkernels compile` took {_seconds(building_seconds)}.",
-            f"Compiles at the recorded lengths: {_counts(recorded)}. The goal of none is {self._verdict()}.",
-            f"Compiles at other lengths: {_counts(others)}. The goal is none, but for constexprs of the length.",
+            f"Compiles at the recorded lengths: {_counts(recorded)}. The goal of none is {at_recorded}.",
+            f"Compiles at other lengths: {_counts(others)}. The goal of none but for constexprs is {at_others}.",
             *(f"At {step.length}, {note}." for step in built for note in step.notes),
         ]
         rival = ("the table alone", table_alone.seconds)
@@ -94,8 +95,8 @@ class Cases:
     def _row(self, name: str, seconds: float, rival: tuple[str, float], goal: float, remarks: list[str]) -> Row:
         rival_name, rival_seconds = rival
         if not self._is_quick:  # A small kernel's seconds are mostly those of starting up.
-            self.goals_met.append(seconds <= goal * rival_seconds)
-            remarks = [f"The goal of at most {goal} times as long is {self._verdict()}.", *remarks]
+            verdict = self._judge(seconds <= goal * rival_seconds)
+            remarks = [f"The goal of at most {goal} times as long is {verdict}.", *remarks]
         subject = "one small kernel" if self._is_quick else "a layer of flash-linear-attention and Liger"
         return Row(
             name=name,
@@ -106,8 +107,9 @@ class Cases:
             standalone=Standalone(benchmark="compiling", clock="wall", remarks=remarks),
         )
 
-    def _verdict(self) -> str:
-        return "met" if self.goals_met[-1] else "missed"
+    def _judge(self, is_met: bool) -> str:
+        self.goals_met.append(is_met)
+        return "met" if is_met else "missed"
 
     # The processes. `cache` and `tables` name folders, which are empty when they are first used.
 

@@ -17,9 +17,10 @@ import triton
 
 import tkernels.triton
 from tkernels.core.measuring.timers import Calls, Samples
-from tkernels.core.private import triton_internals
+from tkernels.core.private import compile_internals, triton_internals
 from tkernels.perf.compiling import layers
 from tkernels.testing.standin.device import StandIn, standin
+from tkernels.triton.ahead import specialisations
 from tkernels.triton.summary import ServingSummary, Source, Work
 from tkernels.triton.watching import watching
 
@@ -36,6 +37,8 @@ class Step:
     seconds: float
     compiling_seconds: float
     compiles: int
+    # How many of those differ from one that `tkernels compile` has made only in their constexprs.
+    for_constexprs: int
     # The calls that our tables or tuning left to Triton's autotuner.
     left_to_triton: int
     # The warnings, which with a table say what was new about each compile.
@@ -78,9 +81,23 @@ def _totals(watched: ServingSummary, served: ServingSummary) -> tuple[int, int, 
     )
 
 
+def _is_new_only_in_constexprs(source: Any, options: Any) -> bool:
+    """An integer that is 1 does not count, although Triton compiles it as a constant."""
+    new = specialisations.specialisation_of(source, options)
+    others = new.keys() - compile_internals.constexpr_names(source.fn)
+    return any(
+        built != new and all(built.get(name) == new[name] for name in others)
+        for built in specialisations.stored(source)
+    )
+
+
 def _measure(step: Callable[[int], None], length: int, totals: Callable[[], tuple[int, int, int]]) -> Step:
     before = totals()
-    with warnings.catch_warnings(record=True) as caught:
+    misses: list[tuple[Any, Any]] = []
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        compile_internals.misses_watched(lambda source, options: misses.append((source, options))),
+    ):
         warnings.simplefilter("always")
         start = time.perf_counter()
         step(length)
@@ -93,6 +110,7 @@ def _measure(step: Callable[[int], None], length: int, totals: Callable[[], tupl
         seconds=seconds,
         compiling_seconds=compiling_us / 1e6,
         compiles=compiles,
+        for_constexprs=sum(_is_new_only_in_constexprs(*miss) for miss in misses),
         left_to_triton=left_to_triton,
         notes=[message.removeprefix("tkernels: ") for message in messages if message.startswith("tkernels: ")],
     )

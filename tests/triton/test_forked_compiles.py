@@ -147,6 +147,19 @@ def test_a_compile_that_hangs_is_killed(assembler, monkeypatch):
     assert assembler.warps(here=True) == []
 
 
+def test_a_config_that_has_crashed_in_another_process_is_not_compiled_either(assembler, tuning_dir):
+    assembler.faults[4] = crash
+    storage = str(assembler.log.with_name("shared.journal"))
+    for kernel in (new_kernel(), new_kernel()):
+        for table in tuning_dir.glob("*.json"):
+            table.unlink()
+        with tuned(storage=storage):
+            launch(kernel)
+    with execute(), pytest.raises(PTXASError, match="it crashed"):
+        kernel.fn[(1,)](torch.zeros(100, dtype=torch.int32), 100, BLOCK=64, num_warps=4, num_ctas=1, num_stages=3)
+    assert (assembler.warps(here=True), assembler.warps(here=False)) == ([], [1, 2, 4])
+
+
 def test_a_witness_that_crashes_is_replaced(assembler):
     assembler.faults[8] = crash
     with tuned(budget=1):
@@ -177,6 +190,13 @@ def test_tuning_goes_on_when_no_more_processes_can_be_started(assembler, monkeyp
     with tuned():
         assert launch(new_kernel((1, 2))) == 2
     assert (assembler.warps(here=not forks), assembler.warps(here=bool(forks))) == ([1, 2], [])
+
+
+def test_no_config_is_blamed_for_a_fork_that_dies_as_it_starts(assembler, monkeypatch):
+    monkeypatch.setattr(forking, "_part_from_program", sys.exit)
+    with tuned():
+        assert launch(new_kernel((1, 2))) == 2
+    assert assembler.warps(here=True) == [1, 2]
 
 
 def test_a_refused_compile_is_not_made_in_a_fork(assembler, tmp_path):
@@ -232,7 +252,7 @@ def test_the_forks_keep_no_tensor_and_leave_no_process(assembler):
     assert not any(map(is_alive, forked))
 
 
-def test_a_fork_waits_for_another_threads_compile(assembler):
+def test_another_threads_compile_is_noticed_before_a_fork(assembler):
     def make_ir(*args):
         has_begun.set()
         may_end.wait()

@@ -29,7 +29,10 @@ class KernelEntries:
         self._released_and_edited: list[Stored] = []
 
         kernel = call.kernel
-        hashes = (kernel.kernel_hash, call.autotuned.released_hash)
+        hashes = [kernel.kernel_hash]
+        # The older hash is slow to compute, and would add to every program's first step.
+        if any(entry.is_comparable is None and entry.device == model for entry, _ in lookup.all_entries()):
+            hashes.append(call.autotuned.released_hash)
         for entry, path in lookup.entries_of(kernel.name, *hashes):
             if entry.device != model or entry.kind != "measured":
                 continue

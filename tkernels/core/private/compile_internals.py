@@ -161,7 +161,7 @@ class Compile(NamedTuple):
     """One call of Triton's compiler that has ended, with or without an error."""
 
     source: Any  # Triton's `ASTSource`: the function under `triton.jit`, and what it is specialised on.
-    compiled: Any  # None after an error.
+    compiled: Any  # None after an error, and for a fork's compile.
     was_cached: bool
     seconds: float
 
@@ -369,9 +369,7 @@ class PendingCompile:
             after(Compile(self._source, None, False, seconds))
 
     def forbid(self, cause: str) -> None:
-        """Keep this process from ever making the compile. A launch that needs it raises, as for a config that is not
-        viable, so Triton's own autotuner passes over it too.
-        """
+        """Keep this process from ever making the compile. A launch that needs it raises `ForbiddenCompile`."""
         self._loaded[self.variant] = _Forbidden(cause)
 
 
@@ -414,7 +412,6 @@ def pending_compile(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict
         source = kernel.ASTSource(kernel, signature, constexprs, attrs)
         pending.append(PendingCompile(kernel, variant, device, source, options))
 
-    # Triton makes the attribute `ASTSource` when the kernel is first used, and does so on the original.
     twin = copy.copy(kernel)
     twin._do_compile = put_off
     for layer in reversed(layers[:-1]):

@@ -29,6 +29,7 @@ Result = TypeVar("Result")
 _BYTES_PER_PROCESS = 2**31
 # Where torchrun, Open MPI, MPICH and Slurm say how many ranks they have started on this machine.
 _RANK_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
+_START_SECONDS = 60
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
@@ -222,6 +223,18 @@ class _Fork:
                 raise
             if self._pid == 0:
                 _live_as_fork(jobs, theirs, their_lifeline)
+        self._wait_until_ready()
+
+    def _wait_until_ready(self) -> None:
+        """A fork may die or hang in a hook that the program has set for forks. No job must be blamed for that."""
+        try:
+            with suppress(EOFError):
+                if self.connection.poll(_START_SECONDS) and self.connection.recv():
+                    return
+            raise OSError("a forked process did not start")
+        except BaseException:
+            self.stop()
+            raise
 
     def stop(self) -> str:
         """Kill the process and those that it has started, and say how it ended."""
@@ -267,13 +280,15 @@ def _live_as_fork(jobs: Sequence[Callable[[], Any]], connection: Connection, lif
         _die_with_parent(lifeline)
         inherited_streams = sys.stdout, sys.stderr  # noqa: F841 (Freeing one would write out the program's text again.)
         _part_from_program()
+        connection.send("ready")
         while True:
             job = jobs[connection.recv()]
             try:
                 outcome = job()
             except Exception as error:
                 outcome = error
-            sys.stdout.flush()  # It ends by being killed.
+            with suppress(OSError, AttributeError):  # The program may have no stdout.
+                sys.stdout.flush()  # It ends by being killed.
             connection.send(outcome)
     except SystemExit as error:
         code = error.code if isinstance(error.code, int) else 1
