@@ -123,7 +123,7 @@ class _CallTuner:
             default=call.legal[0],
             measure=self._measure,
             decide=self._decide,
-            expect=self._trials.compiles.expect,
+            expect=partial(self._trials.compiles.expect, are_certain=len(call.legal) <= settings.budget),
             guesses=self._trials.compiles.guesses,
             released=lambda: {"key": call.released_key, "kernel_hash": call.autotuned.released_hash},
             decides_anew=votes_anew,

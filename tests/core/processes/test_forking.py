@@ -73,6 +73,14 @@ def test_a_job_does_not_queue_behind_upcoming_ones_and_may_be_added_late():
         assert pool.finished == {0: 1, 3: 4}
 
 
+def test_the_last_needed_jobs_share_the_cores():
+    all_three = multiprocessing.get_context("fork").Barrier(3, timeout=60)
+    with closing(Pool([all_three.wait] * 3, 2, timeout=120)) as pool:
+        for position in range(3):
+            pool.finish(position, upcoming=range(3), are_needed=True)
+        assert sorted(pool.finished.values()) == [0, 1, 2]
+
+
 @pytest.mark.parametrize(
     ("variables", "quota", "processes"),
     [({}, "max 100000", 32), ({"LOCAL_WORLD_SIZE": "8"}, "max 100000", 8), ({"LOCAL_WORLD_SIZE": "2"}, "600 100", 3)],

@@ -123,23 +123,28 @@ class Pool:
             self._hand_out(queue, self._processes)
             yield self.finished.pop(position)
 
-    def finish(self, position: int, upcoming: Iterable[int]) -> None:
+    def finish(self, position: int, upcoming: Iterable[int], *, are_needed: bool = False) -> None:
         """Wait until one job has ended, and meanwhile begin the upcoming ones. Raises OSError if it cannot fork.
 
         It returns with a process to spare. So the caller has a core for itself, and its next job need not queue.
+        If the upcoming jobs `are_needed` for certain, the last few share the cores, so that none is idle at the end.
         """
-        queue = deque([position, *upcoming])
+        queue = deque(job for job in dict.fromkeys([position, *upcoming]) if job not in self._begun)
         self._collect(waits=False)
-        while position not in self._begun or any(fork.position == position for fork in self._busy):
-            self._hand_out(queue, self._processes)
+        while not self._has_ended(position) or len(self._busy) >= self._processes:
+            unfinished = len(self._busy) + len(queue)
+            if not self._has_ended(position):
+                are_last = are_needed and unfinished < 2 * self._processes
+                self._hand_out(queue, unfinished if are_last else self._processes)
             self._collect()
         self._hand_out(queue, self._processes - 1)
+
+    def _has_ended(self, position: int) -> bool:
+        return position in self._begun and all(fork.position != position for fork in self._busy)
 
     def _hand_out(self, queue: deque[int], most_busy: int) -> None:
         while queue and len(self._busy) < most_busy:
             position = queue.popleft()
-            if position in self._begun:
-                continue
             try:
                 fork = self._fork_for(position)
             except OSError:
@@ -183,7 +188,10 @@ class Pool:
             self.finished[fork.position] = outcome
 
     def close(self) -> None:
-        for fork in (*self._busy, *self._idle):
+        forks = [*self._busy, *self._idle]
+        for fork in forks:  # A large process takes a while to die, so let them all do it at once.
+            fork.kill()
+        for fork in forks:
             fork.stop()
 
 
@@ -236,13 +244,19 @@ class _Fork:
             self.stop()
             raise
 
-    def stop(self) -> str:
-        """Kill the process and those that it has started, and say how it ended."""
-        if self.connection.closed:
-            return ""
+    def kill(self) -> None:
+        """Kill the process and those that it has started."""
+        if self.connection.closed:  # Its id may be another process's by now.
+            return
         for kill in (os.kill, os.killpg):  # It may not have made its group yet.
             with suppress(ProcessLookupError, PermissionError):
                 kill(self._pid, signal.SIGKILL)
+
+    def stop(self) -> str:
+        """Kill the process, wait for it, and say how it ended."""
+        if self.connection.closed:
+            return ""
+        self.kill()
         self._disconnect()
         try:
             code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])

@@ -1,7 +1,8 @@
 """Finds which arguments a compiled kernel reads and writes, and how it rounds, from its Triton IR."""
 
+import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,19 +39,28 @@ class _PointerUse(NamedTuple):
     writes_through_addresses: bool
 
 
+@dataclass(frozen=True)
+class _IrFile:
+    """Files with the same text are equal. Configs that differ only in compiler options have such files."""
+
+    digest: bytes
+    path: str = field(compare=False)
+
+
 def accesses_of(compiled: Any) -> Accesses:
     """Analyse one of Triton's compiled kernels."""
     path = triton_internals.ir_file(compiled)
     if path is None:
         return Accesses()
-    return _analyse(path, tuple(triton_internals.pointer_parameters(compiled)))
+    file = _IrFile(hashlib.sha256(Path(path).read_bytes()).digest(), path)
+    return _analyse(file, tuple(triton_internals.pointer_parameters(compiled)))
 
 
 @lru_cache(maxsize=1024)
-def _analyse(path: str, pointer_names: tuple[str, ...]) -> Accesses:
-    text = Path(path).read_text(encoding="utf-8")
+def _analyse(file: _IrFile, pointer_names: tuple[str, ...]) -> Accesses:
+    text = Path(file.path).read_text(encoding="utf-8")
     try:
-        use = _follow_pointers(path, pointer_names)
+        use = _follow_pointers(file.path, pointer_names)
     except Exception:  # torch's analysis refuses what it cannot follow, such as assembly with side effects.
         use = _PointerUse(written=None, read=None, writes_through_addresses="tt.int_to_ptr" in text)
 

@@ -62,6 +62,7 @@ class ForkedCompiles:
         self._timeout = timeout
         self._processes = min(forking.usable_processes(forking.local_ranks()), _MOST_FORKS) if timeout else 1
         self._expected: Sequence[Config] = ()
+        self._are_certain = False
         self._pool: forking.Pool | None = None
         self._cleanup = ExitStack()
         self._scratch = ""
@@ -81,9 +82,10 @@ class ForkedCompiles:
         """How many configs are worth compiling on the chance that they will be proposed."""
         return _GUESSES_PER_CORE * (self._processes - 1)
 
-    def expect(self, configs: Sequence[Config]) -> None:
-        """From now on, give the spare cores these configs, in this order."""
+    def expect(self, configs: Sequence[Config], *, are_certain: bool = True) -> None:
+        """From now on, give the spare cores these configs, in this order. Some may be guesses."""
         self._expected = configs
+        self._are_certain = are_certain
 
     def finish(self, needed: PendingCompile) -> bool:
         """Wait until a compile is in Triton's cache, has been forbidden, or is left to the program.
@@ -100,7 +102,7 @@ class ForkedCompiles:
         upcoming = self._positions(self._expected)
         try:
             self._pool = self._pool or self._start_pool()
-            self._pool.finish(position, upcoming)
+            self._pool.finish(position, upcoming, are_needed=self._are_certain)
         except OSError:  # No process can be started, perhaps for lack of memory.
             self._timeout = None
         if self._pool is not None:
