@@ -48,7 +48,7 @@ def tune(
     Args:
         jobs: Pairs of an op and a key, the most important first. A function such as `tkernels.gather_nd` stands for
             the op that it runs on.
-        budget: The most configs for one key, those of earlier runs and of other workers included.
+        budget: The most configs to time for one key, those of earlier runs and of other workers included.
         minutes: No trial starts after this long. The key in progress is decided on the trials that it has.
         target: Estimate for this architecture. The default is to measure on the GPU, or with none to use sm_90.
         storage: A database URL or a journal's path. By default, a journal beside the tables.

@@ -22,7 +22,7 @@ from triton.runtime.errors import PTXASError
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tkernels as tk
-from tkernels.core.private import compile_internals, triton_internals
+from tkernels.core.private import pending_compiles, triton_internals
 from tkernels.core.processes import forking
 from tkernels.testing import execute
 from tkernels.triton.serving import serving
@@ -236,12 +236,12 @@ def test_a_hook_sets_each_configs_descriptor_and_a_fork_asks_nothing_of_the_driv
 
 
 def test_the_forks_keep_no_tensor_and_leave_no_process(assembler):
-    forked, real_stop = [], forking._Fork.stop
+    forked, real_stop = [], forking.Fork.stop
     out = torch.zeros(100, dtype=torch.int32)
     reference = weakref.ref(out)
     gc.disable()
     try:
-        with tuned(), triton_internals.replaced(forking._Fork, "stop", lambda f: forked.append(f._pid) or real_stop(f)):
+        with tuned(), triton_internals.replaced(forking.Fork, "stop", lambda f: forked.append(f._pid) or real_stop(f)):
             new_kernel((1, 2))[over(100)](out, 100)
             triton.runtime.driver.active.device.launches.clear()
             del out
@@ -264,14 +264,14 @@ def test_another_threads_compile_is_noticed_before_a_fork(assembler):
 
     kernel, has_begun, may_end = new_kernel(), threading.Event(), threading.Event()
     with execute():
-        pending = compile_internals.pending_compile(kernel, kernel.configs[0], (torch.zeros(9), 9), {"grid": (1,)})
+        pending = pending_compiles.pending_compile(kernel, kernel.configs[0], (torch.zeros(9), 9), {"grid": (1,)})
     thread = threading.Thread(target=compile_slowly)
     thread.start()
     has_begun.wait()
-    was_compiling = compile_internals.is_another_thread_compiling()
+    was_compiling = pending_compiles.is_another_thread_compiling()
     may_end.set()
     thread.join()
-    assert (was_compiling, compile_internals.is_another_thread_compiling()) == (True, False)
+    assert (was_compiling, pending_compiles.is_another_thread_compiling()) == (True, False)
 
 
 @pytest.mark.parametrize("text", ["soon", "-1", "nan", "inf"])

@@ -36,7 +36,7 @@ def tune(
     shapes: Annotated[
         list[Path] | None, typer.Option(help="A file from `tkernels record`; may be repeated. Default: ops' examples.")
     ] = None,
-    budget: Annotated[int, typer.Option(help="The most configs to try for each key.")] = 20,
+    budget: Annotated[int, typer.Option(help="The most configs to time for each key.")] = 20,
     minutes: Annotated[float | None, typer.Option(help="Start no trial after this long. A rerun resumes.")] = None,
     target: Annotated[
         str | None, typer.Option(help="Estimate for this architecture and time nothing; sm_90 with no GPU.")

@@ -157,9 +157,10 @@ class _CallTuner:
     # 1. Measure
 
     def _measure(self, config: Config, best_us: float) -> float:
-        self.configs_timed += 1
         with self._as_trial(f"the trial of {keys.describe(config)}"), self._trials.blaming(config):
-            return max(self._stopwatch.time(config, best_us), SHORTEST_US)
+            us = self._stopwatch.time(config, best_us)
+        self.configs_timed += 1
+        return max(us, SHORTEST_US)
 
     # 2. Decide
 

@@ -37,7 +37,9 @@ class _Watcher:
         self._earlier: defaultdict[str, list[Specialisation]] = defaultdict(list)
 
     def counter_for(self, jit_function: Any) -> Callable[[], None]:
-        work = self._summary.of(name_of(jit_function.fn)).work
+        # Inductor strips a kernel of its Python function when it sends it from one process to another.
+        name = jit_function.__name__ if jit_function.fn is None else name_of(jit_function.fn)
+        work = self._summary.of(name).work
 
         def count() -> None:
             if not tuning_now.depth:  # The launches of a trial are not the program's.

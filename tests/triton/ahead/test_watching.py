@@ -104,3 +104,13 @@ def test_a_script_is_compiled_without_being_run_and_then_starts_with_no_compile(
     started, refused = tkernels(*run, "1000"), tkernels(*run, "1024")
     assert (started.returncode, started.stderr.count("launches: 1; compiles: 0;")) == (0, 2), started.stderr
     assert (refused.returncode, "n is an i32 that is a multiple of 16" in refused.stderr) == (1, True)
+
+
+def test_a_kernel_that_inductor_has_stripped_is_still_counted(project):
+    x = torch.ones(9)
+    with standin() as gpu, watching(summary := ServingSummary(), "allow"):
+        kernel = project.load().plain
+        compiled = kernel.warmup(x, x, 9, 1.0, 128, grid=(1,))
+        kernel.fn = None
+        compiled[(1, 1, 1)](x, x, 9, 1.0, 128)
+    assert summary.kernels["plain"].work.counts[Work.LAUNCHES] == len(gpu.launches) == 1

@@ -28,7 +28,7 @@ from tkernels.core.arguments import tensors_in
 from tkernels.core.declaration import Example
 from tkernels.core.inference import bytes_of_each_tensor, listed
 from tkernels.core.private.optional_triton import HAS_TRITON
-from tkernels.core.processes.forking import JobLost, in_processes
+from tkernels.core.processes.forking import JobLost, in_processes, isolated
 from tkernels.core.space import Config
 from tkernels.testing.blanks import blank_copy_of
 from tkernels.testing.check import blame, config_coverage, full_size, redrawing, running, sizes, variants
@@ -80,6 +80,8 @@ def check(
             examples.append((each_op, None))
         examples += [(each_op, example) for example in each_op.examples]
 
+    if processes > 1 and not torch.cuda.is_available() and not _autograd_survives_a_fork():
+        processes = 1
     # CUDA does not survive a fork, so with a GPU the examples take turns.
     examples_at_once = 1 if torch.cuda.is_available() else max(min(processes, len(examples)), 1)
     options = _CheckOptions(
@@ -92,6 +94,18 @@ def check(
     jobs = [partial(_check_example, each_op, example, options) for each_op, example in examples]
     with in_processes(jobs, examples_at_once) as outcomes:
         yield from outcomes
+
+
+def _autograd_survives_a_fork() -> bool:
+    """It does not if it has started threads for devices. It decides that at its first pass, which this makes."""
+
+    def backward_pass() -> None:
+        with torch.enable_grad():
+            torch.ones((), requires_grad=True).mul(2).backward()
+
+    backward_pass()
+    with isolated([backward_pass], processes=1, timeout=math.inf) as outcomes:
+        return next(outcomes) is None
 
 
 @dataclass(frozen=True)

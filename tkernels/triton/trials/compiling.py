@@ -15,8 +15,8 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import NamedTuple
 
-from tkernels.core.private import compile_internals
-from tkernels.core.private.compile_internals import PendingCompile
+from tkernels.core.private import pending_compiles
+from tkernels.core.private.pending_compiles import PendingCompile
 from tkernels.core.processes import forking
 from tkernels.core.space import Config
 from tkernels.triton.kernels import ConfigItems, items_of
@@ -169,5 +169,5 @@ class ForkedCompiles:
 
 def _wait_for_other_threads(most_seconds: float) -> None:
     deadline = time.monotonic() + most_seconds
-    while compile_internals.is_another_thread_compiling() and time.monotonic() < deadline:
+    while pending_compiles.is_another_thread_compiling() and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)

@@ -19,8 +19,13 @@ import torch
 from tkernels.core import keys
 from tkernels.core.arguments import tensors_in
 from tkernels.core.measuring import agreement
-from tkernels.core.private import autotuner_internals, compile_internals, torch_internals, triton_internals
-from tkernels.core.private.compile_internals import PendingCompile
+from tkernels.core.private import (
+    autotuner_internals,
+    pending_compiles,
+    torch_internals,
+    triton_internals,
+)
+from tkernels.core.private.pending_compiles import PendingCompile
 from tkernels.core.processes.forks import at_fork
 from tkernels.core.space import Config
 from tkernels.core.tables.table_files import Facts
@@ -125,14 +130,14 @@ class Trials:
                 self._run_config_hook(config)
 
             compiled = autotuner_internals.compile_config(call.tuner, triton_config, call.args, call.kwargs)
-            cause = compile_internals.why_forbidden(compiled)
+            cause = pending_compiles.why_forbidden(compiled)
             if cause is not None:
                 raise ConfigFailed(config, cause, is_compile_error=True)
             return accesses_of(compiled)
 
     def _pending_compile(self, config: Config) -> PendingCompile | None:
         call = self.call
-        return compile_internals.pending_compile(call.tuner, call.triton_config(config), call.args, call.kwargs)
+        return pending_compiles.pending_compile(call.tuner, call.triton_config(config), call.args, call.kwargs)
 
     def _plan_ahead(self, config: Config) -> PendingCompile | None:
         """The compile that another config needs. If its hook or a heuristic fails, its own trial will say so."""
