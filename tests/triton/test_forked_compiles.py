@@ -23,7 +23,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tkernels as tk
 from tkernels.core.private import pending_compiles, triton_internals
-from tkernels.core.processes import forking
+from tkernels.core.processes import fork_process, forking
 from tkernels.testing import execute
 from tkernels.triton.serving import serving
 from tkernels.triton.summary import ServingSummary, Work
@@ -193,7 +193,7 @@ def test_tuning_goes_on_when_no_more_processes_can_be_started(assembler, monkeyp
 
 
 def test_no_config_is_blamed_for_a_fork_that_dies_as_it_starts(assembler, monkeypatch):
-    monkeypatch.setattr(forking, "_part_from_program", sys.exit)
+    monkeypatch.setattr(fork_process, "_part_from_program", sys.exit)
     with tuned():
         assert launch(new_kernel((1, 2))) == 2
     assert assembler.warps(here=True) == [1, 2]
