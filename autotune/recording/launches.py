@@ -23,6 +23,7 @@ from tkernels.core.processes.ledger import Ledger
 
 if HAS_TRITON:
     from tkernels.core.private import compile_internals
+    from tkernels.core.private.compile_internals import SeenLaunch
 
 # A process keeps this many launches of a kernel if they differ in any integer, and then those that differ coarsely.
 ALL_KEPT = 64
@@ -52,30 +53,34 @@ class LaunchRecorder:
         launch = Launch(kind="op", name=self._name_of(place_in(module, op.name)), args=self._outlines(named))
         self._keep_if_new(launch, constexprs=())
 
-    def note_launch(self, kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        """Return False if no other process could find this layer of the kernel, so that an inner one is tried."""
+    def note_launch(self, layers: "Sequence[SeenLaunch]") -> bool:
+        """Keep the outermost of the layers that another process could find. Return False to be given inner ones."""
         if current_context().device is not None:  # An op's launcher makes it, and the op's call has been noted.
             return True
 
-        jit_function = compile_internals.jit_function_of(kernel)
-        place = place_of(kernel)
+        jit_function = compile_internals.jit_function_of(layers[0].kernel)
+        seen = next((layer for layer in layers if place_of(layer.kernel)), layers[-1])
+        place = place_of(seen.kernel)
         if place is None:
-            if kernel is not jit_function:
+            if seen.kernel is not jit_function:
                 return False
             # It is recorded all the same, so that `tkernels compile` can say that it is missing.
             place = place_in(jit_function.fn.__module__, jit_function.fn.__qualname__)
 
         with suppress(Exception):  # A launch with bad arguments must go on to raise its own error.
             names = jit_function.arg_names
+            args = dict(zip(names, seen.args, strict=False))
             launch = Launch(
                 kind="kernel",
                 name=self._name_of(place),
-                args=self._outlines(dict(zip(names, args, strict=False))),
-                kwargs=self._outlines({name: value for name, value in kwargs.items() if name in names}),
-                options=self._outlines({name: value for name, value in kwargs.items() if name not in names}),
+                args=self._outlines(args),
+                kwargs=self._outlines({name: value for name, value in seen.kwargs.items() if name in names}),
+                options=self._outlines({name: value for name, value in seen.kwargs.items() if name not in names}),
+                derived=self._outlines(compile_internals.derived_constexprs(seen.kernel, args | seen.kwargs)),
                 is_mended=mended.is_active,
+                lacks_autotuner=layers[0].is_autotuned and not seen.is_autotuned,
             )
-            self._keep_if_new(launch, compile_internals.constexpr_names(kernel))
+            self._keep_if_new(launch, compile_internals.constexpr_names(seen.kernel))
         return True
 
     def _outlines(self, values: Mapping[str, Any]) -> dict[str, Outline]:
@@ -122,4 +127,4 @@ def fingerprint(launch: Launch, constexprs: Collection[str], *, is_coarse: bool)
         name: outline if name in constexprs else with_numbers(outline, reduced)
         for name, outline in launch.arguments.items()
     }
-    return json.dumps([arguments, launch.options, launch.is_mended])
+    return json.dumps([arguments, launch.options, launch.derived, launch.is_mended, launch.lacks_autotuner])

@@ -43,6 +43,10 @@ class Launch:
     options: dict[str, Any] = field(default_factory=dict)
     # Whether an op's backward made it. It is then compiled with the workaround of `triton_mend.py`.
     is_mended: bool = False
+    # The constexprs that its heuristics gave. A heuristic may read what an outline lacks, such as a setting of torch's.
+    derived: dict[str, Any] = field(default_factory=dict)
+    # Whether an autotuner that no global holds made it. Its arguments then include one config's values.
+    lacks_autotuner: bool = False
 
     def __post_init__(self) -> None:
         if ":" not in self.name:

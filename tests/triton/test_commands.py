@@ -31,6 +31,8 @@ def test_a_command_keeps_its_exit_code():
     ("args", "message"),
     [
         (["run", "--on-miss", "near"], "on_miss must be one of nearest, tune, error"),
+        (["run", "--on-compile", "never"], "must be one of allow, warn, error"),
+        (["run", "--on-miss", "tune", "--on-compile", "error"], "tuning has to compile"),
         (["tune", "--budget", "0"], "budget must be"),
         (["tune", "--minutes", "0"], "minutes must be"),
         (["tune", "--shapes", "shapes.json"], "go with no command"),

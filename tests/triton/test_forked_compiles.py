@@ -25,7 +25,6 @@ import tkernels as tk
 from tkernels.core.private import pending_compiles, triton_internals
 from tkernels.core.processes import fork_process, forking
 from tkernels.testing import execute
-from tkernels.triton.serving import serving
 from tkernels.triton.summary import ServingSummary, Work
 from tkernels.triton.watching import watching
 
@@ -197,16 +196,6 @@ def test_no_config_is_blamed_for_a_fork_that_dies_as_it_starts(assembler, monkey
     with tuned():
         assert launch(new_kernel((1, 2))) == 2
     assert assembler.warps(here=True) == [1, 2]
-
-
-def test_a_refused_compile_is_not_made_in_a_fork(assembler, tmp_path):
-    try:
-        with execute(), serving(tmp_path, on_miss="tune", on_compile="error"), pytest.warns(RuntimeWarning):  # noqa: SIM117
-            with pytest.raises(RuntimeError, match="would be compiled at run time"):
-                launch(new_kernel())
-    finally:
-        tk.triton.disable()
-    assert assembler.log.read_text() == ""
 
 
 def test_a_hook_sets_each_configs_descriptor_and_a_fork_asks_nothing_of_the_driver(assembler, monkeypatch):

@@ -46,9 +46,9 @@ class ServingSettings:
     def fork_timeout(self) -> float | None:
         """The time limit of a compile in a fork, or None if trials are to compile in the program's own process.
 
-        A program that only serves is never forked. Nor is one that refuses compiles, as none may reach the cache.
+        A program that only serves is never forked.
         """
-        forks = self.on_miss == "tune" and self.on_compile != "error" and self.compile_timeout > 0
+        forks = self.on_miss == "tune" and self.compile_timeout > 0
         return self.compile_timeout if forks else None
 
     def __post_init__(self) -> None:
@@ -56,6 +56,8 @@ class ServingSettings:
             raise ValueError(f"on_miss must be one of {', '.join(get_args(OnMiss))}, not {self.on_miss!r}")
         if self.on_compile not in get_args(OnCompile):
             raise ValueError(f"--on-compile must be one of {', '.join(get_args(OnCompile))}, not {self.on_compile!r}")
+        if (self.on_miss, self.on_compile) == ("tune", "error"):
+            raise ValueError("tuning has to compile, so --on-miss tune does not go with --on-compile error")
         _check_whole_number("budget", self.budget, least=1)
         _check_whole_number("seed", self.seed, least=0)
         if type(self.trust) is not bool:

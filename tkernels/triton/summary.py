@@ -171,10 +171,10 @@ class KernelSummary:
         if self.is_autotuned:
             yield from self._serving_lines()
 
-        launches, compiles, refused, compiling_us, tuning_us = self.work.counts
+        launches, compiles, _, compiling_us, tuning_us = self.work.counts
         if launches or compiles:
             yield (
-                f"launches: {launches}; compiles: {compiles - refused}; "
+                f"launches: {launches}; compiles: {compiles}; "
                 f"compiling: {compiling_us / 1e6:.1f} s; tuning: {tuning_us / 1e6:.1f} s"
             )
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from tkernels.core.private import compile_internals
 from tkernels.core.private.compile_internals import Compile
+from tkernels.core.private.pending_compiles import ForbiddenCompile
 from tkernels.triton.ahead import specialisations
 from tkernels.triton.ahead.specialisations import Specialisation
 from tkernels.triton.kernels import name_of
@@ -59,12 +60,15 @@ class _Watcher:
             return
         name = name_of(source.fn.fn)
         earlier = [*self._earlier[name], *specialisations.stored(source)]
-        cause = specialisations.what_is_new(specialisations.specialisation_of(source, options), earlier)
+        new = specialisations.specialisation_of(source, options)
+        cause = specialisations.what_is_new(new, earlier)
         if self._on_compile == "warn":
             self._summary.warn(name, f"compiled at run time: {cause}")
             return
 
         kernel = self._summary.of(name)
+        if rejection := specialisations.why_rejected(new):  # Triton's autotuner passes over it, with no compile.
+            raise ForbiddenCompile(rejection)
         kernel.add(f"not compiled, because of --on-compile error: {cause}")
         kernel.work.counts[Work.REFUSED_COMPILES] += 1
-        raise RuntimeError(f"{name} would be compiled at run time: {cause}")
+        raise compile_internals.CompileRefused(f"{name} would be compiled at run time: {cause}")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import triton
 
 import tkernels as tk
 from tkernels.autotune.recording import launches
@@ -126,7 +127,7 @@ def test_a_recording_outlives_an_edit(project):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("def plain(", "def renamed(", "not found: service has no plain"),
+        ("def plain(", "def renamed(", "not found: service has no plain once imported"),
         ("scale * tl.load", "unknown * tl.load", "a recorded launch does not compile"),
         ("n, scale, BLOCK", "n, scale, shift, BLOCK", "a recorded launch raises TypeError"),
         ("tl.store(out + at, scale *", "tl.static_assert(False); tl.store(out + at, scale *", "does not compile"),
@@ -150,7 +151,52 @@ def test_a_kernel_that_no_name_leads_to_is_named(project):
     assert "service.with_factor.<locals>.times: FAILED: not found: a function makes it" in result.output
 
 
+def test_a_heuristic_may_read_what_a_recording_lacks(project):
+    project.edit('arguments["bias"] is not None', 'arguments["out"].data_ptr() == arguments["x"].data_ptr()')
+    x = torch.ones(1000)
+    with project.recording() as service:
+        service.tuned[(1,)](x, x, None, 1000)
+    project.compile()
+    with project.compiles() as (service, compiled):
+        service.tuned[(1,)](x, x, None, 1000)
+    assert compiled == []
+
+
+def test_a_heuristic_may_ask_whether_a_block_divides_the_length(project):
+    project.edit('arguments["BLOCK"] > 100', 'arguments["n"] % 64 == 0')
+    project.edit("(32, 64, 128, 256, 512, 4096)", "(32,)")
+    with project.recording() as service:
+        service.increment(100)
+        service.increment(300)
+    project.compile()
+    with project.compiles() as (service, compiled):
+        for n in (1, 33, 48, 640):
+            service.increment(n)
+    assert compiled == []
+
+
+def test_a_parameter_that_is_gone_is_named(project):
+    with project.recording() as service:
+        service.scale(100)
+    project.edit("n, scale, BLOCK: tl.constexpr):", "n, scale, BLOCK_SIZE: tl.constexpr = 8):")
+    assert "it no longer has the parameter BLOCK; if that was renamed, record again" in project.compile().output
+
+
 # Configs
+
+
+def test_an_autotuner_that_a_wrapper_calls_gets_every_config(project):
+    with project.recording() as service:
+        service.tuned.run(*[torch.ones(9)] * 2, None, 1000, grid=(1,), warmup=False)
+    assert "service.tuned: 5 compiled" in project.compile().output
+
+
+def test_an_autotuner_that_no_global_holds_is_named(project):
+    with project.recording() as service:
+        tuner = triton.autotune([triton.Config({"BLOCK": block}) for block in (32, 64)], [])(service.plain)
+        tuner[(1,)](*[torch.ones(9)] * 2, 9, 1.0)
+    result = project.compile()
+    assert (result.exit_code, "no global holds its autotuner" in result.output) == (1, True)
 
 
 def test_with_no_table_every_config_is_compiled_through_the_decorators(project):

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 import torch
@@ -74,6 +75,30 @@ def test_a_config_that_can_never_compile_is_not_refused(project):
     assert not summary.has_refused_a_compile
 
 
+def test_a_config_that_the_assembler_rejects_is_passed_over_without_a_compile(project):
+    invalid = 'tl.inline_asm_elementwise("no.such.op $0, $1;", "=r,r", [at], tl.int32, False, 1)'
+    project.edit("    tl.static_assert(BLOCK < 4096)\n", "")
+    store = "tl.store(out + at, tl.load(x + at, at < n) + 1"
+    project.edit(store, f"if BLOCK == 32:\n        at = {invalid}\n    {store}")
+    project.edit("(32, 64, 128, 256, 512, 4096)", "(32, 64)")
+    with project.recording() as service:
+        service.increment(1000)
+    assert "1 compiled, 1 that Triton rejects" in project.compile().output
+
+    with standin() as gpu, watching(summary := ServingSummary(), "error"):
+        project.load().increment(1000)
+    assert [launch.arguments["BLOCK"] for launch in gpu.launches] == [64]
+    assert "launches: 1; compiles: 0;" in str(summary)
+
+
+def test_a_refused_compile_is_held_against_no_config(project, tuning_dir):
+    with execute(), watching(ServingSummary(), "error"), tk.triton.enabled(on_miss="tune") as summary:
+        service = project.load()
+        with pytest.warns(RuntimeWarning, match="not tuned"), suppress(RuntimeError):
+            service.increment(1000)
+    assert (summary.studies, list(tuning_dir.glob("*.table.json"))) == ([], [])
+
+
 def test_the_summary_counts_the_programs_launches_and_not_those_of_trials(project):
     with execute(), tk.triton.enabled(on_miss="tune") as summary, watching(summary, "allow"):
         service = project.load()
@@ -90,7 +115,7 @@ def test_the_summary_counts_the_programs_launches_and_not_those_of_trials(projec
 
 @pytest.mark.ecosystem
 def test_a_script_is_compiled_without_being_run_and_then_starts_with_no_compile(project, monkeypatch):
-    project.edit('if __name__ == "__main__":\n    main()', 'print("it ran")\nmain()')
+    project.edit('if __name__ == "__main__":\n    main()', 'print("it ran")\nmain()\ndef report(): pass')
     with monkeypatch.context() as elsewhere:
         elsewhere.setenv("TRITON_CACHE_DIR", "recording-cache")
         recorded = tkernels("record", "--execute", "--", sys.executable, "service.py", "1000")

@@ -4,10 +4,13 @@ tests/triton/ahead fails when one changes. Import this module only where Triton 
 """
 
 import copy
+import inspect
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +30,8 @@ from tkernels.core.private.triton_internals import python_function, replaced
 NOT_VIABLE = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 # Triton cuts a kernel's name to this length in the names of its files.
 _LONGEST_NAME = 150
+# The keywords of `run` that are neither arguments nor options of the kernel.
+_OF_THE_LAUNCH = ("grid", "warmup")
 
 
 # Kernels and their decorators
@@ -65,6 +70,32 @@ def unspecialised_names(kernel: Any) -> set[str]:
     return {parameter.name for parameter in jit_function_of(kernel).params if parameter.do_not_specialize}
 
 
+def derived_constexprs(kernel: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The constexprs that a kernel's heuristics give for these arguments, apart from those that need a config."""
+    named = dict(arguments)
+    derived = {}
+    for layer in layers_of(kernel):
+        for name, heuristic in layer.values.items() if isinstance(layer, Heuristics) else ():
+            with suppress(Exception):
+                derived[name] = named[name] = heuristic(dict(named))
+    return {name: derived[name] for name in sorted(derived.keys() & constexpr_names(kernel))}
+
+
+@contextmanager
+def heuristics_fixed(kernel: Any, constexprs: dict[str, Any]) -> Iterator[None]:
+    """Make the heuristics for these names give these values."""
+    with ExitStack() as stack:
+        for layer in layers_of(kernel):
+            if isinstance(layer, Heuristics):
+                fixed = {name: partial(_fixed, constexprs[name]) for name in layer.values if name in constexprs}
+                stack.enter_context(replaced(layer, "values", {**layer.values, **fixed}))
+        yield
+
+
+def _fixed(value: Any, arguments: object) -> Any:
+    return value
+
+
 # Observing launches
 
 
@@ -73,11 +104,23 @@ class _Launching(threading.local):
     is_noted = False
 
 
-@contextmanager
-def launches_noted(note: Callable[[Any, Sequence[Any], dict[str, Any]], bool]) -> Iterator[None]:
-    """Call `note(kernel, args, kwargs)` before each launch, with the kernel as the program has it, decorators and all.
+class SeenLaunch(NamedTuple):
+    """A launch as it reaches one layer of a kernel."""
 
-    If it returns False, or the launch is not made as `kernel[grid](...)`, it is called for the innermost layer.
+    kernel: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+    @property
+    def is_autotuned(self) -> bool:
+        return any(isinstance(layer, Autotuner) and len(layer.configs) > 1 for layer in layers_of(self.kernel))
+
+
+@contextmanager
+def launches_noted(note: Callable[[Sequence[SeenLaunch]], bool]) -> Iterator[None]:
+    """Call `note` before each launch, with that launch as it reaches each known layer of the kernel, outermost first.
+
+    For `kernel[grid](...)` it is first given only the outermost. If it returns False, it is called again with them all.
     """
     real_getitem, real_run = KernelInterface.__getitem__, JITFunction.run
     launching = _Launching()
@@ -88,7 +131,7 @@ def launches_noted(note: Callable[[Any, Sequence[Any], dict[str, Any]], bool]) -
         @hidden_from_dynamo
         def noted_launch(*args: Any, **kwargs: Any) -> Any:
             was_noted = launching.is_noted
-            launching.is_noted = was_noted or note(kernel, args, kwargs)
+            launching.is_noted = was_noted or note([SeenLaunch(kernel, args, kwargs)])
             try:
                 return launch(*args, **kwargs)
             finally:
@@ -99,11 +142,29 @@ def launches_noted(note: Callable[[Any, Sequence[Any], dict[str, Any]], bool]) -
     @hidden_from_dynamo
     def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if not launching.is_noted:
-            note(kernel, args, kwargs)
+            note([*reversed(list(_launches_around(kernel))), SeenLaunch(kernel, args, kwargs)])
         return real_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
 
     with replaced(KernelInterface, "__getitem__", getitem), replaced(JITFunction, "run", run):
         yield
+
+
+def _launches_around(jit_function: Any) -> Iterator[SeenLaunch]:
+    """Yield the calls of `run` on a kernel's decorators that this thread is inside, innermost first.
+
+    A library's own wrapper calls `run` directly. That method cannot be hooked, since subclasses replace it.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code.co_name != "run":
+            continue
+        call = inspect.getargvalues(frame)
+        if len(call.args) != 1 or not call.varargs or not call.keywords:
+            continue
+        layer = call.locals.get(call.args[0])
+        if isinstance(layer, (Autotuner, Heuristics)) and jit_function_of(layer) is jit_function:
+            kwargs = {name: value for name, value in call.locals[call.keywords].items() if name not in _OF_THE_LAUNCH}
+            if _has_only_tritons_decorators(layer):
+                yield SeenLaunch(layer, call.locals[call.varargs], kwargs)
 
 
 class _CountingLauncher:
@@ -157,8 +218,12 @@ class Compile(NamedTuple):
 
     source: Any  # Triton's `ASTSource`: the function under `triton.jit`, and what it is specialised on.
     compiled: Any  # None after an error, and for a fork's compile.
-    was_cached: bool
+    was_cached: bool  # Also True if it ended before its slow part: the source was rejected, or the compile refused.
     seconds: float
+
+
+class CompileRefused(RuntimeError):
+    """The program has asked for an error in place of a compile. That says nothing about the config."""
 
 
 class _Compiling(threading.local):
@@ -190,10 +255,10 @@ def misses_watched(on_miss: Callable[[Any, Any], None]) -> Iterator[None]:
 
     def watched(real_make_ir: Callable[..., Any]) -> Callable[..., Any]:
         def make_ir(source: Any, target: Any, options: Any, *args: Any) -> Any:
-            _compiling.has_missed_the_cache = True
             module = real_make_ir(source, target, options, *args)
             if on_miss in miss_watchers:
                 on_miss(source, options)
+            _compiling.has_missed_the_cache = True
             return module
 
         return make_ir
@@ -322,3 +387,13 @@ def store_beside(compiled: Any, suffix: str, text: str) -> None:
 def stored_beside(source: Any, suffix: str) -> list[Path]:
     """The files that `store_beside` has written for all the kernels that have this one's name."""
     return sorted(cache_folder().glob(f"*/{source.name[:_LONGEST_NAME]}{suffix}"))
+
+
+def store_under(key: str, name: str, text: str) -> None:
+    """Put a file of ours into a folder of its own in the cache. `key` is hexadecimal."""
+    get_cache_manager(key).put(text, name, binary=False)
+
+
+def stored_under(key: str, name: str) -> str | None:
+    path = get_cache_manager(key).get_file(name)
+    return Path(path).read_text(encoding="utf-8") if path else None

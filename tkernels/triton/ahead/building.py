@@ -60,6 +60,7 @@ def build_cache(
         model: The GPU model whose table the program will use. By default it may be any that has a table.
         modules: Files or modules to import first.
     """
+    compile_internals.cache_folder().mkdir(parents=True, exist_ok=True)  # If that fails, no kernel is to blame.
     with _gpu_pretended(target, model):
         for module in modules:
             load_module(module)
@@ -115,9 +116,11 @@ def _run(job: Job) -> _Outcome:
     """Run one compile, in a forked process."""
     misses = []
     try:
-        with compile_internals.misses_watched(lambda source, options: misses.append(source)):
+        with compile_internals.misses_watched(lambda *miss: misses.append(miss)):
             compiled = job.compile()
     except compile_internals.NOT_VIABLE as error:
+        for source, options in misses:
+            specialisations.store_rejection(specialisations.specialisation_of(source, options), one_line(error))
         return _Outcome(_Ending.NOT_VIABLE, one_line(error))
     except Exception as error:
         return _Outcome(_Ending.FAILED, one_line(error))

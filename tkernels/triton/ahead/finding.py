@@ -6,6 +6,7 @@ import importlib.util
 import sys
 from collections import defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +16,8 @@ from tkernels.autotune.recording.shapes_file import Recording
 from tkernels.bridge.op import Op
 from tkernels.bridge.registry import registry
 from tkernels.core.private.triton_internals import replaced
+
+_IF_MISSING = "install it or put its folder on PYTHONPATH; one that is generated at run time cannot be compiled ahead"
 
 
 class NotFoundError(LookupError):
@@ -42,7 +45,8 @@ class Finder:
         try:
             return reduce(getattr, name.split("."), self._module(module))
         except AttributeError:
-            raise NotFoundError(f"{module} has no {name}; if that is gone for good, record again") from None
+            advice = "define it at the top level, or record again"
+            raise NotFoundError(f"{module} has no {name} once imported; {advice}") from None
 
     def find_op(self, full_name: str) -> Op:
         module, _, name = full_name.partition(":")
@@ -59,7 +63,7 @@ class Finder:
             except (Exception, SystemExit) as error:
                 self._modules[name] = f"importing {name} raised {type(error).__name__}: {error}"
                 if isinstance(error, ModuleNotFoundError):
-                    self._modules[name] = f"{error}; install it, or put its folder on PYTHONPATH"
+                    self._modules[name] = f"{error}; {_IF_MISSING}"
 
         module = self._modules[name]
         if isinstance(module, str):
@@ -73,26 +77,38 @@ class Finder:
 
 
 def _definitions_of(script: str, wanted: Collection[str]) -> ModuleType:
-    """Import a script only as far as its last definition. What follows is the program, with or without a guard."""
+    """Import a script as far as its last recorded kernel. Of what follows, take only the definitions."""
     spec = importlib.util.find_spec(script)
     if spec is None or spec.origin is None:
         raise ModuleNotFoundError(f"No module named {script!r}")
-
-    tree = ast.parse(Path(spec.origin).read_bytes(), spec.origin)
-    while tree.body and not _defines(tree.body[-1], wanted):
-        tree.body.pop()
+    origin = spec.origin
+    statements = ast.parse(Path(origin).read_bytes(), origin).body
+    end = max((at + 1 for at, statement in enumerate(statements) if _binds(statement, wanted)), default=0)
 
     module = importlib.util.module_from_spec(spec)
     sys.modules[script] = module
-    with replaced(sys, "argv", [spec.origin]):
-        exec(compile(tree, spec.origin, "exec"), vars(module))
+
+    def run(part: list[ast.stmt]) -> None:
+        exec(compile(ast.Module(part, type_ignores=[]), origin, "exec"), vars(module))
+
+    with replaced(sys, "argv", [origin]):
+        run(statements[:end])
+        for statement in filter(_only_defines, statements[end:]):
+            with suppress(Exception):  # It may need a value that the program computes.
+                run([statement])
     return module
 
 
-def _defines(statement: ast.stmt, wanted: Collection[str]) -> bool:
-    """Whether a statement defines a function or a class, or assigns one of the wanted names."""
+def _binds(statement: ast.stmt, wanted: Collection[str]) -> bool:
     return any(
-        isinstance(node, (ast.FunctionDef, ast.ClassDef))
+        (isinstance(node, (ast.FunctionDef, ast.ClassDef)) and node.name in wanted)
         or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id in wanted)
         for node in ast.walk(statement)
     )
+
+
+def _only_defines(statement: ast.stmt) -> bool:
+    """Whether a statement defines a function or a class, or assigns a value without calling anything."""
+    if isinstance(statement, (ast.Assign, ast.AnnAssign)):
+        return not any(isinstance(node, ast.Call) for node in ast.walk(statement))
+    return isinstance(statement, (ast.FunctionDef, ast.ClassDef))

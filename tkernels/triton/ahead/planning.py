@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -119,6 +119,13 @@ class Planner:
     def _plan_kernel(self, plan: Plan, kernel: Any, launches: Sequence[Launch]) -> None:
         if compile_internals.jit_function_of(kernel) is None:
             raise NotFoundError(f"it is now a {type(kernel).__name__}, and not a Triton kernel")
+        if any(launch.lacks_autotuner for launch in launches):
+            plan.failure = "not found: no global holds its autotuner, so only the recorded configs are compiled"
+        names = compile_internals.jit_function_of(kernel).arg_names
+        if gone := {name for launch in launches for name in launch.arguments} - set(names):
+            plan.notes.append(f"it no longer has the parameter {min(gone)}; if that was renamed, record again")
+
+        launches = [self._with_surprises_only(kernel, launch) for launch in launches]
         for launch in launches:
             with self._failure_noted(plan):
                 plan.recorded.append(self._jobs_of(plan, partial(self._launch_kernel, kernel, launch)))
@@ -127,9 +134,24 @@ class Planner:
         unspecialised = compile_internals.unspecialised_names(kernel)
         lengths = variants.varied_lengths(launches, fixed=constexprs)
         lengths = [length for length in lengths if variants.has_scalar(length, other_than=unspecialised)]
-        for variant in self._variants(plan, launches, lengths, constexprs):
+        others = self._variants(plan, launches, lengths, constexprs)
+        if others:
+            round_ones = (each for launch in launches for each in variants.near_powers_of_two(launch, lengths))
+            others += {fingerprint(each, constexprs, is_coarse=False): each for each in round_ones}.values()
+        # A heuristic may have been edited since, and then it is right and the recording is not.
+        others += [replace(launch, derived={}) for launch in (*launches, *others) if launch.derived]
+        for other in others:
             with suppress(Exception):  # The kernel may refuse this length, and then a program cannot use it either.
-                self._jobs_of(plan, partial(self._launch_kernel, kernel, variant))
+                self._jobs_of(plan, partial(self._launch_kernel, kernel, other))
+
+    def _with_surprises_only(self, kernel: Any, launch: Launch) -> Launch:
+        """Keep of the recorded constexprs only those that the heuristics do not give for blank arguments."""
+        with suppress(Exception):  # The launch itself will say what is wrong with its arguments.
+            again = compile_internals.derived_constexprs(kernel, self._blanks(launch.arguments))
+            recorded = self._blanks(launch.derived)
+            differing = [name for name in recorded if name not in again or again[name] != recorded[name]]
+            return replace(launch, derived={name: launch.derived[name] for name in differing})
+        return replace(launch, derived={})
 
     def _launch_kernel(self, kernel: Any, launch: Launch) -> None:
         # Since it was recorded, the kernel may have lost parameters, or changed their order.
@@ -141,7 +163,10 @@ class Planner:
                 break
             args.append(kwargs.pop(name))
 
-        with mended if launch.is_mended else nullcontext():
+        with (
+            mended if launch.is_mended else nullcontext(),
+            compile_internals.heuristics_fixed(kernel, self._blanks(launch.derived)),
+        ):
             kernel.run(*args, grid=(1,), warmup=True, **kwargs, **self._blanks(launch.options))
 
     # Ops

@@ -1,5 +1,6 @@
 """Says in words what a kernel was compiled for, and how a new compile differs from the earlier ones."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ Specialisation: TypeAlias = dict[str, str]
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "debug")
 _KERNEL = "the kernel"
 _SUFFIX = ".specialisation"
+_REJECTION = "rejection.txt"
 
 
 def specialisation_of(source: Any, options: Any) -> Specialisation:
@@ -52,6 +54,19 @@ def stored(source: Any) -> Iterator[Specialisation]:
     for path in compile_internals.stored_beside(source, _SUFFIX):
         with suppress(OSError, ValueError):  # These only help to explain a compile.
             yield json.loads(path.read_bytes())
+
+
+def store_rejection(specialisation: Specialisation, cause: str) -> None:
+    """Note that the assembler has rejected a kernel. Triton keeps no trace of that, and so tries it at every start."""
+    compile_internals.store_under(_key_of(specialisation), _REJECTION, cause)
+
+
+def why_rejected(specialisation: Specialisation) -> str | None:
+    return compile_internals.stored_under(_key_of(specialisation), _REJECTION)
+
+
+def _key_of(specialisation: Specialisation) -> str:
+    return hashlib.sha256(json.dumps(specialisation).encode()).hexdigest()
 
 
 def what_is_new(new: Specialisation, earlier: Sequence[Specialisation]) -> str:

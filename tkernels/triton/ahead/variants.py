@@ -49,6 +49,17 @@ def variants_of(launch: Launch, lengths: Sequence[Length]) -> Iterator[Launch]:
         yield with_lengths(launch, list(zip(present, values, strict=True)))
 
 
+def near_powers_of_two(launch: Launch, lengths: Sequence[Length]) -> Iterator[Launch]:
+    """Yield the launch with its lengths at their next powers of two, and then 16 below those.
+
+    Heuristics often ask whether a block divides a length. Among the multiples of 16, these give both answers.
+    """
+    integers = _integers_of(launch)
+    large = [length for length in lengths if integers.get(length[0], 0) > 32]
+    for below in (0, 16):
+        yield with_lengths(launch, [(length, 2 ** (integers[length[0]] - 1).bit_length() - below) for length in large])
+
+
 def with_lengths(launch: Launch, values: Sequence[tuple[Length, int]]) -> Launch:
     new = {path: value for length, value in values for path in length}
 

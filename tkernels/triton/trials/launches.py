@@ -25,6 +25,7 @@ from tkernels.core.private import (
     torch_internals,
     triton_internals,
 )
+from tkernels.core.private.compile_internals import CompileRefused
 from tkernels.core.private.pending_compiles import PendingCompile
 from tkernels.core.processes.forks import at_fork
 from tkernels.core.space import Config
@@ -255,7 +256,7 @@ class Trials:
             release_frames(error)
             if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
                 raise CannotTry(f"there is no memory for running {keys.describe(config)} ({cause})") from None
-            if isinstance(error, OSError):
+            if isinstance(error, (OSError, CompileRefused)):
                 raise CannotTry(cause) from None
             raise ConfigFailed(config, cause, is_compile_error=triton_internals.is_compile_error(error)) from None
 
