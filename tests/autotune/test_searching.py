@@ -138,7 +138,6 @@ def test_failures_teach_the_search_to_avoid_their_like(monkeypatch):
 
     taught = failures()
     monkeypatch.setattr(proposals, "chance_to_pass", lambda *_: 1)
-    print(taught, failures())
     assert taught < 0.8 * failures()
 
 

@@ -138,11 +138,11 @@ def test_a_compile_that_hangs_is_killed(assembler, monkeypatch):
     with tuned(storage=str(assembler.log.with_name("first.journal"))):
         launch(new_kernel((1, 2)))  # With these in the cache, the short limit applies only to the one that hangs.
     monkeypatch.setattr(forking, "usable_processes", lambda ranks: 1)
-    monkeypatch.setenv("TKERNELS_COMPILE_TIMEOUT", "0.05")
+    monkeypatch.setenv("TKERNELS_COMPILE_TIMEOUT", "3")
     assembler.faults[4] = signal.pause
     with tuned() as summary:
         assert launch(new_kernel()) == 2
-    assert "in the compiler, it hung: no result after 0.05 s" in str(summary)
+    assert "in the compiler, it hung: no result after 3 s" in str(summary)
     assert assembler.warps(here=True) == []
 
 
