@@ -3,7 +3,6 @@
 With no GPU, tuning is estimated and the compiled kernels are executed on the CPU.
 """
 
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from tkernels.bridge.op import Op
 from tkernels.bridge.registry import reload_tables
 from tkernels.core.context import backend
 from tkernels.core.keys import Key
+from tkernels.core.processes.environment import variable_set
 from tkernels.core.routing import Decision
 from tkernels.core.tables import table_files
 from tkernels.perf.demo import batches
@@ -99,16 +99,11 @@ def tuning_jobs(cases: Iterable[Case]) -> list[tuple[Op, Key]]:
 @contextmanager
 def tables_in(folder: Path) -> Iterator[None]:
     """Read and write tuning tables in `folder` during the block, so that the user's own tables are left alone."""
-    previous = os.environ.get("TKERNELS_TUNING_DIR")
-    os.environ["TKERNELS_TUNING_DIR"] = str(folder.resolve())
-    reload_tables()
     try:
-        yield
+        with variable_set("TKERNELS_TUNING_DIR", str(folder.resolve())):
+            reload_tables()
+            yield
     finally:
-        if previous is None:
-            del os.environ["TKERNELS_TUNING_DIR"]
-        else:
-            os.environ["TKERNELS_TUNING_DIR"] = previous
         reload_tables()
 
 

@@ -40,6 +40,9 @@ def test_the_new_op_imports_checks_benchmarks_and_passes_the_tests(tmp_path):
     for preamble in ("", "import sys; sys.modules['triton'] = None; "):
         assert python("-c", preamble + call) == f"[[1.0], [1.0]] {tmp_path / 'tkernels' / '__init__.py'}"
 
+    complex_call = "with tk.testing.standin(): print(tk.repeat_rows(torch.tensor([[1j]]), 2).tolist())"
+    assert python("-c", f"import torch, tkernels as tk\n{complex_call}") == "[[1j], [1j]]"
+
     checked, timed = (
         python("-m", "tkernels", *line.split()) for line in re.findall(r"(?m)^tkernels (.* repeat_rows.*)", GUIDE)
     )

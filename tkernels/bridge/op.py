@@ -105,6 +105,9 @@ class Op(Spec):
             use_backward_kernel: Whether an argument should get `gradient` even when torch computes the result.
             when_compiling: What Dynamo traces, if it cannot trace torch's function.
         """
+        _require_aten_overloads(aten)
+        if bytes_moved is not None and self.prefer_torch is None:
+            raise TypeError(f"{function.__name__} is given bytes_moved=, so {self.name} needs prefer_torch=")
         drop_in = drop_ins.get(function)
         if drop_in is not None:
             if self.cpu is not None and self.cpu_minimum is None:
@@ -254,6 +257,14 @@ class Op(Spec):
             warnings.warn(
                 f"{self.name} declares no backward=, so training runs its reference, not its kernel", stacklevel=2
             )
+
+
+def _require_aten_overloads(overloads: Sequence[str]) -> None:
+    """A wrong name would otherwise show only when a user calls `enable()`."""
+    for overload in overloads:
+        name, _, variant = overload.partition(".")
+        if not name.isidentifier() or not hasattr(getattr(torch.ops.aten, name, None), variant or "default"):
+            raise ValueError(f"aten= must list overloads of aten, as in ['index.Tensor'], but is {overloads!r}")
 
 
 def _holds_wrapper(args: Sequence[Any]) -> bool:

@@ -79,3 +79,11 @@ def copy_of(args: Sequence[Any]) -> tuple[Any, ...]:
         return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
     return map_tensors(copy, args)
+
+
+def are_same(tensors: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> bool:
+    try:
+        assert_same(tensors, others)
+    except AssertionError:
+        return False
+    return True

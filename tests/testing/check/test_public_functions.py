@@ -1,5 +1,7 @@
 """`check` runs what users call: a fault that lies only in a public function, or only in `cpu=`, fails it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -25,6 +27,39 @@ def test_a_wrong_gradient_of_a_drop_in(name, monkeypatch):
 
     monkeypatch.setattr(drop_ins, "joined_to_graph", sevenfold)
     assert f".{name} on the kernels: the gradient of input differs" in failure_of(getattr(ops, name), monkeypatch)
+
+
+def test_a_drop_in_that_saves_more_than_torch(monkeypatch):
+    drop_in = drop_ins.drop_ins[tk.index_select]
+
+    def save_twice(ctx, inputs, output, save=drop_in.gradient.setup_context):
+        save(ctx, inputs, output)
+        ctx.save_for_backward(inputs[2], inputs[0])
+
+    monkeypatch.setattr(drop_in, "gradient", drop_in.gradient._replace(setup_context=save_twice))
+    assert "would break activation checkpointing" in failure_of(ops.index_select, monkeypatch)
+
+
+def test_an_override_of_another_op(monkeypatch):
+    first, *others = ops.bucketize.functions
+    wrong = replace(first, aten={"searchsorted.Tensor": first.aten["bucketize.Tensor"]})
+    monkeypatch.setattr(ops.bucketize, "functions", [wrong, *others])
+    assert "torch's own aten.searchsorted, which aten= names" in failure_of(ops.bucketize, monkeypatch)
+
+
+@pytest.mark.parametrize("aten", ["gather", ["aten::gather"], ["gather.Tensor"], ["gahter"]], ids=str)
+def test_an_override_of_no_op_is_refused(aten):
+    with pytest.raises(ValueError, match="aten= must list overloads"):
+        ops.gather.serves(torch.gather, aten=aten)
+
+
+def test_a_built_in_kernel_that_is_wrong_with_one_more_dimension(monkeypatch):
+    def first_batch_only(config, out, input, *others, launch=ops.gather.launcher):
+        launch(config, out, input[:1].expand_as(input) if input.ndim > 2 else input, *others)
+
+    monkeypatch.setattr(ops.gather, "launcher", first_batch_only)
+    monkeypatch.setattr(ops.gather, "inputs", lambda *_: (torch.randn(5, 5), -1, torch.randint(5, (5, 3)), False))
+    assert "on one more dimension" in failure_of(ops.gather, monkeypatch)
 
 
 def test_a_cpu_loop_that_gives_zeros(monkeypatch):

@@ -54,6 +54,10 @@ def dense_rows(tensor):
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
+def dense_unless_broadcast(tensor):
+    return tensor.contiguous() if any(tensor.stride()) else tensor
+
+
 def mentions_a_gpu(grad, x):
     return grad * x.cuda_scale  # The word "cuda" excuses nothing.
 
@@ -84,6 +88,7 @@ def allocating_on_cuda(grad, x):
         (lambda grad, x: product(dense(x), dense(grad), dense(x)), "overwrites the argument x"),
         (lambda grad, x: product(x.new_empty(x.shape), grad, dense(x)), "given a transposed gradient"),
         (lambda grad, x: product(x.new_empty(x.shape), dense_rows(grad), dense(x)), "a gradient with padded rows"),
+        (lambda grad, x: product(x.new_empty(x.shape), dense_unless_broadcast(grad), dense(x)), "strides are 0"),
         (lambda grad, x: 2 * x * grad.view(-1).view(x.shape), "given a transposed gradient: RuntimeError"),
         (lambda grad, x: product(x.new_empty(x.shape), dense(grad), x), "of strides [1, 7], in training"),
         (lambda grad, x: 2 * grad * x.view(-1).view(x.shape), "of strides [1, 7], in training: RuntimeError"),
@@ -287,6 +292,62 @@ def test_redrawn_arguments_keep_their_domain():
 def test_a_size_is_not_cut_below_what_may_be_a_length():
     with pytest.raises(variants.UnfitError):
         variants.with_lengths((torch.ones(2, 64), torch.tensor([60, 7])), {64: 41})
+
+
+# Flags and dimensions
+
+
+def maximum_along(dim_of, sign_of):
+    def maximum(config, out, x, dim, negates):
+        rows = (x * sign_of(negates)).movedim(dim_of(dim), -1).contiguous()
+        by_row("maximum")(config, out, rows)
+
+    return maximum
+
+
+@pytest.mark.parametrize(
+    ("dim_of", "sign_of", "cause"),
+    [
+        (lambda dim: dim, lambda negates: -1 if negates else 1, None),
+        (lambda dim: 1, lambda negates: -1 if negates else 1, "on dim=0 in place of 1"),
+        (lambda dim: int(dim == 1), lambda negates: -1 if negates else 1, "on dim=-1 in place of 1"),
+        (lambda dim: dim, lambda negates: 1, "on negates=True in place of False"),
+    ],
+)
+def test_other_dims_and_flags_are_tried(dim_of, sign_of, cause):
+    def reference(x, dim, negates):
+        return (-x if negates else x).amax(dim)
+
+    outcome = outcome_of(maximum_along(dim_of, sign_of), reference, lambda device: (normal(9, 9)(device), 1, False))
+    assert_found(outcome, cause)
+
+
+def test_a_promise_about_the_data_and_a_count_are_left_as_they_are():
+    def largest(config, out, x, is_descending, width):
+        assert (is_descending, width) == (False, 1)
+        by_row("maximum")(config, out, x)
+
+    def reference(x, is_descending, width):
+        return x.topk(width).values.amin(1)
+
+    outcome = outcome_of(largest, reference, lambda device: (normal(9, 9)(device), False, 1))
+    assert (outcome.verdict, outcome.refused) == ("ok", {})
+
+
+def test_a_gradient_that_cancels_for_a_sum_passes():
+    def softmax(config, out, x):
+        product(out, x.softmax(1), torch.ones_like(x), 1.0)
+
+    def backward(ctx, grad):
+        (y,) = ctx.saved_tensors
+        return y * grad - y * (y * grad).double().sum(1, keepdim=True).float()
+
+    def save(ctx, inputs, output):
+        ctx.save_for_backward(output)
+
+    assert_found(
+        outcome_of(softmax, lambda x: x.softmax(1), normal(7, 37), backward=backward, setup_context=save), None
+    )
 
 
 # Sizes that are multiples of another

@@ -57,6 +57,7 @@ def swallowed_graph():
 
 def copy_on_two_streams(wait):
     x, middle, out = (torch.ones(32, device="cuda") for _ in range(3))
+    torch.cuda.synchronize()
     with torch.cuda.Stream() as side:
         copy_kernel[(1,)](middle, x, 32, BLOCK=32, BUG="")
     copy_kernel[(1,)](out, x, 32, BLOCK=32, BUG="")  # Both streams only read `x`.
@@ -74,6 +75,30 @@ def streams_that_wait():
 
 def wrong_stream_waits():
     copy_on_two_streams(lambda side: side.wait_stream(torch.cuda.current_stream()))
+
+
+def torch_reads_too_early():
+    x = torch.ones(32, device="cuda")
+    x.sum().item()
+    with torch.cuda.Stream():
+        copy_kernel[(1,)](out := torch.empty_like(x), x, 32, BLOCK=32, BUG="")
+    out.view(4, 8).cumsum(0)
+
+
+def torch_writes_too_late():
+    x = torch.empty(32, device="cuda")
+    x[:16].fill_(1)
+    with torch.cuda.Stream():
+        copy_kernel[(1,)](torch.empty_like(x), x, 16, BLOCK=32, BUG="")
+
+
+def torch_waits():
+    x = torch.ones(32).cuda()
+    for wait in (lambda out: out[0].item(), torch.Tensor.cpu):
+        with torch.cuda.Stream():
+            copy_kernel[(1,)](out := torch.empty_like(x), x, 32, BLOCK=32, BUG="")
+            wait(out)
+        assert torch.equal(out, x)
 
 
 def exit_7():

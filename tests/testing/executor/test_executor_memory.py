@@ -39,7 +39,7 @@ def test_new_memory_is_poisoned_in_a_compiled_function():
 
 @pytest.mark.parametrize("size", [1, 7, 4096, 4 * LARGE - 1, 4 * LARGE + 4099])
 def test_every_byte_is_poisoned_again_after_a_write(size):
-    expected = torch.tensor([0xEF, 0xBE, 0xED, 0x7F], dtype=torch.uint8).repeat(size // 4 + 1)[:size]
+    expected = torch.tensor([0xFD, 0x7F], dtype=torch.uint8).repeat(size // 2 + 1)[:size]
     with execute():
         for _ in range(2):
             memory = torch.empty(size, dtype=torch.uint8)

@@ -251,7 +251,30 @@ def acquiring_another_flag_than_the_polled_one(racy):
     poll_then_acquire[(2,)](ints(1), ints(1), ints(3), 2 if racy else 0, num_warps=1)
 
 
+@triton.jit
+def log_and_pass_on(out_ptr, data_ptr, log_ptr, WAITS: tl.constexpr):
+    """Both programs take the log's lock. The reader dawdles, so that the writer nearly always has it first."""
+    if tl.program_id(0) == 0:
+        tl.store(data_ptr, 7)
+    else:
+        for _ in range(2000):
+            tl.load(log_ptr + 2, volatile=True)
+    while tl.atomic_cas(log_ptr, 0, 1) == 1:
+        pass
+    tl.atomic_add(log_ptr + 1, 1)
+    tl.atomic_xchg(log_ptr, 0)
+    if tl.program_id(0) == 1:
+        if WAITS:
+            wait_for(log_ptr + 1, 2)
+        tl.store(out_ptr, tl.load(data_ptr))
+
+
+def unrelated_lock(racy):
+    log_and_pass_on[(2,)](ints(1), ints(1), ints(3), not racy, num_warps=1)
+
+
 CASES = [
+    unrelated_lock,
     unrelated_counter,
     wrong_lock,
     unlocking_without_a_barrier,

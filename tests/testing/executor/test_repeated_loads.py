@@ -177,3 +177,31 @@ def test_a_fault_that_only_the_old_value_causes_is_blamed_on_the_race():
         messages.append(str(caught.value))
     # Under some seeds a warp goes out of bounds before the store has run.
     assert any("if the load is first, the launch fails" in message for message in messages)
+
+
+@triton.jit
+def cancelling(out_ptr, ends_ptr, zero, BETWEEN: tl.constexpr, BARRIER: tl.constexpr):
+    """The result is the same if all the other warps see the old values, and if they all see the new."""
+    at = tl.arange(0, 128)
+    head, tail = tl.load(ends_ptr), tl.load(ends_ptr + 1)
+    if BARRIER:
+        tl.debug_barrier()
+    tl.store(ends_ptr, head + 4)
+    tl.store(ends_ptr + 1, tail + 4)
+    if BARRIER:
+        tl.debug_barrier()
+    if BETWEEN == "stores":
+        tl.store(out_ptr + at, at < tail - head)
+    elif BETWEEN == "warps":
+        tl.store(out_ptr, tl.sum(tl.where(at < 64, 0, tl.where(at < 96, head, -head))))
+    else:
+        tl.store(out_ptr + at, tl.load(ends_ptr + zero) - head)
+
+
+@pytest.mark.parametrize("between", ["stores", "warps", "loads"])
+def test_races_that_cancel_are_found_under_every_seed(between):
+    for seed in SEEDS:
+        with execute(seed=seed):
+            cancelling[(1,)](torch.zeros(128).int(), torch.tensor([0, 100]).int(), 0, between, True)
+            with pytest.raises(SimulationError, match="the result depends on which is first"):
+                cancelling[(1,)](torch.zeros(128).int(), torch.tensor([0, 100]).int(), 0, between, False)

@@ -55,6 +55,9 @@ def test_a_suite_takes_the_paths_that_it_takes_on_a_gpu(capfd):
         slow("", "copy swallowed_graph", 3, "left out: CUDA graphs"),
         slow("", "streams_that_wait", 0, "launches: 15"),
         slow("", "wrong_stream_waits", 3, "left out: the order of copy_kernel and copy_kernel"),
+        slow("", "torch_reads_too_early", 3, "left out: the order of copy_kernel and torch's cumsum"),
+        slow("", "torch_writes_too_late", 3, "left out: the order of torch's fill_ and copy_kernel"),
+        slow("", "torch_waits", 0, "launches: 2"),
     ],
 )
 def test_the_exit_code_follows_from_what_happened(options, calls, exit_code, said):

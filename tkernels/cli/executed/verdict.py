@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tkernels.core.processes.environment import variable_set
 from tkernels.core.processes.ledger import read_ledgers
 from tkernels.testing.executor.whole_process import Event
 
@@ -24,14 +25,8 @@ def tests_listed_in(folder: Path) -> Iterator[None]:
     plugin = "tkernels_execute_plugin"
     shutil.copyfile(Path(__file__).with_name("pytest_plugin.py"), folder / f"{plugin}.py")
     others = os.environ.get("PYTEST_PLUGINS")
-    os.environ["PYTEST_PLUGINS"] = f"{others},{plugin}" if others else plugin
-    try:
+    with variable_set("PYTEST_PLUGINS", f"{others},{plugin}" if others else plugin):
         yield
-    finally:
-        if others is None:
-            del os.environ["PYTEST_PLUGINS"]
-        else:
-            os.environ["PYTEST_PLUGINS"] = others
 
 
 class Verdict:

@@ -11,9 +11,9 @@ import torch
 
 from tkernels.core.dtypes import as_signed
 
-POISON_BYTE = 0xA5
-# By the size of a float, the bits of a NaN that the executor tells from other NaNs: see its poison.h.
-_POISON_NANS = {2: 0x7FED, 4: 0x7FEDBEEF, 8: 0x7FFDB7DDE0000000}
+# Repeated, these bytes are a NaN in every float of 16 bits or more. The executor knows them: see its poison.c.
+_POISON_PAIR = b"\xfd\x7f"
+_POISON_BYTE = b"\xa5"
 # The share of a value that counts as rounding, by the name in Triton's IR of the coarsest type that a kernel uses.
 ROUNDING = {"f64": 1e-10, "f32": 1e-4, "tf32": 4e-3, "f16": 4e-3, "bf16": 3e-2, "f8": 3e-2}
 # Calls that settle nothing are checked this many times for one key. Each check costs a few launches and a wait.
@@ -43,12 +43,9 @@ class Evidence(enum.IntEnum):
 
 def poison(tensor: torch.Tensor) -> torch.Tensor:
     """Fill an output with a marker that no kernel is likely to write, so that an unwritten element shows."""
-    if tensor.is_floating_point() and tensor.itemsize > 1:
-        # As a float the byte pattern is tiny, and would pass for a rounded zero.
-        as_signed(tensor).fill_(_POISON_NANS[tensor.itemsize])
-        return tensor
     bits = as_signed(as_real(tensor))
-    bits.fill_(int.from_bytes(bytes([POISON_BYTE] * bits.itemsize), signed=True))
+    pattern = _POISON_PAIR * (bits.itemsize // 2) or _POISON_BYTE
+    bits.fill_(int.from_bytes(pattern, "little", signed=True))
     return tensor
 
 

@@ -5,8 +5,8 @@ steps, and `_ExampleCheck` has a section for each:
 
 1. Compile the example at its declared size.
 2. Run the default config on the *main* arguments, and then on arguments that are *derived* from the example: other
-   sizes, layouts and values. The main arguments are the example's own, but on a CPU a key or a large example is first
-   cut down.
+   sizes, layouts, values and flags. The main arguments are the example's own, but on a CPU a key or a large
+   example is first cut down.
 3. Run other configs on the arguments that the op accepted.
 
 An `Examiner` makes the comparisons themselves.
@@ -35,10 +35,11 @@ from tkernels.testing.check import blame, config_coverage, full_size, redrawing,
 from tkernels.testing.check.blame import FaultError, WrongError
 from tkernels.testing.check.config_coverage import MOST_CONFIGS, Candidate, Coverage, autotuners_steered, candidate_of
 from tkernels.testing.check.examiner import Examiner
+from tkernels.testing.check.other_calls import other_calls
 from tkernels.testing.check.outcome import ExampleOutcome
 from tkernels.testing.check.redrawing import ArgumentMaker
 from tkernels.testing.check.untouched import LargestTensor, LargeTensorsUntouched
-from tkernels.testing.comparing import assert_same
+from tkernels.testing.comparing import are_same
 from tkernels.testing.memory import SimulationError
 from tkernels.testing.standin.device import compile_for
 
@@ -290,6 +291,8 @@ class _ExampleCheck:
             derived += self._other_layouts(main.make_arguments, args)
             accepted = [main, *self._run_each(derived)]
         self._run_one_sided([each for each in accepted if each.is_padded] or accepted[:1])
+        if accepted:
+            self._run_other_calls(accepted[0])
         return accepted
 
     def _run_main_arguments(self) -> _Accepted | None:
@@ -391,13 +394,24 @@ class _ExampleCheck:
             values = "positive inputs" if sign > 0 else "negative inputs"
             with examiner.refusable_part(values):
                 args = redrawing.one_sided(arguments.make_arguments, sign)(self.seed)
-                if not _are_same(args, arguments.make_arguments(self.seed)):
+                if not are_same(tensors_in(args), tensors_in(arguments.make_arguments(self.seed))):
                     examiner.check_for_gross_errors(args, values)
                 elif redrawing.count_two_sided(args):
                     raise variants.UnfitError("the example does not draw its numbers with torch's rand or randn")
 
         tasks = [partial(run, arguments, sign) for arguments in accepted for sign in (1, -1)]
         self._in_parallel("runs on other values", tasks)
+
+    def _run_other_calls(self, arguments: _Accepted) -> None:
+        """Run the default config with each flag turned over, and along each other dimension."""
+
+        def run(name: str, make_arguments: ArgumentMaker, examiner: Examiner) -> None:
+            with examiner.refusable_part(name):
+                examiner.check_for_gross_errors(make_arguments(self.seed), name)
+            examiner.outcome.coverage = Coverage()  # Step 3 is for the kernels that the example itself launches.
+
+        calls = other_calls(self.op, arguments.make_arguments, self.seed)
+        self._in_parallel("other calls", [partial(run, name, make_arguments) for name, make_arguments in calls])
 
     # 3. Other configs
 
@@ -460,11 +474,3 @@ class _ExampleCheck:
         with suppress(JobLost), in_processes(jobs, self.options.processes) as results:
             for done, _ in enumerate(results, start=1):
                 self.options.progress(f"{op.name}: {done} of {len(jobs)} compiled")
-
-
-def _are_same(args: Sequence[Any], other_args: Sequence[Any]) -> bool:
-    try:
-        assert_same(tensors_in(args), tensors_in(other_args))
-    except AssertionError:
-        return False
-    return True

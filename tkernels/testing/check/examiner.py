@@ -21,7 +21,7 @@ from tkernels.core.space import Config
 from tkernels.testing.check import blame, running, variants
 from tkernels.testing.check.blame import FaultError, WrongError, describe_for_report
 from tkernels.testing.check.config_coverage import Candidate, Coverage, autotuners_steered, candidate_of
-from tkernels.testing.check.function_check import WayToCall, ways_to_call
+from tkernels.testing.check.function_check import WayToCall, overridden_ops, ways_to_call
 from tkernels.testing.check.gradient_check import GradientCheck
 from tkernels.testing.check.oracle import Oracle
 from tkernels.testing.check.outcome import ExampleOutcome
@@ -247,18 +247,20 @@ class Examiner:
         unchecked = self.outcome.unchecked
 
         # autograd hands on a gradient in the layout that the next op left it in, as after `y.T` or `torch.cat`.
-        layouts: dict[str, variants.Layout] = {"in training": tuple}
+        runs = {"in training": partial(gradient.run, twice=in_every_layout)}
         if in_every_layout:
-            layouts["in training, given a transposed gradient"] = variants.transposed
-            layouts["in training, given a gradient with padded rows"] = variants.padded
+            runs["in training, given a transposed gradient"] = partial(gradient.run, layout=variants.transposed)
+            runs["in training, given a gradient with padded rows"] = partial(gradient.run, layout=variants.padded)
+            broadcast = replace(gradient, is_broadcast=True, is_lenient=True)
+            runs["in training, given the gradient of a sum, whose strides are 0"] = partial(broadcast.run)
 
-        def compare(layout: variants.Layout) -> None:
+        def compare(context: str) -> None:
             try:
-                for name in gradient.run(layout=layout, twice=in_every_layout and layout is tuple):
+                for name in runs[context]():
                     unchecked.setdefault(f"the gradient of {name}", "the backward gives none")
             except Declined as refusal:
                 # The backward calls an op that leaves this size or layout to its reference, as it would in training.
-                if in_every_layout and layout is tuple:
+                if in_every_layout and context == "in training":
                     raise
                 self.outcome.refused.setdefault(f"{_GRADIENT} at {_shapes(args)}", describe_for_report(refusal))
 
@@ -267,9 +269,9 @@ class Examiner:
         elif not gradient.names and self.op.mutated:
             unchecked[_GRADIENT] = "no argument of the example requires one"
         elif gradient.names and gradient.expected:  # This computes `expected`, so that its errors are no findings.
-            for context, layout in layouts.items():
+            for context in runs:
                 with self.findings_fail(f"at {_shapes(args)}, {context}", any_error=must_run):
-                    self._on_kernels(partial(compare, layout), wanted=wanted, must_launch=must_run)
+                    self._on_kernels(partial(compare, context), wanted=wanted, must_launch=must_run)
 
     def _check_cpu_function(self, oracle: Oracle, *, must_run: bool) -> None:
         """Check the op's `cpu=` function, if it takes these arguments."""
@@ -292,6 +294,11 @@ class Examiner:
             if way.callee is not self.op:  # The op itself has just run on the kernels.
                 with self.findings_fail(f"at {shapes}, {way} on the kernels", any_error=True):
                     self._on_kernels(partial(way.compare, oracle, gradient), must_launch=True)
+                    if gradient is not None and way.is_drop_in:
+                        self._on_kernels(partial(way.compare_saved_tensors, gradient), must_launch=True)
+        for way in overridden_ops(self.op):
+            with self.findings_fail(f"at {shapes}, torch's own {way.callee}, which aten= names", any_error=True):
+                way.compare(oracle, gradient=None)
 
     def _gradient_for_public_functions(self, args: Sequence[Any]) -> GradientCheck | None:
         """The check of the gradient, or None if there is no gradient to compare."""

@@ -1,8 +1,10 @@
 """Lists every way in which users can call an op, and compares each with the op's reference."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import torch
 
 # Importing the dialects declares their functions on the built-in ops.
 from tkernels import onnx, paddle, popart  # noqa: F401
@@ -12,7 +14,7 @@ from tkernels.bridge.public import PublicFunction
 from tkernels.testing.check.blame import FaultError
 from tkernels.testing.check.gradient_check import GradientCheck
 from tkernels.testing.check.oracle import Oracle
-from tkernels.testing.comparing import copy_of
+from tkernels.testing.comparing import are_same, copy_of
 
 
 @dataclass
@@ -38,6 +40,10 @@ class WayToCall:
         """
         return self.callee in self.function.aten.values()
 
+    @property
+    def is_drop_in(self) -> bool:
+        return self.function.like is not None and self.callee is self.function.call
+
     def __call__(self, *args: Any) -> Any:
         if self.function.checked_as is not None:
             return self.function.checked_as(self.callee, *args)
@@ -57,6 +63,18 @@ class WayToCall:
         if missing and self.op.is_built_in:
             raise FaultError(f"it gives no gradient of {missing[0]}")
 
+    def compare_saved_tensors(self, gradient: GradientCheck) -> None:
+        """A drop-in must save what torch's function saves, because a checkpoint may recompute the call with either."""
+        assert self.function.like is not None
+        ours = gradient.tensors_saved_by(self)
+        torchs = gradient.tensors_saved_by(replace(self, callee=self.function.like))
+        if not are_same(ours, torchs):
+            shapes, torchs_shapes = ([list(tensor.shape) for tensor in saved] for saved in (ours, torchs))
+            raise FaultError(
+                f"it saves other tensors for the backward pass ({shapes}) than torch's function ({torchs_shapes}), "
+                "which would break activation checkpointing"
+            )
+
     def route(self, args: Sequence[Any]) -> str:
         """The route that a call takes, as `tkernels.explain` names it."""
         return explain(self, *copy_of(args)).route
@@ -69,3 +87,10 @@ def ways_to_call(op: Op) -> Iterator[WayToCall]:
         # which need not fit the example.
         if function.entry is not None and op.is_built_in:
             yield WayToCall(op, function, callee=function.entry)
+
+
+def overridden_ops(op: Op) -> Iterator[WayToCall]:
+    """torch's own ops whose calls `enable()` sends to this op. Each must compute what the op does."""
+    for function in op.functions:
+        for name in sorted({overload.partition(".")[0] for overload in function.aten}):
+            yield WayToCall(op, function, callee=getattr(torch.ops.aten, name))

@@ -5,7 +5,7 @@ A backward pass must also leave alone what it is given, and take its incoming gr
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -34,6 +34,7 @@ class GradientCheck:
     args: Sequence[Any]
     seed: int
     is_lenient: bool = False  # As for `Oracle`.
+    is_broadcast: bool = False  # Whether each incoming gradient is one number with strides of 0, as after `y.sum()`.
 
     def run(
         self, function: Callable[..., Any] | None = None, *, layout: Layout = tuple, twice: bool = False
@@ -56,6 +57,16 @@ class GradientCheck:
             with differences_are_findings("in a second backward pass, as with retain_graph=True"):
                 self._compare_all(second)
         return missing
+
+    def tensors_saved_by(self, function: Callable[..., Any]) -> list[torch.Tensor]:
+        """What a call saves for its backward pass, in order."""
+        args = copy_of(self.args)
+        for position in self.names:
+            tensors_in(args)[position].requires_grad_()
+        saved: list[torch.Tensor] = []
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda nothing: nothing):
+            function(*args)
+        return saved
 
     def _compare_all(self, gradients: Gradients) -> list[str]:
         missing = []
@@ -94,6 +105,12 @@ class GradientCheck:
         return next(self._backward_passes(self.op.reference, copy_of(self.args)))
 
     @cached_property
+    def _usual_magnitudes(self) -> list[float]:
+        """Those of the gradients for random incoming ones. A broadcast one may cancel to 0, as in a softmax."""
+        usual = replace(self, is_broadcast=False) if self.is_broadcast else self
+        return [0.0 if gradient is None else root_mean_square(gradient) for gradient in usual.expected]
+
+    @cached_property
     def _example_requires_grad(self) -> bool:
         return any(tensor.requires_grad for tensor in tensors_in(self.args))
 
@@ -115,6 +132,8 @@ class GradientCheck:
             for output in [*listed(function(*args)), *self.op.written_by(args)]:
                 # The values are rounded to bfloat16, so that they are the same in every dtype.
                 output_grad = torch.randn(output.shape, generator=generator).bfloat16().to(output)
+                if self.is_broadcast:
+                    output_grad = output.new_ones(()).expand_as(output)
                 if output.requires_grad:
                     outputs.append(output)
                     output_grads.append(output_grad)
@@ -142,7 +161,7 @@ class GradientCheck:
         if self.is_lenient:
             rtol = max(rtol, gross_error(expected.dtype))
         # `op.atol` suits the magnitude of the results. A gradient has its own, so the tolerance is scaled to it.
-        atol = max(rtol, self.op.atol) * root_mean_square(expected)
+        atol = max(rtol, self.op.atol) * max(root_mean_square(expected), self._usual_magnitudes[position])
         name = f"the gradient of {name}"
         try:
             assert_same(actual, expected, name=name, atol=atol or self.op.atol, rtol=rtol)

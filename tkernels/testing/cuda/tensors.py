@@ -46,6 +46,9 @@ class _Running(threading.local):
 
 running = _Running()
 _places_used: set[_Place] = set()
+# It is given a function of torch's with its arguments, and returns a function that is then given the result.
+CallWatcher = Callable[[Any, Sequence[Any], dict[str, Any]], Callable[[object], None]]
+_call_watchers: list[CallWatcher] = []
 
 
 # Where a tensor counts as being
@@ -121,7 +124,9 @@ class _CudaOnCpu(TorchFunctionMode):
             args = with_cuda_dtypes(func, args, kwargs)
 
         outer = running.is_host_call, running.place
-        running.is_host_call, running.place = is_host_call or works_for_tkernels(caller), place
+        is_ours = works_for_tkernels(caller)
+        running.is_host_call, running.place = is_host_call or is_ours, place
+        finishers = [] if is_ours else [watch(func, args, kwargs) for watch in _call_watchers]
         try:
             result = _call_on_cpu(func, args, kwargs)
             if func in _MOVES and args and result is args[0] and _needs_copy(result, place):
@@ -133,10 +138,22 @@ class _CudaOnCpu(TorchFunctionMode):
         is_an_argument = bool(args) and result is args[0]
         if place is not None and not is_an_argument:
             _mark(result, place)
+        for finish in finishers:
+            finish(result)
         return result
 
 
 torch_internals.placing_modes.add(_CudaOnCpu)
+
+
+@contextmanager
+def calls_watched(watcher: CallWatcher) -> Iterator[None]:
+    """Tell `watcher` of each call that a library makes of torch, outside compiled code."""
+    _call_watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _call_watchers.remove(watcher)
 
 
 def _is_handler_of_mode(frame: FrameType) -> bool:

@@ -7,7 +7,6 @@ kernel, and it finds races within a program too. Start at `device.py`.
     arguments.py      Turns a launch's arguments, tensor descriptors among them, into the bits of parameters.
     addresses.py      Finds the live tensors that a kernel reaches through a table of addresses.
     poisoning.py      Poisons the memory of `torch.empty`.
-    stream_order.py   Finds launches on different streams that share memory with no wait between them.
     whole_process.py  `tkernels run --execute`, which keeps a whole process inside `execute`.
     ptx/              The interpreter of PTX, in Python and C.
 """

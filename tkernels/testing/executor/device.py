@@ -22,7 +22,7 @@ from tkernels.testing.cuda.answers import cuda_answered_by
 from tkernels.testing.executor import ptx
 from tkernels.testing.executor.addresses import AddressTables
 from tkernels.testing.executor.arguments import Arguments
-from tkernels.testing.executor.poisoning import new_memory_poisoned
+from tkernels.testing.executor.poisoning import can_poison, new_memory_poisoned
 from tkernels.testing.grids import Grid, three_coordinates
 from tkernels.testing.standin.device import RecordedLaunch, StandIn, check_target, installed
 from tkernels.testing.standin.targets import TARGETS
@@ -85,7 +85,9 @@ class Execution(memory.Watcher, StandIn):
             return tensor
         tensor = Device.empty(self, meta, where)
         self.tensors.append(tensor)
-        return poison(tensor) if scratch else self.output(tensor)
+        if not scratch:
+            return self.output(tensor)
+        return tensor if can_poison() else poison(tensor)
 
     @contextmanager
     def calling(self, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
@@ -113,6 +115,7 @@ class Execution(memory.Watcher, StandIn):
                 places=places,
                 seed=self._random.getrandbits(64),
                 races=self.races and launch.name not in self.allow_races,
+                poison=self.programs is None,
                 max_steps=self.max_steps,
                 processors=TARGETS[self.arch].processors,
                 reach=AddressTables(tensors, arguments.integers).follow,

@@ -32,9 +32,9 @@ def can_poison() -> bool:
 
 @contextmanager
 def new_memory_poisoned(is_on: bool) -> Iterator[None]:
-    """Set whether each new CPU allocation of torch holds the repeated word 0x7FEDBEEF.
+    """Set whether each new CPU allocation of torch holds the repeated 16 bits 0x7FFD.
 
-    That is a NaN as a float32, and huge as a float64 or an integer. Of 16-bit floats, every second one is a NaN.
+    That is a NaN in every float of 16 bits or more, and huge as an integer.
     """
     poisoner = _poisoner()
     if poisoner is None:

@@ -19,11 +19,11 @@ from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.core.processes.ledger import Ledger
 from tkernels.testing.cuda.pointers import host_pointers_refused
 from tkernels.testing.cuda.pretending import cuda_on_cpu
-from tkernels.testing.cuda.tensors import has_used_gpu
+from tkernels.testing.cuda.stream_order import StreamOrder
+from tkernels.testing.cuda.tensors import calls_watched, has_used_gpu
 from tkernels.testing.executor import poisoning
 from tkernels.testing.executor.arguments import Arguments
 from tkernels.testing.executor.device import execute
-from tkernels.testing.executor.stream_order import StreamOrder
 from tkernels.testing.memory import SimulationError
 from tkernels.testing.standin.device import RecordedLaunch
 
@@ -101,7 +101,7 @@ def executing(reporter: Reporter, target: str, model: str | None, allow_races: S
         host_pointers_refused(is_for_gpu=has_used_gpu),
     ):
         execute_launch = execution.launch
-        stream_order = StreamOrder()
+        stream_order = StreamOrder(reporter.left_out)
         if not poisoning.can_poison():
             reporter.left_out(poisoning.CANNOT_POISON)
 
@@ -113,17 +113,14 @@ def executing(reporter: Reporter, target: str, model: str | None, allow_races: S
             try:
                 with reporter.watching(launch.name):
                     execute_launch(launch)
-                for other in stream_order.add(launch.name, Arguments(launch).tensors, execution.last_written):
-                    reporter.left_out(
-                        f"the order of {other} and {launch.name}: they share memory that one of them writes, "
-                        "on different streams, and no wait was seen between them"
-                    )
+                stream_order.add_launch(launch.name, Arguments(launch).tensors, execution.last_written)
             finally:
                 # The execution remembers every launch. Nobody reads their tensors, which would fill the memory.
                 if execution.launches:
                     execution.launches[-1] = replace(execution.launches[-1], args=())
 
         with (
+            calls_watched(stream_order.watch_call),
             replaced(execution, "launch", report_and_launch),
             replaced(execution, "check_outputs", reporter.watching()(execution.check_outputs)),
             replaced(sys, "excepthook", _reporting_stop(reporter, sys.excepthook)),

@@ -10,7 +10,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { POISON = 0x7FEDBEEF, LARGE_BYTES = 64 << 20, MAX_LARGE = 1024 };
+enum { POISON = 0x7FFD7FFD, LARGE_BYTES = 64 << 20, MAX_LARGE = 1024 };
 /* A tile is one mapping of the file. A process may have only so many mappings, so tiles grow with the allocation. */
 enum { TILE_UNIT_BYTES = 4 << 20, MAX_TILES = 256 };
 

@@ -11,8 +11,11 @@ and `launch` runs them.
     bulk.py           The decoders of bulk copies, tensor maps and mbarriers.
     products.py       The decoders of the tensor cores' instructions.
     registers.py      Finds the results that are used, and renumbers the registers so that fewer are needed.
-    launching.py      Runs the steps, and describes a fault.
-    native.py         Builds and loads the C code in csrc/.
+    launching.py      Hands the steps and the tensors to the interpreter.
+    rerunning.py      Runs a launch, and runs it again in the ways in which a GPU might have differed.
+    faults.py         Describes a fault.
+    native.py         Builds and loads the C code in csrc/. Its instructions/ carry out the steps, and its checks/
+                      watch them.
     printing.py       CUDA's `vprintf`.
 """
 

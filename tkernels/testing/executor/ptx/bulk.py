@@ -65,7 +65,7 @@ def _mbarrier(code: Emitter) -> None:
     code.required(("shared", "shared::cta"))
     if operation == "init":
         place = code.address("shared")
-        # The count goes into both of the first two fields of an `Mbarrier` of csrc/asynchronous.c.
+        # The count goes into both of the first two fields of an `Mbarrier` of asynchronous.c.
         count = code.emit("and", "b64", [code.temporary()], [code.input(), code.constant(0xFFFF)])
         state = code.emit("mad", "u64", [code.temporary()], [count, code.constant(0x10001), code.constant(0)])
         code.emit("store", "b64", sources=[state], count=1, **place)

@@ -1,4 +1,4 @@
-"""Runs an assembled kernel in the C interpreter, and describes the fault if there is one."""
+"""Runs an assembled kernel in the C interpreter, and returns its counts, and its fault if there is one."""
 
 import ctypes
 import weakref
@@ -11,15 +11,22 @@ import torch
 from numpy.typing import NDArray
 
 from tkernels.testing import memory
-from tkernels.testing.executor.ptx.assembling import WARP_SIZE, AssembledKernel
-from tkernels.testing.executor.ptx.native import ENUMS, STRUCTS, library
+from tkernels.testing.executor.ptx.assembling import AssembledKernel
+from tkernels.testing.executor.ptx.faults import coordinates
+from tkernels.testing.executor.ptx.native import STRUCTS, enumerator
 from tkernels.testing.executor.ptx.printing import vprintf
+from tkernels.testing.executor.ptx.rerunning import run_and_judge
 
 MAX_STEPS = 5_000_000
-# The interpreter returns after this many warp instructions, because Python sees Ctrl-C only between calls.
-_STEPS_PER_CALL = 1_000_000
-# A race that still leads to further races after this many reruns is reported.
-_MAX_ROUNDS = 8
+# Of the other dtypes, only the width matters.
+_FLOAT_TYPES = {
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+    torch.float8_e4m3fn: "e4m3",
+    torch.float8_e5m2: "e5m2",
+}
 
 
 @dataclass(frozen=True)
@@ -59,16 +66,6 @@ class Fault:
     is_assert: bool
 
 
-def _names(prefix: str) -> dict[int, str]:
-    """The lower-case names of one enum of interface.h, by their values."""
-    return {value: name.removeprefix(prefix).lower() for name, value in ENUMS.items() if name.startswith(prefix)}
-
-
-_OPCODES = _names("OP_")
-_SPACES = _names("SPACE_")
-_STATUSES = _names("STATUS_")
-
-
 def launch(
     kernel: AssembledKernel,
     grid: Sequence[int],
@@ -79,6 +76,7 @@ def launch(
     places: NDArray[np.int64] | None = None,
     seed: int = 0,
     races: bool = True,
+    poison: bool = True,
     max_steps: int = MAX_STEPS,
     processors: int = 1,
     reach: Callable[[], Sequence[torch.Tensor]] | None = None,
@@ -94,6 +92,7 @@ def launch(
         places: The programs to run, by their positions in the grid with axis 0 fastest. All of them run by default.
         seed: Fixes the schedule, and the garbage in registers and shared memory.
         races: Whether to look for races.
+        poison: Whether to poison each result that depends on unwritten memory.
         max_steps: This many warp instructions without progress count as a livelock.
         processors: The number of multiprocessors that the kernel is told of.
         reach: Returns further tensors that the kernel may touch. It is called when an access lies in none so far.
@@ -126,24 +125,23 @@ def launch(
         seed=int(randomness.integers(2**63)),
         max_steps=min(max_steps, 2**63 - 1),
         checks_races=races,
+        checks_poison=poison,
         print=ctypes.cast(vprintf, ctypes.c_void_p),
     )
     regions = _Regions(state, [*tensors, *map(torch.from_numpy, kernel.global_variables)], reach)
 
-    status, cause = _run(kernel, state, order)
+    status, cause = run_and_judge(kernel, state, order)
     if regions.error is not None:
         raise regions.error
     if written is not None:
         written += regions.written()
-    if status == "no_memory":
-        raise MemoryError(f"{kernel.name}: the executor ran out of memory; races=False or programs= needs less")
     counts = Counts(*(getattr(state.counts, field.name) for field in fields(Counts)))
     if status == "done":
         return counts, None
     fault = Fault(
         cause=cause,
         source=kernel.sources[state.fault.pc],
-        program=_coordinates(state.fault.program, grid),
+        program=coordinates(state.fault.program, grid),
         is_assert=status == "assert",
     )
     return counts, fault
@@ -215,8 +213,23 @@ def _c_regions(tensors: Sequence[torch.Tensor]) -> tuple[Any, list[NDArray[np.in
         allocation = tensor.untyped_storage().data_ptr() // 64 * 64
         aligned_address = len(shift_by_allocation) * (2**40 + 2**26)
         shift = shift_by_allocation.setdefault(allocation, aligned_address - allocation)
-        regions.append((region.start, region.end, region.itemsize, len(region.dims), dims.ctypes.data, shift))
+        c_region = STRUCTS["Region"](
+            start=region.start,
+            end=region.end,
+            itemsize=region.itemsize,
+            dim_count=len(region.dims),
+            dims=dims.ctypes.data,
+            shift=shift,
+            type=_element_type(tensor.dtype),
+        )
+        regions.append(c_region)
     return (STRUCTS["Region"] * len(regions))(*regions), all_dims
+
+
+def _element_type(dtype: torch.dtype) -> int:
+    """The `Type` of interface.h for a dtype, or for its real part."""
+    real = dtype.to_real()
+    return enumerator("TYPE", _FLOAT_TYPES.get(real, f"u{8 * real.itemsize}"))
 
 
 def _c_outputs(outputs: Sequence[memory.Output]) -> Any:
@@ -226,138 +239,3 @@ def _c_outputs(outputs: Sequence[memory.Output]) -> Any:
         start = output.tensor.data_ptr()
         items.append((start, start + output.written.size, output.written.ctypes.data))
     return (STRUCTS["Output"] * len(items))(*items)
-
-
-def _run(kernel: AssembledKernel, state: Any, order: NDArray[np.int64]) -> tuple[str, str]:
-    """Run a `Launch` of interface.h, whose `programs` is `order`. Return the name of its `Status`, and the cause."""
-    machine = library().machine_create(ctypes.addressof(state))
-    if not machine:
-        return "no_memory", ""
-    first_order = order.copy()  # The interpreter may sort the programs that have not started.
-
-    def rerun(store_pc: int, round_number: int) -> tuple[str, bool]:
-        order[:] = first_order
-        library().machine_rewind(machine, store_pc, round_number)
-        try:
-            status = _run_to_end(machine)
-        finally:
-            differed = library().machine_restore(machine)
-        if status == "no_memory":
-            raise MemoryError("the executor ran out of memory; races=False or programs= needs less")
-        return status, bool(differed)
-
-    try:
-        status = _run_to_end(machine)
-        if state.suspect_count and status != "no_memory":
-            return _judge_suspects(kernel, state, status, rerun)
-        return status, _describe_fault(status, kernel, state)
-    finally:
-        library().machine_destroy(machine)
-
-
-def _run_to_end(machine: int) -> str:
-    status = "running"
-    while status == "running":
-        status = _STATUSES[library().machine_run(machine, _STEPS_PER_CALL)]
-    return status
-
-
-def _judge_suspects(
-    kernel: AssembledKernel, state: Any, first_status: str, rerun: Callable[[int, int], tuple[str, bool]]
-) -> tuple[str, str]:
-    """Rerun a launch to see whether the races that may be harmless are so. csrc/contests.c explains these."""
-    counts = STRUCTS["Counts"].from_buffer_copy(state.counts)
-    first_fault = STRUCTS["Fault"].from_buffer_copy(state.fault)
-    first_cause = _describe_fault(first_status, kernel, state)
-    state.print = None
-    state.output_count = 0
-
-    def harm_of(store_pc: int) -> str:
-        """What changes if the loads that race with this store, or with any if it is -1, come late."""
-        if first_status != "done":
-            if rerun(store_pc, 1)[0] != "done":
-                return ""
-            return f", and if the load is first, the launch fails at {kernel.sources[first_fault.pc]} [{first_cause}]"
-        for round_number in range(1, _MAX_ROUNDS + 1):
-            status, differed = rerun(store_pc, round_number)
-            if status != "done":
-                cause = _describe_fault(status, kernel, state)
-                return f", and if the load is last, the launch fails at {kernel.sources[state.fault.pc]} [{cause}]"
-            if differed:
-                return ", and the result depends on which is first"
-            if not state.needs_next_round:
-                return ""
-        return ", and which is first decides what else races"
-
-    harm = harm_of(-1)
-    suspects = state.suspects[: state.suspect_count]
-    unrepeated = [each for at, each in enumerate(suspects) if not state.is_repeated[at]]
-    # A launch that failed may have stopped before the storing warp came to its load.
-    culprits = unrepeated if first_status == "done" else []
-    if harm:
-        culprits = unrepeated + suspects
-        stores = dict.fromkeys(each.pc for each in culprits)
-        for store_pc in stores if len(stores) > 1 else ():
-            if own_harm := harm_of(store_pc):
-                harm, culprits = own_harm, [each for each in culprits if each.pc == store_pc]
-                break
-    state.counts = counts
-    state.fault = culprits[0] if culprits else first_fault
-    return ("contest", _describe_fault("contest", kernel, state, harm)) if culprits else (first_status, first_cause)
-
-
-def _coordinates(place: int, grid: Sequence[int]) -> tuple[int, ...]:
-    """The coordinates of a program, from its position in the flattened grid."""
-    rest, x = divmod(place, grid[0])
-    z, y = divmod(rest, grid[1])
-    return x, y, z
-
-
-def _describe_fault(status: str, kernel: AssembledKernel, state: Any, harm: str = "") -> str:
-    fault = state.fault
-    kind = _OPCODES[kernel.steps[fault.pc].opcode].replace("_", " ")
-    other_kind = _OPCODES[kernel.steps[fault.other_pc].opcode].replace("_", " ")
-    other_source = kernel.sources[fault.other_pc]
-    space = _SPACES[fault.space]
-    access = f"thread {fault.thread}, {fault.bytes} bytes of {space} memory at {fault.address % 2**64:#x}"
-
-    match status:
-        case "stray":
-            return f"{kind} out of bounds ({access})"
-        case "misaligned":
-            return f"misaligned {kind} ({access})"
-        case "race":
-            other = f"warp {fault.other_warp} of program {_coordinates(fault.other_program, state.grid)}"
-            return (
-                f"race in {space} memory: nothing orders this {kind} by warp {fault.thread // WARP_SIZE} "
-                f"after the {other_kind} at {other_source} by {other} ({access})"
-            )
-        case "contest":
-            return (
-                f"race in global memory: nothing orders this {kind} by warp {fault.thread // WARP_SIZE} and the "
-                f"{other_kind} at {other_source} by warp {fault.other_warp}{harm}; "
-                f"put tl.debug_barrier() between them ({access})"
-            )
-        case "overwritten" if other_kind == "bulk store":
-            return f"missing wait: the source of the bulk store at {other_source} was overwritten in flight ({access})"
-        case "overwritten":
-            return f"missing wait: an operand of a product was overwritten before this wait for it ({access})"
-        case "in_flight":
-            return f"missing wait: this {kind} meets the copy at {other_source}, which is still in flight ({access})"
-        case "unfinished":
-            return f"missing wait: this uses the result of the product at {other_source}, which is still in flight"
-        case "bad_map":
-            return f"invalid tensor descriptor in a {kind}: its base and strides must be multiples of 16 bytes"
-        case "bad_corner":
-            return f"misaligned {kind}: the offset in the last dimension must be a multiple of 16 bytes"
-        case "lane_race":
-            return f"race in {space} memory: two lanes store different values to one address ({access})"
-        case "divergent" if fault.other_pc != fault.pc:
-            return f"divergent barrier: thread {fault.thread} waits here, and others at {other_source}"
-        case "divergent":
-            return f"divergent {kind}: thread {fault.thread} waits here for threads that never come"
-        case "assert":
-            return f"device assert: {ctypes.string_at(fault.address).decode(errors='replace')}"
-        case "livelock":
-            return f"livelock: no program ended or reached new memory in max_steps={state.max_steps} instructions"
-    return f"{status} in thread {fault.thread}"

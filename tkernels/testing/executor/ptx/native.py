@@ -67,6 +67,12 @@ def enumerator(prefix: str, name: str) -> int:
     return ENUMS[f"{prefix}_{name.upper()}"]
 
 
+def names_in_enum(prefix: str) -> dict[int, str]:
+    """The lower-case names of one enum, by their values. It is the inverse of `enumerator`."""
+    start = f"{prefix}_"
+    return {value: name.removeprefix(start).lower() for name, value in ENUMS.items() if name.startswith(start)}
+
+
 # Building the interpreter
 
 
@@ -98,11 +104,11 @@ def build_library(name: str, files: Sequence[Path]) -> ctypes.CDLL:
 @cache
 def library() -> ctypes.CDLL:
     """The interpreter."""
-    loaded = build_library("interpreter", sorted(_FOLDER.glob("*.[ch]")))
+    loaded = build_library("interpreter", sorted(_FOLDER.rglob("*.[ch]")))
     loaded.machine_create.argtypes = [ctypes.c_void_p]
     loaded.machine_create.restype = ctypes.c_void_p
     loaded.machine_run.argtypes = [ctypes.c_void_p, ctypes.c_int64]
-    loaded.machine_rewind.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int]
+    loaded.machine_rewind.argtypes = [ctypes.c_void_p]
     loaded.machine_rewind.restype = None
     loaded.machine_restore.argtypes = [ctypes.c_void_p]
     loaded.machine_destroy.argtypes = [ctypes.c_void_p]

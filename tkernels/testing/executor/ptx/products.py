@@ -1,6 +1,6 @@
 """The decoders of the tensor cores' instructions, `mma` and `wgmma`, which add the matrix product A @ B to some sums.
 
-Each becomes steps that multiply 16 rows of A by 8 columns of B. csrc/products.c describes their operands.
+Each becomes steps that multiply 16 rows of A by 8 columns of B. products.c describes their operands.
 """
 
 import re

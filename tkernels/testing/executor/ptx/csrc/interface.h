@@ -92,6 +92,7 @@ typedef struct {
     int64_t start, end, itemsize, dim_count;
     const int64_t *dims;
     int64_t shift; /* added to an address to align its allocation as a GPU would, for the counts */
+    int64_t type;  /* the Type of an element, or of half of a complex one */
     int64_t is_written;
 } Region;
 
@@ -117,6 +118,18 @@ typedef struct {
     int64_t pc, program, thread, space, bytes, address, other_pc, other_program, other_warp;
 } Fault;
 
+/* How a run differs from the first. rerunning.py explains each kind. */
+typedef enum { RERUN_NONE, RERUN_LATE, RERUN_MIXED, RERUN_REVERSED, RERUN_FILLED } RerunKind;
+
+/* What takes the place of poison. */
+typedef enum { FILLING_ZERO, FILLING_POSITIVE, FILLING_NEGATIVE, FILLING_ASSORTED } Filling;
+
+typedef struct {
+    int64_t kind;
+    int64_t round;   /* see contests.c */
+    int64_t variant; /* if LATE, the store's pc, or -1 for all stores; if MIXED, the mix; if FILLED, a Filling */
+} Rerun;
+
 typedef struct {
     const Instruction *code;
     int64_t all_flags; /* those of all the steps together */
@@ -126,14 +139,19 @@ typedef struct {
     Region *regions;
     const Output *outputs;
     int64_t *programs; /* places in the flattened grid, in the order in which they start */
-    int64_t region_count, output_count, program_count, seed, max_steps, checks_races;
+    int64_t region_count, output_count, program_count, seed, max_steps, checks_races, checks_poison;
     void *print; /* void (const char *format, const void *arguments), or NULL */
     void *reach; /* int (void), or NULL. It is called before an access counts as stray, and says if it added regions. */
+    Rerun rerun;
+    /* The interpreter writes the rest. */
     Counts counts;
     Fault fault;
     Fault suspects[32]; /* races that may be harmless, each with its store at `pc`: see contests.c */
     int64_t is_repeated[32]; /* for each, whether a rerun has seen the storing warp make the same load */
-    int64_t suspect_count, needs_next_round;
+    int64_t suspect_count, needs_next_round, mix_count;
+    int64_t was_ordered_by_atomics; /* whether only a release and an acquire kept two programs from racing */
+    int64_t *first_atomics; /* for each of `programs`, the number of its first atomic among all of them, or 0 */
+    int64_t has_read_poison, poison_pc;
 } Launch;
 
 typedef struct Machine Machine;
@@ -142,10 +160,10 @@ typedef struct Machine Machine;
 Machine *machine_create(Launch *launch);
 /* Run about `steps` warp instructions. While this returns STATUS_RUNNING it may be called again. */
 Status machine_run(Machine *machine, int64_t steps);
-/* Prepare a rerun in which the loads that race with the store at `store_pc`, or with any if it is -1, come late.
-   Rounds count from 1, and go on while a rerun sets `needs_next_round`. */
-void machine_rewind(Machine *machine, int64_t store_pc, int round);
-/* After a rerun, put back the results of the first run. Return whether those of the rerun differed. */
+/* Prepare the run that `Launch.rerun` describes. Those with a filling check no races, and must come last. */
+void machine_rewind(Machine *machine);
+/* After a rerun, put back the results of the first run. Return whether those of the rerun differed. If it had a
+   filling, poison those that did. */
 int machine_restore(Machine *machine);
 void machine_destroy(Machine *machine);
 #pragma GCC visibility pop

@@ -60,12 +60,14 @@ typedef struct {
     int arrived, barrier_pc;
     uint32_t barriers; /* how many it has passed */
     uint32_t barrier_time; /* see races.c */
+    uint32_t contested_cells; /* since the last barrier: see contests.c */
     uint32_t last_event, last_release, last_fence, last_observation; /* see ordering.c */
     size_t events_searched;
 } Program;
 
 typedef struct Shadow Shadow;
-typedef struct History History;
+typedef struct WrittenPage WrittenPage;
+typedef struct Overwritten Overwritten;
 typedef struct Contest Contest;
 typedef struct Event Event;
 
@@ -81,15 +83,19 @@ typedef struct {
     size_t queued, queue_capacity;
 } Ordering;
 
-/* See contests.c. */
+/* See history.c. */
 typedef struct {
-    History *histories; /* a linked list */
-    Contest *table;     /* a hash table */
+    WrittenPage **pages; /* a hash table */
     size_t capacity, used;
+    WrittenPage *last_page;
     uint64_t *atomics; /* the warp that performed each atomic of the first run */
     size_t atomic_count, atomic_capacity, next_atomic;
-    int round; /* 0 in the first run */
-    int64_t store_pc;
+} History;
+
+/* See contests.c. */
+typedef struct {
+    Contest *table; /* a hash table */
+    size_t capacity, used;
     uint8_t seen[WARP_SIZE][MAX_ACCESS_BYTES];
 } Contests;
 
@@ -103,6 +109,7 @@ struct Machine {
     Region *last_region;
     Shadow *shadow; /* NULL unless races are checked */
     Ordering ordering;
+    History history;
     Contests contests;
     uint8_t *garbage;
     uint64_t turn_random, lane_random, garbage_random; /* apart, so that a change of turns leaves the others alone */
@@ -124,6 +131,9 @@ typedef struct {
 
 typedef uint8_t Data[WARP_SIZE][MAX_ACCESS_BYTES + sizeof(uint64_t)];
 
+static inline size_t in_page(const uint8_t *byte) { return (uintptr_t)byte % PAGE_BYTES; }
+static inline bool may_be_rerun(const Launch *launch) { return launch->checks_races || launch->checks_poison; }
+
 static inline uint64_t random_bits(uint64_t *state) { /* SplitMix64 */
     uint64_t bits = *state += 0x9E3779B97F4A7C15;
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
@@ -138,6 +148,10 @@ static inline uint32_t random_below(uint64_t *state, uint32_t limit) {
 static inline int bits_of(Type type) {
     static const uint8_t bits[] = {1, 8, 16, 32, 64, 8, 16, 32, 64, 16, 16, 32, 64, 32, 8, 8};
     return bits[type];
+}
+
+static inline int element_bytes(const Instruction *instruction) {
+    return bits_of(instruction->type) / 8 << HAS(instruction, PACKED);
 }
 
 static inline bool is_signed(Type type) { return type >= TYPE_S8 && type <= TYPE_S64; }
@@ -254,10 +268,19 @@ void end_strong(Machine *machine, const Instruction *instruction);
 void note_fence(Machine *machine, const Instruction *instruction);
 void note_barrier(Machine *machine);
 
-/* contests.c */
-void record_write(Machine *machine, History **slot, uint8_t *bytes, int count, bool is_first);
-void record_contest(Machine *machine, History *history, const Fault *race, Mask writers, const uint8_t *new);
-void settle_contests(Machine *machine, const History *history, Request *request, int lane, bool is_late);
+/* history.c */
+void remember_bytes(Machine *machine, uint8_t *bytes, int count);
 bool admits_atomic(Machine *machine);
-void rewind_memory(Contests *contests, int64_t store_pc, int round);
-void free_contests(Contests *contests);
+void rewind_memory(History *history);
+void free_history(History *history);
+
+/* contests.c */
+void record_write(Machine *machine, Overwritten **slot, const uint8_t *bytes, int count, bool is_first);
+void record_contest(Machine *machine, Overwritten *page, const Fault *race, Mask writers, const uint8_t *new);
+void settle_contests(Machine *machine, const Overwritten *page, Request *request, int lane, bool is_late);
+void rewind_contests(Contests *contests);
+
+/* poison.c */
+uint8_t poison_byte(const uint8_t *place);
+int element_width(const Launch *launch, const uint8_t *byte);
+void meet_poison(Machine *machine, const Request *request);

@@ -95,7 +95,8 @@ static void start_program(Machine *machine) {
     program->serial = machine->started;
     program->runnable_warps = low_bits(warps);
     program->bulk_loads.count = 0;
-    program->arrived = program->barriers = program->barrier_time = program->events_searched = 0;
+    program->arrived = program->barriers = program->barrier_time = program->contested_cells = 0;
+    program->events_searched = 0;
     program->last_event = program->last_release = program->last_fence = program->last_observation = 0;
     for (int at = 0; at < warps; at++) {
         start_warp(launch, &program->warps[at], at, program->memory + shared_bytes + at * warp_bytes, place);
@@ -175,7 +176,7 @@ static void start_machine(Machine *machine, Launch *launch) {
     machine->turn_random = random_bits(&seed);
     machine->lane_random = random_bits(&seed);
     machine->garbage_random = random_bits(&seed);
-    machine->resident_limit = FIRST_RESIDENT;
+    machine->resident_limit = launch->rerun.kind == RERUN_REVERSED ? 1 : FIRST_RESIDENT;
     start_ordering(&machine->ordering, launch);
 }
 
@@ -200,17 +201,25 @@ static void free_programs(Machine *machine) {
     free(machine->garbage);
 }
 
-void machine_rewind(Machine *machine, int64_t store_pc, int round) {
+void machine_rewind(Machine *machine) {
     Launch *launch = machine->launch;
     Shadow *shadow = machine->shadow;
+    History history = machine->history;
     Contests contests = machine->contests;
     free_programs(machine);
     free_ordering(&machine->ordering);
-    shadow_clear(shadow);
-    rewind_memory(&contests, store_pc, round);
+    if (launch->rerun.kind == RERUN_FILLED) {
+        shadow_destroy(shadow);
+        shadow = NULL;
+    } else {
+        shadow_clear(shadow);
+    }
+    rewind_memory(&history);
+    rewind_contests(&contests);
     launch->needs_next_round = false;
     memset(machine, 0, sizeof *machine);
     machine->shadow = shadow;
+    machine->history = history;
     machine->contests = contests;
     start_machine(machine, launch);
 }
@@ -219,6 +228,7 @@ void machine_destroy(Machine *machine) {
     free_programs(machine);
     shadow_destroy(machine->shadow);
     free_ordering(&machine->ordering);
-    free_contests(&machine->contests);
+    free_history(&machine->history);
+    free(machine->contests.table);
     free(machine);
 }

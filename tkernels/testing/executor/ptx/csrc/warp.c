@@ -128,6 +128,7 @@ static void arrive(Machine *machine, Mask lanes) {
     program->runnable_warps = low_bits(warps);
     program->arrived = 0;
     program->barriers++;
+    program->contested_cells = 0;
     if (machine->shadow) note_barrier(machine);
 }
 
@@ -194,7 +195,7 @@ void run_warp(Machine *machine, int steps) {
         const Instruction *instruction = &launch->code[warp->pc];
         Mask active = warp->active, lanes = guarded_lanes(machine, instruction);
         launch->counts.instructions += !HAS(instruction, CONTINUED);
-        if (lanes && is_atomic(instruction) && machine->shadow && !admits_atomic(machine)) return;
+        if (lanes && is_atomic(instruction) && may_be_rerun(launch) && !admits_atomic(machine)) return;
         if (lanes) perform(machine, instruction, lanes);
         has_parted = warp->active != active;
         warp->pc++;

@@ -11,7 +11,7 @@ Shadow *shadow_create(const Launch *launch) {
     return shadow;
 }
 
-/* Forget all accesses. The histories stay. */
+/* Forget all accesses. What contests.c keeps of each page stays. */
 void shadow_clear(Shadow *shadow) {
     for (Page *page = shadow->pages; page < shadow->pages + shadow->capacity; page++) {
         if (page->cells) memset(page->cells, 0, (PAGE_BYTES >> page->cell_shift) * sizeof(Cell));
@@ -25,6 +25,7 @@ void shadow_destroy(Shadow *shadow) {
     for (Page *page = shadow->pages; page < shadow->pages + shadow->capacity; page++) {
         free(page->cells);
         free(page->pasts);
+        free(page->overwritten);
     }
     free(shadow->pages);
     free(shadow->items);

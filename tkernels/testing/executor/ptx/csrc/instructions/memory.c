@@ -1,5 +1,5 @@
 /* Loads, stores and atomics. No byte is touched before its address has been checked. */
-#include "machine.h"
+#include "../machine.h"
 
 /* A fixed size lets the compiler use one move, where a call of memcpy would take most of an access's time. */
 static inline void copy(void *to, const void *from, int bytes) {
@@ -117,12 +117,19 @@ static void locate_on_chip(Machine *machine, Request *request) {
     if (is_shared && !HAS(request->instruction, ASYNC)) count_shared(&launch->counts, request);
 }
 
+static bool reads(const Instruction *instruction) {
+    if (instruction->opcode == OP_BULK_STORE) return instruction->mode != MODE_NONE;
+    return instruction->opcode != OP_STORE;
+}
+
 /* Check a request, count it, and find its bytes on the host. */
 void locate(Machine *machine, Request *request) {
     (request->space == SPACE_GLOBAL ? locate_global : locate_on_chip)(machine, request);
     Mask misaligned = 0;
     EVERY_LANE(lane) misaligned |= (Mask)(((uint32_t)request->address[lane] & (request->bytes - 1)) != 0) << lane;
     EACH_LANE(lane, misaligned & request->lanes) fail_access(machine, STATUS_MISALIGNED, request, lane);
+    if (request->space == SPACE_GLOBAL && machine->launch->checks_poison && reads(request->instruction))
+        meet_poison(machine, request);
 }
 
 static bool may_race(const Machine *machine, const Request *request) {
@@ -148,6 +155,8 @@ void mark_written(const Launch *launch, const Request *request) {
 
 void write_lane(Machine *machine, const Request *request, int lane, const uint8_t *data) {
     if (may_race(machine, request)) note_write(machine, request, lane, data);
+    if (request->space == SPACE_GLOBAL && may_be_rerun(machine->launch))
+        remember_bytes(machine, request->host[lane], request->bytes);
     copy(request->host[lane], data, request->bytes);
 }
 
@@ -159,10 +168,6 @@ static void write_lanes(Machine *machine, const Request *request, Data data) {
     EACH_LANE(lane, request->lanes)
         if (memcmp(request->host[lane], data[lane], request->bytes))
             fail_access(machine, STATUS_LANE_RACE, request, lane);
-}
-
-static int element_bytes(const Instruction *instruction) {
-    return bits_of(instruction->type) / 8 << HAS(instruction, PACKED);
 }
 
 static inline void load_elements(Machine *machine, const Request *request, int bytes) {

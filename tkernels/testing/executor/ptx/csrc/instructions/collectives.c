@@ -1,5 +1,5 @@
 /* Instructions through which the lanes of a warp exchange values. */
-#include "machine.h"
+#include "../machine.h"
 
 static void shuffle(Machine *machine, const Instruction *instruction, Mask lanes) {
     const uint64_t *values = operand(machine, instruction->sources[0]);

@@ -1,6 +1,6 @@
 /* Shadow memory: what the race detector remembers of each piece of memory. */
 #pragma once
-#include "machine.h"
+#include "../machine.h"
 
 typedef struct {
     uint32_t program; /* the program's serial, or 0 if there has been no access */
@@ -35,7 +35,7 @@ typedef struct {
     Cell *cells;
     Past *pasts; /* NULL until a cell needs one */
     int cell_shift;
-    History *history; /* NULL until the page is written, and for shared memory */
+    Overwritten *overwritten; /* NULL until the page is written, and for shared memory */
 } Page;
 
 struct Shadow {

@@ -7,22 +7,26 @@
    which the rerun tells by watching for the storing warp to make the same one.
 
    A new value may send a warp down another branch, to loads that contest further bytes. So reruns go in *rounds*: a
-   contest shows its old value in the round that finds it, and its new value in later ones. */
+   contest shows its old value in the round that finds it, and its new value in later ones.
+
+   Two races may cancel, as when a head and a tail both advance and only their difference is used. So the last reruns
+   are *mixes*. Each load has a number, made of its warp, its cell and its side of the store. A mix shows the new value
+   to the loads whose number has one bit set, or has it clear. So two loads with different numbers get each other's
+   opposite in some mix. */
 #include <stdlib.h>
 
-#include "machine.h"
+#include "../machine.h"
 
 /* After this many loads of a contested byte, lanes see what is really there, so that a loop that waits for it ends. */
 enum { MAX_LOADS = 1 << 14 };
 
-/* What has been written to one page of global memory. */
-struct History {
-    History *next;
-    uint8_t *page;
-    bool is_contested, is_written[PAGE_BYTES];
-    uint8_t initial[PAGE_BYTES], result[PAGE_BYTES]; /* before and after the first run */
-    uint8_t old[PAGE_BYTES];                         /* before the latest writes that nothing has ordered yet */
-    uint8_t between[PAGE_BYTES];                     /* another value that those writes have replaced, if any */
+enum { MAX_MIX_BITS = 5 };
+
+/* What has been overwritten in one page of global memory. */
+struct Overwritten {
+    bool is_contested;
+    uint8_t old[PAGE_BYTES];     /* before the latest writes that nothing has ordered yet */
+    uint8_t between[PAGE_BYTES]; /* another value that those writes have replaced, if any */
 };
 
 /* One byte, between two barriers of one program. */
@@ -34,27 +38,17 @@ struct Contest {
     int32_t store_pc;
     uint16_t loads;
     uint8_t new, round;
+    uint32_t cell; /* counts the contested cells between those barriers, from 0 */
 };
 
-static size_t in_page(const uint8_t *byte) { return (uintptr_t)byte % PAGE_BYTES; }
-
 /* Call this before bytes are written. `is_first` says that no unordered write came before. */
-void record_write(Machine *machine, History **slot, uint8_t *bytes, int count, bool is_first) {
-    if (!*slot) {
-        *slot = allocated(machine, sizeof(History));
-        (*slot)->page = bytes - in_page(bytes);
-        (*slot)->next = machine->contests.histories;
-        machine->contests.histories = *slot;
-    }
-    History *history = *slot;
-    const size_t place = in_page(bytes);
-    if (!is_first && memcmp(bytes, history->old + place, count)) memcpy(history->between + place, bytes, count);
-    for (size_t at = place; at < place + count; at++) {
-        const uint8_t value = bytes[at - place];
-        if (!history->is_written[at]) history->initial[at] = history->result[at] = value;
-        history->is_written[at] = true;
-        if (is_first) history->old[at] = value;
-    }
+void record_write(Machine *machine, Overwritten **slot, const uint8_t *bytes, int count, bool is_first) {
+    if (!*slot) *slot = allocated(machine, sizeof(Overwritten));
+    uint8_t *old = (*slot)->old + in_page(bytes), *between = (*slot)->between + in_page(bytes);
+    if (is_first)
+        memcpy(old, bytes, count);
+    else if (memcmp(bytes, old, count))
+        memcpy(between, bytes, count);
 }
 
 static Contest *slot_of(Contest *table, size_t capacity, const Contest *key) {
@@ -90,25 +84,37 @@ static void note_suspect(Launch *launch, const Fault *race) {
         launch->suspects[launch->suspect_count++] = *race;
 }
 
+/* Raise the count of mixes, so that there are two for each bit of the numbers of a cell's loads. */
+static void count_mixes(Launch *launch, uint32_t cell) {
+    const uint32_t used_bits = (launch->threads / WARP_SIZE - 1) | (2 * cell + 1);
+    const int bits = 32 - __builtin_clz(used_bits), count = 2 * (bits < MAX_MIX_BITS ? bits : MAX_MIX_BITS);
+    if (count > launch->mix_count) launch->mix_count = count;
+}
+
 /* Note that the store of `race`, by `writers`, puts `new` where other warps load. */
-void record_contest(Machine *machine, History *history, const Fault *race, Mask writers, const uint8_t *new) {
+void record_contest(Machine *machine, Overwritten *page, const Fault *race, Mask writers, const uint8_t *new) {
     Contests *contests = &machine->contests;
-    if (!contests->round) note_suspect(machine->launch, race);
-    history->is_contested = true;
+    Launch *launch = machine->launch;
+    if (launch->rerun.kind == RERUN_NONE) note_suspect(launch, race);
+    page->is_contested = true;
     /* If a store puts the old value back, the one to try is the value that it replaces. */
     const size_t place = in_page((const uint8_t *)race->address);
-    if (!memcmp(new, history->old + place, race->bytes)) new = history->between + place;
+    if (!memcmp(new, page->old + place, race->bytes)) new = page->between + place;
+    const uint32_t cell = machine->program->contested_cells;
     for (int at = 0; at < race->bytes; at++) {
         if (2 * contests->used >= contests->capacity) grow(machine, contests);
         const Contest key = key_of(machine, (const uint8_t *)race->address + at);
         Contest *contest = slot_of(contests->table, contests->capacity, &key);
         if (!contest->byte) {
             *contest = key;
-            contest->round = contests->round;
+            contest->round = launch->rerun.round;
+            contest->cell = cell;
+            machine->program->contested_cells = cell + 1;
+            count_mixes(launch, cell);
             contests->used++;
         }
-        if (contest->round < contests->round) continue;
-        machine->launch->needs_next_round = true;
+        if (contest->round < launch->rerun.round) continue;
+        launch->needs_next_round = true;
         contest->writers |= writers;
         contest->store_pc = race->pc;
         contest->new = new[at];
@@ -127,83 +133,40 @@ static void note_repeats(Machine *machine, const Request *request, const uint8_t
     }
 }
 
-static bool shows_new(const Contests *contests, const Contest *contest) {
-    if (contest->round >= contests->round) return false;
-    return contest->round || contests->store_pc < 0 || contests->store_pc == contest->store_pc;
+static bool shows_new(const Machine *machine, const Contest *contest) {
+    const Rerun *rerun = &machine->launch->rerun;
+    if (contest->round >= rerun->round) return false;
+    if (rerun->kind == RERUN_LATE) return contest->round || rerun->variant < 0 || rerun->variant == contest->store_pc;
+    if (rerun->kind != RERUN_MIXED) return false;
+    const uint32_t number = machine->warp->number ^ (2 * contest->cell + (machine->warp->pc > contest->store_pc));
+    return (number >> rerun->variant / 2 ^ rerun->variant) & 1;
 }
 
 /* Point a lane of a load at what it is to see, if some of its bytes are contested. `is_late` says that the load comes
    after the store. */
-void settle_contests(Machine *machine, const History *history, Request *request, int lane, bool is_late) {
-    if (!history || !history->is_contested) return;
+void settle_contests(Machine *machine, const Overwritten *page, Request *request, int lane, bool is_late) {
+    if (!page || !page->is_contested) return;
     Contests *contests = &machine->contests;
     const uint8_t *bytes = request->host[lane];
     note_repeats(machine, request, bytes);
     uint8_t *seen = request->host[lane] = memcpy(contests->seen[lane], bytes, request->bytes);
+    /* An element may span several cells. Its first contested byte decides for it, so that it is never torn. */
+    const int width = element_bytes(request->instruction);
+    const Contest *deciding = NULL;
     for (int at = 0; at < request->bytes; at++) {
+        if (at % width == 0) deciding = NULL;
         const Contest key = key_of(machine, bytes + at);
         Contest *contest = slot_of(contests->table, contests->capacity, &key);
         if (!contest->byte || contest->writers >> machine->warp->number & 1 || contest->loads == MAX_LOADS) continue;
         contest->loads++;
-        if (shows_new(contests, contest))
+        if (!deciding) deciding = contest;
+        if (shows_new(machine, deciding))
             seen[at] = contest->new;
         else if (is_late)
-            seen[at] = history->old[in_page(bytes + at)];
+            seen[at] = page->old[in_page(bytes + at)];
     }
 }
 
-/* Whether the current warp may perform its atomic now. A rerun keeps the first run's order of atomics, even if a
-   harmless branch has shifted the turns. Otherwise a sum of floats, for one, would differ for no fault of the race. */
-bool admits_atomic(Machine *machine) {
-    Contests *contests = &machine->contests;
-    const uint64_t warp = machine->launch->programs[machine->program->serial - 1] * MAX_WARPS + machine->warp->number;
-    if (contests->round) {
-        if (contests->next_atomic == contests->atomic_count) return true;
-        if (contests->atomics[contests->next_atomic] != warp) return false;
-        contests->next_atomic++;
-        machine->progress_step = machine->launch->counts.instructions;
-        return true;
-    }
-    if (contests->atomic_count == contests->atomic_capacity) {
-        uint64_t *wider = realloc(contests->atomics, (2 * contests->atomic_capacity + 64) * sizeof *wider);
-        if (!wider) fail(machine, STATUS_NO_MEMORY, 0);
-        contests->atomics = wider;
-        contests->atomic_capacity = 2 * contests->atomic_capacity + 64;
-    }
-    contests->atomics[contests->atomic_count++] = warp;
-    return true;
-}
-
-/* Put global memory back as it was before the first run. */
-void rewind_memory(Contests *contests, int64_t store_pc, int round) {
-    for (History *history = contests->histories; history; history = history->next)
-        for (int at = 0; at < PAGE_BYTES; at++) {
-            if (!history->is_written[at]) continue;
-            if (!contests->round) history->result[at] = history->page[at];
-            history->page[at] = history->initial[at];
-        }
+void rewind_contests(Contests *contests) {
     for (size_t at = 0; at < contests->capacity; at++) contests->table[at].loads = 0;
-    contests->next_atomic = 0;
-    contests->round = round;
-    contests->store_pc = store_pc;
-}
-
-int machine_restore(Machine *machine) {
-    bool differed = false;
-    for (History *history = machine->contests.histories; history; history = history->next)
-        for (int at = 0; at < PAGE_BYTES; at++) {
-            if (!history->is_written[at]) continue;
-            differed |= history->page[at] != history->result[at];
-            history->page[at] = history->result[at];
-        }
-    return differed;
-}
-
-void free_contests(Contests *contests) {
-    for (History *history = contests->histories, *next; history; history = next) {
-        next = history->next;
-        free(history);
-    }
-    free(contests->table);
-    free(contests->atomics);
 }

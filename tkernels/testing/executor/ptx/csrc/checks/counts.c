@@ -1,5 +1,5 @@
 /* Counts what a request, which is one warp's load, store or atomic, costs the memory system. */
-#include "machine.h"
+#include "../machine.h"
 
 enum { SECTOR_BYTES = 32, LINE_BYTES = 128, BANKS = 32, BANK_BYTES = 4, LINES_A_CYCLE = 4 };
 

@@ -1,6 +1,5 @@
 /* Integer and bit instructions. Each is computed for all 32 lanes, and the caller keeps the results that it wants. */
-#include "machine.h"
-#include "poison.h"
+#include "../machine.h"
 
 static uint64_t high_product(uint64_t a, uint64_t b, Type type) {
     a = extended(a, type), b = extended(b, type);
@@ -132,11 +131,6 @@ void compute_integer(const Instruction *instruction, const uint64_t *const sourc
 
 /* Combine the old value of an atomic or a reduction with one lane's operand. */
 uint64_t combine_integers(Mode mode, Type type, uint64_t old, uint64_t value) {
-    /* Triton takes the atomic maximum or minimum of floats as one of integers. */
-    if ((mode == MODE_MIN || mode == MODE_MAX) && bits_of(type) == 32) {
-        if (is_poison_word(old)) return old;
-        if (is_poison_word(value)) return value;
-    }
     switch (mode) {
     case MODE_ADD: return old + value;
     case MODE_MIN: return ranked(old, type) < ranked(value, type) ? old : value;

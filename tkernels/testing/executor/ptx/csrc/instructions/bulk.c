@@ -2,7 +2,7 @@
 
    The part of a box that lies outside the map's sizes is filled in by a load, and dropped by a store. The rest is
    checked as any access is, so a map that claims more than its tensor holds is found. */
-#include "machine.h"
+#include "../machine.h"
 
 enum { CHUNK_BYTES = 16, MAX_RANK = 5, NAN_HALF = 0x7FF7 };
 

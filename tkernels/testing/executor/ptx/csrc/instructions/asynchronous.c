@@ -6,7 +6,7 @@
    mbarrier. */
 #include <stdlib.h>
 
-#include "machine.h"
+#include "../machine.h"
 
 /* One access that is in flight. For shared memory, it has the bytes that it will write, or that it has read. */
 struct Pending {

@@ -58,7 +58,10 @@ static bool has_seen(const Machine *machine, const Cell *cell, const Access *ear
 
 static bool is_ordered_by_atomics(Machine *machine, const Cell *cell, const Access *earlier) {
     if (earlier->is_strong && observes(machine, &cell->write, earlier)) return true; /* It spares a search. */
-    if (earlier->program != machine->program->serial && happens_before(machine, earlier)) return true;
+    if (earlier->program != machine->program->serial && happens_before(machine, earlier)) {
+        machine->launch->was_ordered_by_atomics = true;
+        return true;
+    }
     return earlier->is_strong && has_seen(machine, cell, earlier);
 }
 
@@ -108,7 +111,7 @@ static void contest(Machine *machine, const Cell *cell, const Access *store, con
     const Fault race = {.pc = store->pc, .program = program, .thread = __builtin_ctz(store->warps) * WARP_SIZE,
                         .space = SPACE_GLOBAL, .bytes = 1 << page->cell_shift, .address = address, .other_pc = load->pc,
                         .other_program = program, .other_warp = __builtin_ctz(load->warps & ~store->warps)};
-    record_contest(machine, page->history, &race, store->warps, new ? new : (const uint8_t *)address);
+    record_contest(machine, page->overwritten, &race, store->warps, new ? new : (const uint8_t *)address);
 }
 
 /* Remembering accesses */
@@ -232,8 +235,8 @@ void note_read(Machine *machine, Request *request, int lane) {
         if (now.is_strong) acquire(machine, request, cell);
         is_late |= read_cell(machine, request, lane, cell, &now);
     }
-    if (is_late || machine->contests.round)
-        settle_contests(machine, machine->shadow->last_page->history, request, lane, is_late);
+    if (is_late || machine->launch->rerun.kind != RERUN_NONE)
+        settle_contests(machine, machine->shadow->last_page->overwritten, request, lane, is_late);
 }
 
 static void check_change(Machine *machine, const Request *request, int lane, const Cell *cell, const Access *now,
@@ -287,7 +290,7 @@ void note_write(Machine *machine, const Request *request, int lane, const uint8_
         if (!now.is_silent || request->space == SPACE_SHARED) check_landed(machine, request, lane, cell);
         if (now.is_strong) acquire(machine, request, cell);
         if (request->space == SPACE_GLOBAL)
-            record_write(machine, &machine->shadow->last_page->history, request->host[lane] + at, cell_bytes,
+            record_write(machine, &machine->shadow->last_page->overwritten, request->host[lane] + at, cell_bytes,
                          !is_recent(machine, &cell->write) || is_settled(machine, request, &cell->write));
         write_cell(machine, request, lane, cell, now, data + at);
     }

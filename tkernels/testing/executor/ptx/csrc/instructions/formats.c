@@ -1,8 +1,7 @@
 /* Converts the bits of each float format to and from a double, which holds every value of every format exactly. */
 #include <math.h>
 
-#include "machine.h"
-#include "poison.h"
+#include "../machine.h"
 
 typedef struct {
     int exponent_bits, fraction_bits;
@@ -26,26 +25,13 @@ static uint64_t largest_finite(Format format) {
     return (low_bits(format.exponent_bits) << format.fraction_bits) - 1;
 }
 
-static double decode_nan(Type type, uint64_t bits) {
-    const int width = bits_of(type);
-    const bool holds_poison = width >= 16 && (bits >> (width - 16) & INT16_MAX) == POISON_16;
-    return holds_poison ? (Double){.bits = POISON_64}.value : NAN;
-}
-
-/* Any NaN but poison becomes PTX's canonical one. */
-static uint64_t encode_nan(Type type, double value) {
-    const int width = bits_of(type);
-    return width >= 16 && is_poison(value) ? POISON_32 >> (32 - width) : low_bits(width - 1);
-}
-
 double decode_float(Type type, uint64_t bits) {
     if (type == TYPE_F64) return (Double){.bits = bits}.value;
     if (type == TYPE_F32) return (Single){.bits = bits}.value;
     Format format = formats[type];
     uint64_t magnitude = (bits & low_bits(bits_of(type) - 1)) >> format.unused_bits, largest = largest_finite(format);
     double sign = bits >> (bits_of(type) - 1) & 1 ? -1 : 1;
-    if (magnitude > largest)
-        return format.has_infinity && magnitude == largest + 1 ? sign * INFINITY : decode_nan(type, bits);
+    if (magnitude > largest) return format.has_infinity && magnitude == largest + 1 ? sign * INFINITY : NAN;
     int above_least = magnitude >> format.fraction_bits ? (magnitude >> format.fraction_bits) - 1 : 0;
     uint64_t digits = magnitude - ((uint64_t)above_least << format.fraction_bits);
     int exponent = least_exponent(format) + above_least - format.fraction_bits;
@@ -88,13 +74,13 @@ uint64_t encode_scaled(Type type, bool negative, uint64_t digits, int exponent, 
 static uint32_t encode_single(float value) {
     uint32_t bits = (Single){.value = value}.bits;
     int32_t magnitude = bits & INT32_MAX;
-    return magnitude <= 0x7F800000 ? bits : magnitude >> 16 == POISON_16 ? POISON_32 : INT32_MAX;
+    return magnitude <= 0x7F800000 ? bits : INT32_MAX;
 }
 
 uint64_t encode_float(Type type, double value, Rounding rounding, bool stays_finite) {
     uint64_t bits = (Double){.value = value}.bits;
     if (type == TYPE_F64) return bits;
-    if (isnan(value)) return encode_nan(type, value);
+    if (isnan(value)) return low_bits(bits_of(type) - 1); /* PTX's canonical NaN */
     if (isinf(value)) return with_sign(type, value < 0, largest_finite(formats[type]) + !stays_finite);
     int field = bits >> 52 & 0x7FF;
     uint64_t digits = (bits & low_bits(52)) | (uint64_t)(field > 0) << 52;

@@ -4,7 +4,7 @@
    holds columns 2 * j and 2 * j + 1 of the same two rows. The sums are computed in doubles, and rounded once. */
 #include <math.h>
 
-#include "machine.h"
+#include "../machine.h"
 
 enum { ROWS = 16, COLUMNS = 8, MAX_DEPTH = 32, CHUNK_BYTES = 16 };
 

@@ -4,8 +4,7 @@
 #include <fenv.h>
 #include <math.h>
 
-#include "machine.h"
-#include "poison.h"
+#include "../machine.h"
 
 /* Compute x + y for a result that will be rounded to a narrower format. An inexact sum gets an odd last bit, so that it
    never looks exact or like a tie. */
@@ -23,8 +22,6 @@ static double lesser(double a, double b, bool keeps_nan) {
 }
 
 static double greater(double a, double b, bool keeps_nan) { return -lesser(-a, -b, keeps_nan); }
-
-static double poison_or(double a, double b, double extreme) { return is_poison(a) ? a : is_poison(b) ? b : extreme; }
 
 static double integral(double value, Rounding rounding) {
     switch (rounding) {
@@ -54,18 +51,9 @@ static uint64_t order(double a, double b) {
     EVERY_LANE(lane) result[lane] = (expression); \
     return
 
-/* This is quick, and spares most instructions the search for poison. */
-static bool has_nan(double values[3][WARP_SIZE]) {
-    int64_t count = 0;
-    EVERY_LANE(lane) count += isunordered(A, B);
-    return count;
-}
-
 static void compare(const Instruction *instruction, double values[3][WARP_SIZE], uint64_t *restrict result) {
     const uint64_t flags = instruction->flags;
     EVERY_LANE(lane) result[lane] = flags >> order(A, B) & 1;
-    /* Poison on the left is greater than a number, so that `x > best ? x : best` takes it, and then keeps it. */
-    if (has_nan(values)) EVERY_LANE(lane) if (is_poison(A) && !isnan(B)) result[lane] = HAS(instruction, GREATER);
 }
 
 static void evaluate(const Instruction *instruction, double values[3][WARP_SIZE], double *restrict result) {
@@ -109,7 +97,7 @@ static const uint64_t *input_bits(const Instruction *instruction, const uint64_t
     return spare;
 }
 
-static double saturated(double value) { return value > 1 ? 1 : (value > 0) | is_poison(value) ? value : 0; }
+static double saturated(double value) { return value > 1 ? 1 : value > 0 ? value : 0; }
 
 static void output_bits(const Instruction *instruction, double *values, uint64_t *result) {
     if (HAS(instruction, SAT)) EVERY_LANE(lane) values[lane] = saturated(values[lane]);
@@ -136,8 +124,6 @@ static void evaluate_rounded(const Instruction *instruction, double values[3][WA
     if (host_rounds) fesetround(host_rounding[instruction->rounding]);
     evaluate_here(instruction, values, exact);
     if (host_rounds) fesetround(FE_TONEAREST);
-    if ((instruction->opcode == OP_FMIN || instruction->opcode == OP_FMAX) && has_nan(values))
-        EVERY_LANE(lane) exact[lane] = poison_or(A, B, exact[lane]);
     output_bits(instruction, exact, result);
 }
 
@@ -170,6 +156,6 @@ uint64_t combine_floats(Mode mode, Type type, bool flushes, uint64_t old, uint64
     double b = decode_float(type, flushes ? flushed(type, value) : value);
     double sum = type == TYPE_F64 ? a + b : narrow_sum(a, b, ROUND_RN);
     double result = mode == MODE_ADD ? sum : mode == MODE_MIN ? lesser(a, b, false) : greater(a, b, false);
-    uint64_t bits = encode_float(type, poison_or(a, b, result), ROUND_RN, false);
+    uint64_t bits = encode_float(type, result, ROUND_RN, false);
     return flushes ? flushed(type, bits) : bits;
 }
