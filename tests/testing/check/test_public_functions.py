@@ -40,11 +40,12 @@ def test_a_drop_in_that_saves_more_than_torch(monkeypatch):
     assert "would break activation checkpointing" in failure_of(ops.index_select, monkeypatch)
 
 
-def test_an_override_of_another_op(monkeypatch):
+@pytest.mark.parametrize("overload", ["searchsorted.Tensor", "bucketize.Tensor_out"])
+def test_an_override_of_another_op(overload, monkeypatch):
     first, *others = ops.bucketize.functions
-    wrong = replace(first, aten={"searchsorted.Tensor": first.aten["bucketize.Tensor"]})
+    wrong = replace(first, aten={overload: first.aten["bucketize.Tensor"]})
     monkeypatch.setattr(ops.bucketize, "functions", [wrong, *others])
-    assert "torch's own aten.searchsorted, which aten= names" in failure_of(ops.bucketize, monkeypatch)
+    assert ", which aten= names" in failure_of(ops.bucketize, monkeypatch)
 
 
 @pytest.mark.parametrize("aten", ["gather", ["aten::gather"], ["gather.Tensor"], ["gahter"]], ids=str)
@@ -58,6 +59,16 @@ def test_a_built_in_kernel_that_is_wrong_with_one_more_dimension(monkeypatch):
         launch(config, out, input[:1].expand_as(input) if input.ndim > 2 else input, *others)
 
     monkeypatch.setattr(ops.gather, "launcher", first_batch_only)
+    monkeypatch.setattr(ops.gather, "inputs", lambda *_: (torch.randn(5, 5), -1, torch.randint(5, (5, 3)), False))
+    assert "on one more dimension" in failure_of(ops.gather, monkeypatch)
+
+
+def test_a_drop_in_whose_gradient_is_wrong_with_one_more_dimension(monkeypatch):
+    def doubled_in_3d(result, gradient, args, join=drop_ins.joined_to_graph):
+        factor = 2 if args[0].ndim > 2 else 1
+        return join(result, gradient._replace(backward=lambda *given: factor * gradient.backward(*given)), args)
+
+    monkeypatch.setattr(drop_ins, "joined_to_graph", doubled_in_3d)
     monkeypatch.setattr(ops.gather, "inputs", lambda *_: (torch.randn(5, 5), -1, torch.randint(5, (5, 3)), False))
     assert "on one more dimension" in failure_of(ops.gather, monkeypatch)
 

@@ -316,10 +316,72 @@ def maximum_along(dim_of, sign_of):
 )
 def test_other_dims_and_flags_are_tried(dim_of, sign_of, cause):
     def reference(x, dim, negates):
-        return (-x if negates else x).amax(dim)
+        return (-x if negates else x).amax(dim % x.ndim)
 
     outcome = outcome_of(maximum_along(dim_of, sign_of), reference, lambda device: (normal(9, 9)(device), 1, False))
     assert_found(outcome, cause)
+
+
+@triton.jit(do_not_specialize=["size"])
+def _negating_kernel(out_ptr, x_ptr, size, IS_MASKED: tl.constexpr):
+    at = tl.program_id(0) * 128 + tl.arange(0, 128)
+    tl.store(out_ptr + at, -tl.load(x_ptr + at, (at < size) | (not IS_MASKED)), at < size)
+
+
+@pytest.mark.parametrize(
+    ("bug", "cause"),
+    [
+        (None, None),
+        ("small", "on nudges=True in place of False, at [1024]"),
+        ("together", "on negates=True in place of False and nudges=True in place of False"),
+        ("mask", "on negates=True in place of False, at [641]"),
+        ("gradient", "on detaches=True in place of False, at [1024], in training"),
+    ],
+)
+def test_a_flag_is_tried_exactly_in_pairs_at_odd_sizes_and_for_its_gradient(bug, cause):
+    def launcher(config, out, x, negates, nudges, detaches):
+        if negates:
+            _negating_kernel[(triton.cdiv(len(x), 128),)](negated := torch.empty_like(x), x, len(x), bug != "mask")
+            x = negated
+        forgets = bug == "small" or (bug == "together" and negates)
+        product(out, x, torch.ones_like(x), 1.001 if nudges and not forgets else 1.0)
+
+    def reference(x, negates, nudges, detaches):
+        y = (-x if negates else x) * (1.001 if nudges else 1)
+        return y.detach() + 0 * x if detaches else y
+
+    def backward(ctx, grad):
+        negates, nudges, detaches = ctx.flags
+        return reference(grad, negates, nudges, False) * (not detaches or bug == "gradient")
+
+    def save(ctx, inputs, output):
+        ctx.flags = inputs[1:]
+
+    def example(device):
+        return normal(1024)(device), False, False, False
+
+    assert_found(outcome_of(launcher, reference, example, backward=backward, setup_context=save), cause)
+
+
+def test_a_flag_that_brings_infinities_is_tried():
+    def reference(x, masks):
+        return x.masked_fill(x < 0, -torch.inf) if masks else x.clone()
+
+    def launcher(config, out, x, masks):
+        product(out, x, torch.ones_like(x), 1.0)
+
+    assert_found(outcome_of(launcher, reference, lambda device: (normal(259)(device), False)), "on masks=True")
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_unwritten_padding_stays_poison_through_a_cast_by_torch(is_wrong):
+    def largest(config, out, x):
+        padded = (x.new_empty if is_wrong else x.new_zeros)(len(x), 1024, dtype=torch.bfloat16)
+        padded[:, : x.shape[1]] = x.abs()
+        by_row("maximum")(config, out, -(-padded).float())
+
+    outcome = outcome_of(largest, lambda x: x.abs().bfloat16().float().amax(1), normal(3, 100))
+    assert_found(outcome, "it is nan" if is_wrong else None)
 
 
 def test_a_promise_about_the_data_and_a_count_are_left_as_they_are():

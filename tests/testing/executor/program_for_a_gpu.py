@@ -92,8 +92,27 @@ def torch_writes_too_late():
         copy_kernel[(1,)](torch.empty_like(x), x, 16, BLOCK=32, BUG="")
 
 
+@torch.inference_mode()
+def torch_writes_in_inference_mode():
+    x = torch.ones(32).cuda()
+    with torch.cuda.Stream():
+        x.add_(1)
+    copy_kernel[(1,)](torch.empty_like(x), x, 32, BLOCK=32, BUG="")
+
+
+def host_reads_too_early():
+    torch.ones(32, device="cuda").to("cpu", non_blocking=True).sum()
+
+
 def torch_waits():
     x = torch.ones(32).cuda()
+    rows = torch.empty(2, 32, device="cuda")
+    with torch.cuda.Stream():
+        rows[0] = x
+    rows[1] = x
+    copied = x.to("cpu", non_blocking=True)
+    torch.cuda.synchronize()
+    copied.sum()
     for wait in (lambda out: out[0].item(), torch.Tensor.cpu):
         with torch.cuda.Stream():
             copy_kernel[(1,)](out := torch.empty_like(x), x, 32, BLOCK=32, BUG="")

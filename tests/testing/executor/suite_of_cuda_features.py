@@ -54,6 +54,9 @@ def test_a_tensor_is_where_it_was_put():
     gpu.cpu().zero_()
     host.cuda().zero_()
     assert gpu.sum() == host.sum() == 32
+    assert host.type(torch.cuda.FloatTensor).is_cuda
+    assert torch.nested.nested_tensor([gpu[:3], gpu[:5]], device="cuda").is_nested
+    assert not torch.empty(8, dtype=torch.bool, device="cuda").all()
 
 
 def test_the_default_device():

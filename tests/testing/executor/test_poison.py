@@ -136,6 +136,34 @@ def test_unwritten_memory_may_decide_which_atomics_happen():
     assert counts[[0, 1, 4, 5]].tolist() == [0x7FFD7FFD] * 3 + [0]
 
 
+def test_a_bool_cannot_be_poisoned_and_so_fails_the_launch():
+    with execute():
+        reduce[(1,)](torch.zeros(1, dtype=torch.bool), partly_written(torch.float32), WRITTEN, "branch")
+        with pytest.raises(SimulationError, match="a bool that the launch writes depends on it"):
+            reduce[(1,)](torch.zeros(1, dtype=torch.bool), partly_written(torch.float32), SIZE, "branch")
+
+
+@triton.jit
+def sum_under_lock(out_ptr, lock_ptr, TRUSTS_ORDER: tl.constexpr):
+    while tl.atomic_cas(lock_ptr, 0, 1) == 1:
+        pass
+    earlier = tl.atomic_add(lock_ptr + 1, 1)
+    total = 1.0
+    if (tl.program_id(0) if TRUSTS_ORDER else earlier) > 0:
+        total += tl.load(out_ptr)
+    tl.store(out_ptr, total)
+    tl.atomic_xchg(lock_ptr, 0)
+
+
+def test_what_only_another_order_of_programs_reads_unwritten_is_poisoned():
+    for seed in range(8):
+        with execute(seed=seed):
+            sum_under_lock[(2,)](right := torch.empty(1), torch.zeros(2).int(), False, num_warps=1)
+            sum_under_lock[(2,)](wrong := torch.empty(1), torch.zeros(2).int(), True, num_warps=1)
+        assert right.item() == 2
+        assert wrong.item() != 2
+
+
 @triton.jit
 def atomic_extremes(least_ptr, most_ptr, x):
     tl.atomic_min(least_ptr, x)

@@ -57,6 +57,8 @@ def test_a_suite_takes_the_paths_that_it_takes_on_a_gpu(capfd):
         slow("", "wrong_stream_waits", 3, "left out: the order of copy_kernel and copy_kernel"),
         slow("", "torch_reads_too_early", 3, "left out: the order of copy_kernel and torch's cumsum"),
         slow("", "torch_writes_too_late", 3, "left out: the order of torch's fill_ and copy_kernel"),
+        slow("", "torch_writes_in_inference_mode", 3, "left out: the order of torch's add_ and copy_kernel"),
+        slow("", "copy host_reads_too_early", 3, "left out: the order of torch's to and torch's sum"),
         slow("", "torch_waits", 0, "launches: 2"),
     ],
 )

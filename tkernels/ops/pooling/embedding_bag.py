@@ -231,8 +231,16 @@ _GRADIENT = Gradient(_backward, _save)
 
 def _call_with_op_arguments(function: Any, *args: Any) -> Any:
     """How `check` calls `embedding_bag`, given the op's arguments."""
-    table, index, offsets, mode, *_ = args
-    return function(index, table, offsets, mode=mode)
+    lookup = bag_lookup.Lookup(*args)
+    return function(
+        lookup.index,
+        lookup.table,
+        lookup.offsets,
+        mode=lookup.mode,
+        per_sample_weights=lookup.weights,
+        include_last_offset=lookup.has_last_offset,
+        padding_idx=lookup.padding,
+    )
 
 
 def _swept_arguments(bags: int, draw: Draw) -> tuple[Tensor, Tensor, Tensor]:

@@ -35,7 +35,7 @@ from tkernels.testing.check import blame, config_coverage, full_size, redrawing,
 from tkernels.testing.check.blame import FaultError, WrongError
 from tkernels.testing.check.config_coverage import MOST_CONFIGS, Candidate, Coverage, autotuners_steered, candidate_of
 from tkernels.testing.check.examiner import Examiner
-from tkernels.testing.check.other_calls import other_calls
+from tkernels.testing.check.other_calls import OtherCall, other_calls
 from tkernels.testing.check.outcome import ExampleOutcome
 from tkernels.testing.check.redrawing import ArgumentMaker
 from tkernels.testing.check.untouched import LargestTensor, LargeTensorsUntouched
@@ -290,9 +290,9 @@ class _ExampleCheck:
                 derived += self._other_sizes(main.make_arguments, args)
             derived += self._other_layouts(main.make_arguments, args)
             accepted = [main, *self._run_each(derived)]
-        self._run_one_sided([each for each in accepted if each.is_padded] or accepted[:1])
-        if accepted:
-            self._run_other_calls(accepted[0])
+        padded = [each for each in accepted if each.is_padded]
+        self._run_one_sided(padded or accepted[:1])
+        self._run_other_calls(list(dict.fromkeys(accepted[:1] + padded)))
         return accepted
 
     def _run_main_arguments(self) -> _Accepted | None:
@@ -402,16 +402,16 @@ class _ExampleCheck:
         tasks = [partial(run, arguments, sign) for arguments in accepted for sign in (1, -1)]
         self._in_parallel("runs on other values", tasks)
 
-    def _run_other_calls(self, arguments: _Accepted) -> None:
-        """Run the default config with each flag turned over, and along each other dimension."""
+    def _run_other_calls(self, accepted: Sequence[_Accepted]) -> None:
+        """Run the default config with its flags turned over, and along each other dimension."""
 
-        def run(name: str, make_arguments: ArgumentMaker, examiner: Examiner) -> None:
-            with examiner.refusable_part(name):
-                examiner.check_for_gross_errors(make_arguments(self.seed), name)
+        def run(call: OtherCall, examiner: Examiner) -> None:
+            with examiner.refusable_part(call.name):
+                examiner.check_other_call(call.make_arguments(self.seed), call.name, is_lenient=call.is_lenient)
             examiner.outcome.coverage = Coverage()  # Step 3 is for the kernels that the example itself launches.
 
-        calls = other_calls(self.op, arguments.make_arguments, self.seed)
-        self._in_parallel("other calls", [partial(run, name, make_arguments) for name, make_arguments in calls])
+        calls = [call for arguments in accepted for call in other_calls(self.op, arguments.make_arguments, self.seed)]
+        self._in_parallel("other calls", [partial(run, call) for call in calls])
 
     # 3. Other configs
 

@@ -21,7 +21,7 @@ from tkernels.core.space import Config
 from tkernels.testing.check import blame, running, variants
 from tkernels.testing.check.blame import FaultError, WrongError, describe_for_report
 from tkernels.testing.check.config_coverage import Candidate, Coverage, autotuners_steered, candidate_of
-from tkernels.testing.check.function_check import WayToCall, overridden_ops, ways_to_call
+from tkernels.testing.check.function_check import WayToCall, compare_overloads, overridden_ops, ways_to_call
 from tkernels.testing.check.gradient_check import GradientCheck
 from tkernels.testing.check.oracle import Oracle
 from tkernels.testing.check.outcome import ExampleOutcome
@@ -130,12 +130,26 @@ class Examiner:
         oracle = Oracle(op, args, is_derived=True, is_lenient=True)
         if not all(result.double().isfinite().all() for result in oracle.expected.values() if not result.is_complex()):
             return  # The values may be outside the function's domain.
+        self._check_variation(oracle, values)
+
+    def check_other_call(self, args: Sequence[Any], name: str, *, is_lenient: bool) -> None:
+        """Check the default config, and the op's drop-ins, on a call that differs from the example in this way."""
+        oracle = Oracle(self.op, args, is_derived=True, is_lenient=is_lenient)
+        self._check_variation(oracle, name)
+        for way in ways_to_call(self.op):
+            if way.is_drop_in:
+                gradient = self._gradient_for_public_functions(args, is_lenient=is_lenient)
+                with self.findings_fail(f"on {name}, at {_shapes(args)}, {way} on the kernels"):
+                    self._on_kernels(partial(way.compare, oracle, gradient), must_launch=False)
+
+    def _check_variation(self, oracle: Oracle, name: str) -> None:
+        op = self.op
         try:
-            self._check_results(op.default_for(op.key(*args)), [oracle])
+            self._check_results(op.default_for(op.key(*oracle.args)), [oracle])
             if op.is_differentiable:
-                self._check_gradient(args, must_run=False, is_lenient=True)
+                self._check_gradient(oracle.args, must_run=False, is_lenient=oracle.is_lenient)
         except WrongError as error:
-            raise WrongError(f"on {values}, {error}") from error
+            raise WrongError(f"on {name}, {error}") from error
 
     def check_other_config(
         self, make_arguments: ArgumentMaker, config: Config | None, wanted: Collection[Candidate], *, is_main: bool
@@ -296,17 +310,17 @@ class Examiner:
                     self._on_kernels(partial(way.compare, oracle, gradient), must_launch=True)
                     if gradient is not None and way.is_drop_in:
                         self._on_kernels(partial(way.compare_saved_tensors, gradient), must_launch=True)
-        for way in overridden_ops(self.op):
-            with self.findings_fail(f"at {shapes}, torch's own {way.callee}, which aten= names", any_error=True):
-                way.compare(oracle, gradient=None)
+        for name, overloads in overridden_ops(self.op):
+            with self.findings_fail(f"at {shapes}, torch's own aten.{name}, which aten= names", any_error=True):
+                compare_overloads(overloads, oracle)
 
-    def _gradient_for_public_functions(self, args: Sequence[Any]) -> GradientCheck | None:
+    def _gradient_for_public_functions(self, args: Sequence[Any], *, is_lenient: bool = False) -> GradientCheck | None:
         """The check of the gradient, or None if there is no gradient to compare."""
         op = self.op
         was_checked = op.is_differentiable and _GRADIENT not in self.outcome.unchecked
         if not (op.is_built_in or was_checked):
             return None
-        gradient = GradientCheck(op, args, self.seed)
+        gradient = GradientCheck(op, args, self.seed, is_lenient)
         if gradient.names and any(expected is not None for expected in gradient.expected):
             return gradient
         return None

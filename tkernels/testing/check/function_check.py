@@ -1,5 +1,6 @@
 """Lists every way in which users can call an op, and compares each with the op's reference."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -89,8 +90,24 @@ def ways_to_call(op: Op) -> Iterator[WayToCall]:
             yield WayToCall(op, function, callee=function.entry)
 
 
-def overridden_ops(op: Op) -> Iterator[WayToCall]:
-    """torch's own ops whose calls `enable()` sends to this op. Each must compute what the op does."""
+def overridden_ops(op: Op) -> Iterator[tuple[str, list[WayToCall]]]:
+    """The name of each op of torch's whose calls `enable()` sends to this op, with those of its overloads."""
     for function in op.functions:
-        for name in sorted({overload.partition(".")[0] for overload in function.aten}):
-            yield WayToCall(op, function, callee=getattr(torch.ops.aten, name))
+        by_name = defaultdict(list)
+        for overload in function.aten:
+            name, _, variant = overload.partition(".")
+            callee = getattr(getattr(torch.ops.aten, name), variant or "default")
+            by_name[name].append(WayToCall(op, function, callee))
+        yield from by_name.items()
+
+
+def compare_overloads(overloads: Sequence[WayToCall], oracle: Oracle) -> None:
+    """One of them must take the op's arguments, and each that does must compute what the op does."""
+    refusals = []
+    for overload in overloads:
+        try:
+            overload.compare(oracle, gradient=None)
+        except RuntimeError as error:
+            refusals.append(error)
+    if len(refusals) == len(overloads):
+        raise refusals[0]

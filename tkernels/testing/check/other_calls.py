@@ -4,8 +4,10 @@ Nothing says what an argument means, so that is learnt from how the op's referen
 """
 
 from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import Any
+from contextlib import suppress
+from functools import cache, partial
+from itertools import combinations
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,28 +15,52 @@ from tkernels.bridge.op import Op
 from tkernels.core.arguments import map_tensors, tensors_in
 from tkernels.core.inference import listed
 from tkernels.testing.check import variants
+from tkernels.testing.check.gradient_check import GradientCheck
 from tkernels.testing.check.redrawing import ArgumentMaker
 from tkernels.testing.comparing import are_same, copy_of
 
+# New values of some arguments, by their positions.
+Changes = dict[int, int]
+# What the reference returns and writes, or None if it or the shape rule refuses the call.
+Results = list[torch.Tensor] | None
 
-def other_calls(op: Op, make_arguments: ArgumentMaker, seed: int) -> Iterator[tuple[str, ArgumentMaker]]:
-    """Yield a description and a maker of each other call that is valid for the op."""
+
+class OtherCall(NamedTuple):
+    name: str
+    make_arguments: ArgumentMaker
+    # Along another dimension, sums have lengths that the op's tolerances were not chosen for.
+    is_lenient: bool
+
+
+def other_calls(op: Op, make_arguments: ArgumentMaker, seed: int) -> Iterator[OtherCall]:
+    """Yield each other call that is valid for the op: with one or two flags turned over, or with another `dim`."""
     args = make_arguments(seed)
-    for position, (name, arg) in enumerate(zip(op.parameters.names_for(args), args, strict=True)):
-        for value in _other_values(op, args, position):
-            yield f"{name}={value} in place of {arg}", partial(_make_with, make_arguments, position, value)
+    names = op.parameters.names_for(args)
+    flags = [position for position in range(len(args)) if _is_flag(op, args, position)]
+    changes: list[Changes] = [
+        {position: not args[position] for position in positions}
+        for count in (1, 2)
+        for positions in combinations(flags, count)
+    ]
+    changes += [{position: dim} for position in range(len(args)) for dim in _other_dims(op, args, position)]
+
+    for change in changes:
+        if _results(op, _changed(args, change)) is not None:
+            name = " and ".join(f"{names[at]}={value} in place of {args[at]}" for at, value in change.items())
+            is_lenient = any(at not in flags for at in change)
+            yield OtherCall(name, partial(_make_changed, make_arguments, change), is_lenient)
 
     # A built-in op must serve all that its shape rule accepts. A user's op may be meant for one rank, and not say so.
     if op.is_built_in and _is_valid_maker(op, make_batched := partial(_make_batched, make_arguments), seed):
-        yield "one more dimension", make_batched
+        yield OtherCall("one more dimension", make_batched, is_lenient=True)
 
 
-def _make_with(make_arguments: ArgumentMaker, position: int, value: object, seed: int) -> Sequence[Any]:
-    return _with(make_arguments(seed), position, value)
+def _make_changed(make_arguments: ArgumentMaker, changes: Changes, seed: int) -> Sequence[Any]:
+    return _changed(make_arguments(seed), changes)
 
 
-def _with(args: Sequence[Any], position: int, value: object) -> Sequence[Any]:
-    return (*args[:position], value, *args[position + 1 :])
+def _changed(args: Sequence[Any], changes: Changes) -> Sequence[Any]:
+    return tuple(changes.get(position, arg) for position, arg in enumerate(args))
 
 
 def _make_batched(make_arguments: ArgumentMaker, seed: int) -> Sequence[Any]:
@@ -58,38 +84,53 @@ def _is_valid_maker(op: Op, make_arguments: ArgumentMaker, seed: int) -> bool:
     return _results(op, args) is not None
 
 
-def _other_values(op: Op, args: Sequence[Any], position: int) -> list[bool] | list[int]:
+def _is_flag(op: Op, args: Sequence[Any], position: int) -> bool:
+    """A bool that changes neither the results nor the gradients may be a promise, such as that the data is sorted."""
+    if not isinstance(args[position], bool):
+        return False
+    turned_over = _changed(args, {position: not args[position]})
+    own, other = _results(op, args), _results(op, turned_over)
+    if other is None or not _agree(own, _results(op, args)):  # A random reference tells nothing.
+        return False
+    if not _agree(own, other):
+        return True
+    return op.is_differentiable and not are_same(_gradients(op, args), _gradients(op, turned_over))
+
+
+def _other_dims(op: Op, args: Sequence[Any], position: int) -> list[int]:
+    """If an argument is a `dim`, return it counted from the other end, and the other dimensions."""
     value = args[position]
     most_dims = max((tensor.ndim for tensor in tensors_in(args)), default=0)
-    if not isinstance(value, int) or abs(value) > most_dims + 1:
+    if type(value) is not int or abs(value) > most_dims + 1:
         return []
 
-    def results_with(other: int) -> list[torch.Tensor] | None:
-        return _results(op, _with(args, position, other))
+    @cache
+    def results_with(dim: int) -> Results:
+        return _results(op, _changed(args, {position: dim}))
 
-    own = results_with(value)
-
-    def gives_own_results(other: int) -> bool:
-        results = results_with(other)
-        return own is not None and results is not None and are_same(results, own)
-
-    if isinstance(value, bool):
-        # A flag that leaves the results alone may be a promise about the data, such as that it is sorted.
-        has_effect = gives_own_results(value) and not gives_own_results(not value)
-        return [not value] if has_effect and results_with(not value) is not None else []
-
-    # A `dim` means the same when it is counted from the end, and is refused out of range. As in `torch.stack`, it may
-    # count the dimensions of a result that has one more.
+    # As in `torch.stack`, a `dim` may count the dimensions of a result that has one more.
     for ndim in (most_dims, most_dims + 1):
         from_other_end = value - ndim if value >= 0 else value + ndim
-        if -ndim <= value < ndim and results_with(ndim) is None and gives_own_results(from_other_end):
-            others = [dim for dim in range(ndim) if dim != value % ndim and results_with(dim) is not None]
+        if not -ndim <= value < ndim or not _agree(results_with(value), results_with(from_other_end)):
+            continue
+        others = [dim for dim in range(ndim) if dim != value % ndim]
+        # An int that the reference ignores has come this far too. A `dim` is refused out of range, or has an effect.
+        if results_with(ndim) is None or not all(_agree(results_with(value), results_with(dim)) for dim in others):
             return [from_other_end, *others]
     return []
 
 
-def _results(op: Op, args: Sequence[Any]) -> list[torch.Tensor] | None:
-    """What the reference returns and writes, or None if it or the shape rule refuses the call."""
+def _agree(results: Results, others: Results) -> bool:
+    return results is not None and others is not None and are_same(results, others)
+
+
+def _gradients(op: Op, args: Sequence[Any]) -> list[torch.Tensor]:
+    with suppress(Exception):  # The reference need not be differentiable at these arguments.
+        return [gradient for gradient in GradientCheck(op, args, seed=0).expected if gradient is not None]
+    return []
+
+
+def _results(op: Op, args: Sequence[Any]) -> Results:
     try:
         op.meta(*args)
         variants.try_indices_on_cpu(op.reference, args)

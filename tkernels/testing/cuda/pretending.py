@@ -14,7 +14,9 @@ from tkernels.testing.cuda.autocast import autocast_served
 from tkernels.testing.cuda.callers import for_libraries, is_library, returning
 from tkernels.testing.cuda.dispatch import cuda_kernels_dispatched
 from tkernels.testing.cuda.generators import generators_served
+from tkernels.testing.cuda.poison_in_torch import keep_poison
 from tkernels.testing.cuda.tensors import GPU, is_cuda, tensors_on_gpu
+from tkernels.testing.cuda.watching import calls_watched
 from tkernels.testing.private import cuda_internals
 from tkernels.testing.standin.targets import DescribingDriver
 
@@ -66,6 +68,7 @@ def cuda_on_cpu(
         stack.enter_context(cuda_kernels_dispatched())
         stack.enter_context(compiler_internals.compiler_adapted(ran_first_config))
         stack.enter_context(tensors_on_gpu(left_out))
+        stack.enter_context(calls_watched(keep_poison))
         yield
 
 

@@ -96,6 +96,11 @@ def is_cuda(device: object) -> bool:
     return isinstance(device, str) and device.startswith("cuda")
 
 
+def _is_cuda_type(value: object) -> bool:
+    """Whether a value is one of the legacy types such as `torch.cuda.FloatTensor`."""
+    return isinstance(value, type) and getattr(value, "is_cuda", False) is True
+
+
 def on_cpu(device: Any) -> Any:
     return "cpu" if is_cuda(device) else device
 
@@ -126,7 +131,8 @@ class _CudaOnCpu(TorchFunctionMode):
         outer = running.is_host_call, running.place
         is_ours = works_for_tkernels(caller)
         running.is_host_call, running.place = is_host_call or is_ours, place
-        finishers = [] if is_ours else [watch(func, args, kwargs) for watch in _call_watchers]
+        is_watched = not (is_ours or torch_internals.is_traced())
+        finishers = [watch(func, args, kwargs) for watch in _call_watchers if is_watched]
         try:
             result = _call_on_cpu(func, args, kwargs)
             if func in _MOVES and args and result is args[0] and _needs_copy(result, place):
@@ -138,8 +144,12 @@ class _CudaOnCpu(TorchFunctionMode):
         is_an_argument = bool(args) and result is args[0]
         if place is not None and not is_an_argument:
             _mark(result, place)
-        for finish in finishers:
-            finish(result)
+        running.is_host_call = True  # A watcher's own ops must not reach a library's kernels for CUDA.
+        try:
+            for finish in finishers:
+                finish(result)
+        finally:
+            running.is_host_call = outer[0]
         return result
 
 
@@ -147,7 +157,7 @@ torch_internals.placing_modes.add(_CudaOnCpu)
 
 
 @contextmanager
-def calls_watched(watcher: CallWatcher) -> Iterator[None]:
+def around_each_call(watcher: CallWatcher) -> Iterator[None]:
     """Tell `watcher` of each call that a library makes of torch, outside compiled code."""
     _call_watchers.append(watcher)
     try:
@@ -169,6 +179,7 @@ _MOVES = (
     torch.Tensor.cuda,
     torch.Tensor.cpu,
     torch.Tensor.pin_memory,
+    torch.Tensor.type,
     torch.Tensor.type_as,
     torch.as_tensor,
     torch.asarray,
@@ -178,6 +189,8 @@ _MOVES = (
 def _call_on_cpu(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if func is torch.Tensor.cuda or func is torch.Tensor.pin_memory:
         return args[0]
+    if func is torch.Tensor.type and _is_cuda_type(args[-1]):
+        return args[0].to(args[-1].dtype)
     if func is torch.Tensor.record_stream:
         return None
     if func is torch.Tensor.to and len(args) > 1:
@@ -197,7 +210,7 @@ def _place_of_result(
     if func in (torch.Tensor.to, torch.Tensor.type_as) and len(args) > 1 and not isinstance(args[1], torch.dtype):
         device = args[1]
 
-    if func is torch.Tensor.cuda or is_cuda(device):
+    if func is torch.Tensor.cuda or is_cuda(device) or (func is torch.Tensor.type and _is_cuda_type(args[-1])):
         return _Place.GPU
     if func is torch.Tensor.pin_memory or kwargs.get("pin_memory"):
         return _Place.PINNED
@@ -281,6 +294,7 @@ def tensors_on_gpu(left_out: Callable[[str], None]) -> Iterator[None]:
     """Let libraries ask for tensors on "cuda", and tell them that those are there."""
     real_start = threading.Thread.start
     real_load = torch.load
+    real_nested_tensor = torch.nested.nested_tensor
 
     def counts_as_on_gpu(tensor: torch.Tensor, caller: FrameType) -> bool:
         return is_library(caller) and cuda_internals.real_device(tensor) == _CPU and not is_on_host(tensor)
@@ -315,8 +329,13 @@ def tensors_on_gpu(left_out: Callable[[str], None]) -> Iterator[None]:
     def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         return real_load(f, on_cpu(map_location), *args, **kwargs)
 
+    @wraps(real_nested_tensor)
+    def nested_tensor(tensors: Any, *, device: Any = None, **kwargs: Any) -> Any:  # No mode sees this call.
+        return real_nested_tensor(tensors, device=on_cpu(device), **kwargs)
+
     with (
         _CudaOnCpu(),
+        replaced(torch.nested, "nested_tensor", nested_tensor),
         replaced(torch.Tensor, "device", property(device)),
         replaced(torch.Tensor, "is_cuda", property(lambda tensor: counts_as_on_gpu(tensor, sys._getframe(1)))),
         replaced(torch.Tensor, "is_cpu", property(is_cpu)),

@@ -20,7 +20,8 @@ from tkernels.core.processes.ledger import Ledger
 from tkernels.testing.cuda.pointers import host_pointers_refused
 from tkernels.testing.cuda.pretending import cuda_on_cpu
 from tkernels.testing.cuda.stream_order import StreamOrder
-from tkernels.testing.cuda.tensors import calls_watched, has_used_gpu
+from tkernels.testing.cuda.tensors import has_used_gpu
+from tkernels.testing.cuda.watching import calls_watched
 from tkernels.testing.executor import poisoning
 from tkernels.testing.executor.arguments import Arguments
 from tkernels.testing.executor.device import execute
@@ -120,7 +121,7 @@ def executing(reporter: Reporter, target: str, model: str | None, allow_races: S
                     execution.launches[-1] = replace(execution.launches[-1], args=())
 
         with (
-            calls_watched(stream_order.watch_call),
+            calls_watched(stream_order.add_call),
             replaced(execution, "launch", report_and_launch),
             replaced(execution, "check_outputs", reporter.watching()(execution.check_outputs)),
             replaced(sys, "excepthook", _reporting_stop(reporter, sys.excepthook)),

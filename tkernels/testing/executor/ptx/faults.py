@@ -36,7 +36,8 @@ def describe_fault(status: str, kernel: AssembledKernel, state: Any, harm: str =
             other = f"warp {fault.other_warp} of program {coordinates(fault.other_program, state.grid)}"
             return (
                 f"race in {space} memory: nothing orders this {kind} by warp {fault.thread // WARP_SIZE} "
-                f"after the {other_kind} at {other_source} by {other} ({access})"
+                f"after the {other_kind} at {other_source} by {other} ({access}); "
+                "if that is meant, name the kernel in --allow-race or allow_races="
             )
         case "contest":
             return (

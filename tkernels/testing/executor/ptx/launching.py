@@ -221,6 +221,7 @@ def _c_regions(tensors: Sequence[torch.Tensor]) -> tuple[Any, list[NDArray[np.in
             dims=dims.ctypes.data,
             shift=shift,
             type=_element_type(tensor.dtype),
+            is_bool=tensor.dtype == torch.bool,
         )
         regions.append(c_region)
     return (STRUCTS["Region"] * len(regions))(*regions), all_dims

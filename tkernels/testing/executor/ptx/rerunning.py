@@ -30,12 +30,16 @@ _FILLINGS = {
     "zero": "zeros",
     "positive": "positive numbers",
     "negative": "negative numbers",
+    "minus_one": "-1",
     "assorted": "small numbers",
 }
 
 
 class Ending(NamedTuple):
-    """How a run ended. `status` names a `Status` of interface.h, or is "contest". `cause` describes a fault."""
+    """How a run ended.
+
+    `status` names a `Status` of interface.h, or is "contest" or "poison". `cause` describes a fault.
+    """
 
     status: str
     cause: str = ""
@@ -80,6 +84,9 @@ class _Runs:
         state.print = None
         state.output_count = 0
 
+        if ending.status in ("stray", "misaligned") and state.has_read_poison:
+            source = self._kernel.sources[state.poison_pc]
+            ending = ending._replace(cause=f"{ending.cause}, after unwritten memory was read at {source}")
         if state.suspect_count:
             ending = self._judge_suspects(ending)
         if ending == _DONE and reversed_order is not None:
@@ -98,11 +105,18 @@ class _Runs:
         return _DONE if status == "done" else Ending(status, describe_fault(status, self._kernel, self._state))
 
     def _rerun(
-        self, kind: str, *, variant: int = 0, round: int = 1, order: NDArray[np.int64] | None = None
+        self,
+        kind: str,
+        *,
+        variant: int = 0,
+        round: int = 1,
+        poisons: bool = False,
+        order: NDArray[np.int64] | None = None,
     ) -> tuple[Ending, bool]:
         """Return how a `Rerun` of interface.h ends, and whether its results differ from the first run's."""
         self._order[:] = self._first_order if order is None else order
-        self._state.rerun = STRUCTS["Rerun"](kind=enumerator("RERUN", kind), round=round, variant=variant)
+        kind_number = enumerator("RERUN", kind)
+        self._state.rerun = STRUCTS["Rerun"](kind=kind_number, round=round, variant=variant, poisons=poisons)
         library().machine_rewind(self._machine)
         try:
             ending = self._run_to_end()
@@ -168,8 +182,11 @@ class _Runs:
     # Races between programs
 
     def _look_for_races_in(self, order: NDArray[np.int64]) -> Ending:
-        """The results may rightly differ in another order, and programs may wait for one that then starts late."""
-        ending, _ = self._rerun("reversed", order=order)
+        """Programs may wait for one that then starts late.
+
+        The results may rightly differ in another order, unless only that order reads unwritten memory.
+        """
+        ending, _ = self._rerun("reversed", order=order, poisons=not self._state.has_read_poison)
         return _DONE if ending.status == "livelock" else ending
 
     # Unwritten memory
@@ -178,8 +195,11 @@ class _Runs:
         """Each of these reruns poisons the results that it changes."""
         source = self._kernel.sources[self._state.poison_pc]
         for filling, values in _FILLINGS.items():
-            ending, _ = self._rerun("filled", variant=enumerator("FILLING", filling))
+            ending, _ = self._rerun("filled", variant=enumerator("FILLING", filling), poisons=True)
             if ending != _DONE:
                 condition = f"if the unwritten memory that is read at {source} holds {values}"
                 return Ending(ending.status, f"{ending.cause}, {condition}")
+        if self._state.has_poisoned_bool:  # A bool has no value to spare for poison.
+            self._state.fault.pc = self._state.poison_pc
+            return Ending("poison", "this reads unwritten memory, and a bool that the launch writes depends on it")
         return _DONE

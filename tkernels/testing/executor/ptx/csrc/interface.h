@@ -93,7 +93,7 @@ typedef struct {
     const int64_t *dims;
     int64_t shift; /* added to an address to align its allocation as a GPU would, for the counts */
     int64_t type;  /* the Type of an element, or of half of a complex one */
-    int64_t is_written;
+    int64_t is_bool, is_written;
 } Region;
 
 /* A tensor of which every byte must be written. */
@@ -122,12 +122,13 @@ typedef struct {
 typedef enum { RERUN_NONE, RERUN_LATE, RERUN_MIXED, RERUN_REVERSED, RERUN_FILLED } RerunKind;
 
 /* What takes the place of poison. */
-typedef enum { FILLING_ZERO, FILLING_POSITIVE, FILLING_NEGATIVE, FILLING_ASSORTED } Filling;
+typedef enum { FILLING_ZERO, FILLING_POSITIVE, FILLING_NEGATIVE, FILLING_MINUS_ONE, FILLING_ASSORTED } Filling;
 
 typedef struct {
     int64_t kind;
     int64_t round;   /* see contests.c */
     int64_t variant; /* if LATE, the store's pc, or -1 for all stores; if MIXED, the mix; if FILLED, a Filling */
+    int64_t poisons; /* whether, once poison has been read, the results that differ are put down to that */
 } Rerun;
 
 typedef struct {
@@ -152,6 +153,7 @@ typedef struct {
     int64_t was_ordered_by_atomics; /* whether only a release and an acquire kept two programs from racing */
     int64_t *first_atomics; /* for each of `programs`, the number of its first atomic among all of them, or 0 */
     int64_t has_read_poison, poison_pc;
+    int64_t has_poisoned_bool; /* which does not show, since it reads as true */
 } Launch;
 
 typedef struct Machine Machine;
@@ -162,8 +164,8 @@ Machine *machine_create(Launch *launch);
 Status machine_run(Machine *machine, int64_t steps);
 /* Prepare the run that `Launch.rerun` describes. Those with a filling check no races, and must come last. */
 void machine_rewind(Machine *machine);
-/* After a rerun, put back the results of the first run. Return whether those of the rerun differed. If it had a
-   filling, poison those that did. */
+/* After a rerun, put back the results of the first run. Return whether those of the rerun differed. Poison those
+   that differed because of unwritten memory. */
 int machine_restore(Machine *machine);
 void machine_destroy(Machine *machine);
 #pragma GCC visibility pop

@@ -282,5 +282,5 @@ void rewind_contests(Contests *contests);
 
 /* poison.c */
 uint8_t poison_byte(const uint8_t *place);
-int element_width(const Launch *launch, const uint8_t *byte);
+const Region *widest_region(const Launch *launch, const uint8_t *byte);
 void meet_poison(Machine *machine, const Request *request);

@@ -94,21 +94,28 @@ void rewind_memory(History *history) {
 }
 
 /* Poison the whole element that a byte of the results belongs to. */
-static void poison_result(const Launch *launch, WrittenPage *page, int at) {
-    const int width = element_width(launch, page->start + at), first = at / width * width;
-    for (int each = first; each < first + width; each++)
+static void poison_result(Launch *launch, WrittenPage *page, int at) {
+    const Region *region = widest_region(launch, page->start + at);
+    if (!region) return;
+    const int width = bits_of(region->type) / 8, first = at / width * width;
+    bool was_poison = true;
+    for (int each = first; each < first + width; each++) {
+        was_poison &= page->result[each] == poison_byte(page->start + each);
         if (page->is_written[each]) page->result[each] = page->start[each] = poison_byte(page->start + each);
+    }
+    launch->has_poisoned_bool |= region->is_bool && !was_poison;
 }
 
 int machine_restore(Machine *machine) {
-    const Launch *launch = machine->launch;
+    Launch *launch = machine->launch;
+    const bool poisons = launch->rerun.poisons && launch->has_read_poison;
     bool differed = false;
     for (size_t slot = 0; slot < machine->history.capacity; slot++) {
         WrittenPage *page = machine->history.pages[slot];
         for (int at = 0; page && at < PAGE_BYTES; at++) {
             if (!page->is_written[at] || page->start[at] == page->result[at]) continue;
             differed = true;
-            if (launch->rerun.kind == RERUN_FILLED) poison_result(launch, page, at);
+            if (poisons) poison_result(launch, page, at);
             page->start[at] = page->result[at];
         }
     }

@@ -17,18 +17,13 @@ static bool is_poison(const uint8_t *bytes, int count) {
 }
 
 /* Of the tensors that hold a byte, the one with the widest elements. The others are taken for raw views of it. */
-static const Region *widest_region(const Launch *launch, const uint8_t *byte) {
+const Region *widest_region(const Launch *launch, const uint8_t *byte) {
     const Region *widest = NULL;
     for (const Region *region = launch->regions; region < launch->regions + launch->region_count; region++) {
         if ((int64_t)byte < region->start || (int64_t)byte >= region->end) continue;
         if (!widest || bits_of(region->type) > bits_of(widest->type)) widest = region;
     }
     return widest;
-}
-
-int element_width(const Launch *launch, const uint8_t *byte) {
-    const Region *region = widest_region(launch, byte);
-    return region ? bits_of(region->type) / 8 : 1;
 }
 
 /* How many bytes together tell poison. A narrow integer or a float8 may well have the same bits by itself. */
@@ -43,6 +38,7 @@ static double float_filling(Filling filling, uint64_t *random) {
     case FILLING_ZERO: return 0;
     case FILLING_POSITIVE: return DBL_MAX;
     case FILLING_NEGATIVE: return -DBL_MAX;
+    case FILLING_MINUS_ONE: return -1;
     default: return random_below(random, 129) / 16.0 - 4;
     }
 }
@@ -52,6 +48,7 @@ static uint64_t integer_filling(Filling filling, Type type, uint64_t *random) {
     case FILLING_ZERO: return 0;
     case FILLING_POSITIVE: return 1; /* Poison itself is a large integer. */
     case FILLING_NEGATIVE: return (uint64_t)1 << (bits_of(type) - 1);
+    case FILLING_MINUS_ONE: return UINT64_MAX;
     default: return random_below(random, 16);
     }
 }
