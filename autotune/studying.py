@@ -142,9 +142,19 @@ def run_study(
     """
     from tkernels.autotune.storing.studies import SharedStudy
 
+    started = time.perf_counter()
     about = _about(task)
     study = SharedStudy(storage, task.space, about, continues=partial(_is_first_format_study, task, about))
+    finished_before = study.progress().finished
+    summary, verdict = _finish_study(task, study, about, budget=budget, seed=seed, deadline=deadline, timeout=timeout)
+    if study.progress().finished != finished_before:
+        study.add_seconds(time.perf_counter() - started)
+    return replace(summary, seconds=study.seconds()), verdict
 
+
+def _finish_study(
+    task: Task, study: "SharedStudy", about: "About", *, budget: int, seed: int, deadline: float, timeout: float
+) -> tuple[StudySummary, Verdict | None]:
     inherited = study.inherited
     added = study.added_configs()[:budget]
     with_added = budget_used(len(inherited.finished), len(inherited.unfit)) + len(added)
@@ -179,7 +189,8 @@ def run_study(
         return _summary(task, trials, failure=str(failure)), None
 
     verdict = replace(verdict, budget_met=progress.budget_met(proposer.size))
-    return _summary_with_verdict(task, progress, verdict), verdict
+    summary = _summary_with_verdict(task, progress, verdict)
+    return replace(summary, is_cut_short=not progress.is_finished(budget, proposer.size)), verdict
 
 
 def _about(task: Task) -> "About":

@@ -1,12 +1,13 @@
 """Reads and validates results files. The dataclasses in `results.py` are the schema, so the two cannot drift apart."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from tkernels.core.files.json_files import FileError, parse, read_document
+from tkernels.core.files.json_files import FileError, kind_of_file, parse, read_document
 from tkernels.core.files.validation import place_of, shown
 from tkernels.core.tables.table_files import table_paths
 from tkernels.perf.results import FORMAT_VERSION, Results
@@ -21,8 +22,11 @@ _FREE_FIELDS = ("key", "config", "default_config", "tuned_config", "best_config"
 def read_results(path: Path) -> Results:
     """Return the run stored in `path`, or raise a `FileError` that names the file, the field and the cause."""
     document = read_document(path, "results", FORMAT_VERSION)
-    del document["format"], document["version"]
+    del document["format"]
+    version = document.pop("version")
     results = parse(path, Results, document)
+    if version < 4:
+        _read_kind_and_threads_from_notes(results)
     try:
         _check_ranges(document)
         _check_date(results.date)
@@ -34,18 +38,35 @@ def read_results(path: Path) -> Results:
     return results
 
 
+def _read_kind_and_threads_from_notes(results: Results) -> None:
+    """These are the very words that the releases wrote."""
+    for note in results.notes:
+        if note.startswith("A quick run"):
+            results.kind = "quick run"
+        elif re.search(r"Sampled \d+ batches of ", note):
+            results.kind = "demo"
+        if match := re.match(r"No GPU: these are times of the CPU path on (\d{1,6}) thread", note):
+            results.threads = int(match[1])
+
+
 def read_all(paths: Iterable[Path]) -> list[Results]:
-    """Read files and folders. A folder stands for its JSON files, except hidden ones and tuning tables."""
+    """Read files and folders. A folder stands for its results files."""
     files: list[Path] = []
     for path in paths:
         if not path.is_dir():
             files.append(path)
             continue
-        found = set(path.glob("[!.]*.json")) - set(table_paths(path))
+        found = results_paths(path)
         if not found:
             raise FileError(f"{path}: the folder holds no results file")
-        files += sorted(found)
+        files += found
     return [read_results(file) for file in files]
+
+
+def results_paths(folder: Path) -> list[Path]:
+    """A folder's JSON files, except hidden ones, tuning tables and recordings."""
+    paths = set(folder.glob("[!.]*.json")) - set(table_paths(folder))
+    return sorted(path for path in paths if kind_of_file(path) not in ("table", "shapes"))
 
 
 def _check_ranges(value: Any, *steps: int | str) -> None:
@@ -96,6 +117,7 @@ def _check_divisors(results: Results) -> None:
 def _divisors(results: Results) -> Iterator[tuple[str, float | None]]:
     """Yield the place and the value of each figure that must not be zero."""
     yield "copy_gb_per_s", results.copy_gb_per_s
+    yield "threads", results.threads
     for at, row in enumerate(results.rows):
         for name, timing in row.timings.items():
             place = place_of(["rows", at, "timings", name])

@@ -4,10 +4,8 @@ Every benchmark produces a `Results` with one `Row` for each thing that it timed
 and `tkernels report` and `tkernels compare` work from them.
 """
 
-import os
 import platform
 import statistics
-import subprocess
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -23,10 +21,12 @@ from tkernels.core.private.optional_triton import HAS_TRITON
 from tkernels.core.space import Config
 from tkernels.core.tables.lookup import triton_version
 from tkernels.core.version import __version__
+from tkernels.perf.git import measured_commit
 from tkernels.testing.standin.kernel_facts import KernelFacts
 
 # Version 1 lacks `Row.bound`. Versions 1 and 2 lack the route "cpu", and give device times for calls that wait.
-FORMAT_VERSION = 3
+# Versions 1 to 3 give a run's kind and threads only in its notes, and know of no programs.
+FORMAT_VERSION = 4
 
 # The names in `Row.timings`. Any other name is that of another rival, such as "torch.compile" or "pandas".
 AUTO = "auto"  # tkernels as a user calls it, on the `auto` backend.
@@ -39,6 +39,9 @@ StandaloneName = Literal[
     "sharded tables", "autotune contest", "excluded labels", "compiled pooling", "executor speed", "compiling"
 ]
 STANDALONE_NAMES: tuple[StandaloneName, ...] = get_args(StandaloneName)
+
+# A run of `tkernels bench`, of `bench --quick`, of `bench --shapes`, or of `tkernels demo`.
+RunKind = Literal["benchmark", "quick run", "program", "demo"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +116,10 @@ class Row:
     # sweep:      one size in a series of growing sizes of one op.
     # host:       the host's share of a call, against a bare allocation and launch in `timings["bare"]`.
     # standalone: a row of a standalone benchmark. Exactly these rows have the field `standalone`.
-    group: Literal["workload", "sweep", "host", "standalone"] = "workload"
+    # total:      the sum over a recorded program's workloads, each multiplied by its `calls`.
+    group: Literal["workload", "sweep", "host", "standalone", "total"] = "workload"
+    # How often a recorded program made this call.
+    calls: int | None = None
     shapes: str = ""
     bytes_moved: int = 0
     # Set only for an op that declares its flops.
@@ -158,6 +164,11 @@ class Results:
     versions: dict[str, str]
     commit: str | None
     date: str
+    kind: RunKind = "benchmark"
+    # The number of torch's threads, if the times are a CPU's.
+    threads: int | None = None
+    # For a run of a recorded program, the name of the recording.
+    program: str | None = None
     # The bandwidth of a large copy in the same run, counting the bytes read and the bytes written.
     copy_gb_per_s: float | None = None
     rows: list[Row] = field(default_factory=list)
@@ -166,8 +177,15 @@ class Results:
     notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def for_this_machine(cls, *, on_cpu: bool = False) -> "Results":
-        """Start an empty run. With `on_cpu` its device is the CPU, even if the machine has a GPU."""
+    def for_this_machine(
+        cls, *, kind: RunKind = "benchmark", on_cpu: bool = False, of_users_code: bool = False
+    ) -> "Results":
+        """Start an empty run.
+
+        Args:
+            on_cpu: Its device is the CPU, even if the machine has a GPU.
+            of_users_code: Its commit is that of the current folder, and not that of tkernels.
+        """
         is_gpu = not on_cpu and torch.cuda.is_available()
         versions = {"tkernels": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
         if HAS_TRITON:
@@ -176,17 +194,14 @@ class Results:
             device=torch.cuda.get_device_name() if is_gpu else _cpu_name(),
             is_gpu=is_gpu,
             versions=versions,
-            commit=_commit(),
+            commit=measured_commit(of_users_code=of_users_code),
             date=datetime.now(UTC).isoformat(timespec="seconds"),
+            kind=kind,
+            threads=None if is_gpu else torch.get_num_threads(),
         )
 
     def save(self, path: Path) -> None:
-        document = asdict(self)
-        # Readers refuse fields that they do not know, so this one is written only where it is needed.
-        for row in document["rows"]:
-            if row["standalone"] is None:
-                del row["standalone"]
-        write_document(path, "results", FORMAT_VERSION, document)
+        write_document(path, "results", FORMAT_VERSION, asdict(self))
 
 
 def _cpu_name() -> str:
@@ -196,16 +211,3 @@ def _cpu_name() -> str:
             if line.startswith("model name"):
                 return f"CPU ({line.partition(':')[2].strip()})"
     return f"CPU ({platform.processor() or platform.machine()})"
-
-
-def _commit() -> str | None:
-    """The commit of the checkout that tkernels runs from. A copy without git history can set TKERNELS_COMMIT."""
-    root = Path(__file__).resolve().parents[1]
-    if not (root / ".git").exists():
-        return os.environ.get("TKERNELS_COMMIT")
-    command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
-    try:
-        described = subprocess.run(command, capture_output=True, text=True, check=False)
-    except FileNotFoundError:
-        return None
-    return described.stdout.strip() or None

@@ -16,6 +16,7 @@ import torch
 from tkernels.autotune.measuring.bucket_ends import Sizes
 from tkernels.autotune.measuring.op_source import OpSource
 from tkernels.autotune.measuring.workers import Failure
+from tkernels.autotune.storing.summary import WRONG_RESULT
 from tkernels.bridge.op import Op
 from tkernels.core.context import context_with
 from tkernels.core.devices import Device, device_of
@@ -113,7 +114,7 @@ def _run_checked(oracle: Oracle, config: Config, device: Device) -> Sequence[Any
         oracle.assert_right(result, scratch)
     except AssertionError as error:
         _prepared = None  # A wrong kernel may have written anywhere, so the inputs must be made again.
-        raise Failure(f"a wrong result: {error}") from None
+        raise Failure(f"{WRONG_RESULT}: {error}") from None
     return scratch
 
 

@@ -2,10 +2,11 @@
 
 import json
 import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
-from filelock import FileLock
+from tkernels.core.files.locks import locked
 
 _CHUNK_BYTES = 4096
 
@@ -18,19 +19,17 @@ class MendingLock:
 
     def __init__(self, journal: Path) -> None:
         self._journal = journal
-        self._lock = FileLock(journal.with_name(f".{journal.name}.lock"))
+        self._held = ExitStack()
 
     def acquire(self) -> bool:
-        self._lock.acquire()
-        try:
+        with ExitStack() as stack:
+            stack.enter_context(locked(self._journal))
             self._cut_off_half_line()
-        except BaseException:
-            self._lock.release()
-            raise
+            self._held = stack.pop_all()
         return True
 
     def release(self) -> None:
-        self._lock.release()
+        self._held.close()
 
     def _cut_off_half_line(self) -> None:
         with self._journal.open("r+b") as file:

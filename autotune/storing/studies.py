@@ -12,13 +12,14 @@ A trial has these attributes:
     died        The config cost a process its life.
     given_up    The trial's own process has abandoned it, as after Ctrl-C.
 
-The study has the attributes `about`, `verdict` and, if it has stopped early, `stop`.
+The study has the attributes `about`, `verdict`, the seconds of each run and, if it has stopped early, `stop`.
 
 Optuna lets no study change its choices, so an edited space gets a new study. The studies that differ only in their
 space or their format are *editions* of each other, and each inherits the others' trials.
 """
 
 import json
+import uuid
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -42,7 +43,7 @@ from tkernels.autotune.storing.catalogue import About
 from tkernels.autotune.storing.progress import EarlyStop, Progress
 from tkernels.autotune.storing.storages import Storage
 from tkernels.autotune.storing.study_names import configs_outside, describe_space, study_name
-from tkernels.autotune.storing.summary import TrialSummary
+from tkernels.autotune.storing.summary import SECONDS_PREFIX, TrialSummary
 from tkernels.core.space import Config, Point, Space, config_at, point_of
 
 KILLED = "its process died or hung while it ran"
@@ -312,6 +313,20 @@ class SharedStudy:
                 self._storage.set_trial_state_values(trial_id, TrialState.FAIL, None)
             else:
                 self._storage.set_trial_state_values(trial_id, TrialState.COMPLETE, [cost])
+
+    # The time spent
+
+    def add_seconds(self, seconds: float) -> None:
+        """Each run has an attribute of its own, so that processes that end together lose none."""
+        self._storage.set_study_user_attr(self._id, f"{SECONDS_PREFIX}{uuid.uuid4().hex[:8]}", round(seconds, 3))
+
+    def seconds(self) -> float | None:
+        total = 0.0
+        for study_id in (*self._editions, self._id):
+            with suppress(KeyError):  # The study has been deleted.
+                attributes = self._storage.get_study_user_attrs(study_id)
+                total += sum(value for name, value in attributes.items() if name.startswith(SECONDS_PREFIX))
+        return round(total, 3) or None
 
     # The verdict
 

@@ -1,10 +1,15 @@
 """What one study found, in the form that results files and the dashboard keep."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from tkernels.core.keys import Key
 from tkernels.core.space import Config
+
+# The failure of a config that ran, but gave a wrong result, starts with this. Journals and results files hold it.
+WRONG_RESULT = "a wrong result"
+# Each process that works on a study stores its seconds there, in an attribute whose name starts with this.
+SECONDS_PREFIX = "seconds "
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,6 +19,10 @@ class TrialSummary:
     config: Config
     cost: float | None = None
     failure: str | None = None
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.failure is not None and self.failure.startswith(WRONG_RESULT)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,3 +45,9 @@ class StudySummary:
     best_cost: float | None = None
     torch_cost: float | None = None
     failure: str | None = None
+    # Whether time ran out before the budget was spent.
+    is_cut_short: bool = False
+    # What all processes and runs have spent on the study, compiling included.
+    seconds: float | None = field(default=None, compare=False)
+    # It tells apart the entries that a table has for one key, under several versions of Triton or of the kernel.
+    variant: str | None = None

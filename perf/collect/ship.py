@@ -10,6 +10,7 @@ from tkernels.bridge.registry import reload_tables
 from tkernels.core.tables import table_files
 from tkernels.perf.collect import summary
 from tkernels.perf.measuring import bench, bounds
+from tkernels.perf.reading import read_results
 from tkernels.perf.results import Results
 from tkernels.perf.workloads.catalogue import WORKLOADS
 
@@ -33,6 +34,11 @@ def ship(folder: Path) -> list[str]:
         measured = [entry for entry in table_files.read_table(collected_table) if entry.kind == "measured"]
         table_files.merge_into(shipped_table, measured)
         written.append(shipped_table)
+
+    contest = folder / "matmul.json"
+    if contest.exists():
+        written.append(results_path.with_suffix(".matmul.json"))
+        read_results(contest).save(written[-1])
 
     _add_bounds(results)
     results.save(results_path)

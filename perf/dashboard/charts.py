@@ -1,17 +1,13 @@
 """Builds the page's charts as Plotly JSON. In the browser, `templates/charts.js` adds the theme and draws them."""
 
-import math
 from collections.abc import Sequence
 
-from tkernels.autotune.storing.summary import StudySummary
-from tkernels.core.keys import describe
 from tkernels.core.measuring.noise import Clock
 from tkernels.perf import units
 from tkernels.perf.dashboard import figures
 from tkernels.perf.dashboard.chart_parts import (
     ChartPoint,
     Json,
-    axis,
     axis_from_zero,
     bytes_axis,
     horizontal_line,
@@ -25,7 +21,7 @@ from tkernels.perf.dashboard.history_section import HistorySection
 from tkernels.perf.dashboard.variants import colour_of, label_of, variants_in
 from tkernels.perf.history.runs import rows_in
 from tkernels.perf.history.trends import Trend
-from tkernels.perf.results import AUTO, DEFAULT, TORCH, TUNED, Results, Row
+from tkernels.perf.results import AUTO, TORCH, Results, Row
 
 _ROOFLINE_COLOUR = "#e08a1e"
 _CONNECTOR_COLOUR = "rgba(138,147,163,0.4)"
@@ -126,57 +122,6 @@ def _time_hover(title: str, variant: str, us: float) -> str:
     return plotly_text(title, f"{label_of(variant)}: {units.duration(us)}")
 
 
-# The Tuning section
-
-
-def study_trials(study: StudySummary) -> Json | None:
-    """Plot a study's trials in order. An estimated cost is not a time, so an estimated study shows only ranks."""
-    points = []
-    chosen = []
-    is_measured = study.kind == "measured"
-    values = [trial.cost for trial in study.trials] if is_measured else figures.trial_ranks(study)
-    for number, (trial, value) in enumerate(zip(study.trials, values, strict=True), start=1):
-        if not value:
-            continue
-        value_text = units.duration(value) if is_measured else f"rank {value}"
-        hover = plotly_text(describe(trial.config), value_text)
-        points.append(ChartPoint(number, value, hover))
-        if trial.config == study.best_config:
-            chosen.append(ChartPoint(number, value, hover + ", chosen"))
-    if not points:
-        return None
-
-    ring = {"color": "--ink", "size": 16, "symbol": "circle-open", "line": {"width": 2}}
-    traces = [
-        _best_so_far(points),
-        trace("trial", colour_of(AUTO), points, mode="markers"),
-        trace("chosen", "--ink", chosen, mode="markers", marker=ring, cliponaxis=False),
-    ]
-    return {"data": traces, "layout": _study_layout(study, points)}
-
-
-def _best_so_far(points: Sequence[ChartPoint]) -> Json:
-    steps = []
-    best = math.inf
-    for point in points:
-        best = min(best, point.y)
-        steps.append(ChartPoint(point.x, best, hover=""))
-    staircase = {"color": colour_of(TUNED), "width": 2, "shape": "hv"}
-    return trace("best so far", colour_of(TUNED), steps, mode="lines", line=staircase, hoverinfo="skip")
-
-
-def _study_layout(study: StudySummary, points: Sequence[ChartPoint]) -> Json:
-    trial_axis = axis("trial", dtick=math.ceil(len(study.trials) / 8))
-    if study.kind != "measured":
-        rank_axis = axis("estimated rank", range=[0.5, len(points) + 0.5], tick0=1, dtick=math.ceil(len(points) / 5))
-        return {"xaxis": trial_axis, "yaxis": rank_axis}
-
-    baselines = {DEFAULT: study.default_cost, TORCH: study.torch_cost}
-    lines = [horizontal_line(label_of(variant), us, colour_of(variant)) for variant, us in baselines.items() if us]
-    times_us = [point.y for point in points]
-    return {"xaxis": trial_axis, "shapes": lines, "yaxis": axis_from_zero("µs", [*times_us, *baselines.values()])}
-
-
 # The History section
 
 
@@ -184,7 +129,7 @@ def time_by_run(trend: Trend) -> Json:
     """Plot one workload's time in each run, for tkernels and for torch."""
     traces = []
     times_us = []
-    for variant in (AUTO, TORCH):
+    for variant in (trend.variant, TORCH):
         points = []
         for run, point in trend.points.items():
             if us := figures.time_us(point.row, variant, trend.clock):

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tkernels.autotune.storing.summary import StudySummary
-from tkernels.core.measuring.noise import Clock, Speedup, Time
+from tkernels.core.measuring.noise import Clock, Speedup
 from tkernels.perf.dashboard.variants import peers_in
 from tkernels.perf.history.clocks import time_of
+from tkernels.perf.measuring.program import cost_us
 from tkernels.perf.results import AUTO, DEFAULT, TORCH, TUNED, Results, Row
 
 # Times and speed-ups
@@ -111,6 +112,13 @@ def group_by_op(rows: Iterable[Row]) -> dict[str, list[Row]]:
     return dict(groups)
 
 
+# A recorded program
+
+
+def costliest_first(rows: Iterable[Row]) -> list[Row]:
+    return sorted(rows, key=cost_us, reverse=True)
+
+
 # Bandwidth
 
 
@@ -173,16 +181,6 @@ def tuning_gains(rows: Iterable[Row], clock: Clock) -> list[TuningGain]:
         if ratio is not None:
             gains.append(TuningGain(row, ratio))
     return sorted(gains, key=lambda gain: gain.speedup.value, reverse=True)
-
-
-def study_gain(study: StudySummary) -> Speedup | None:
-    """Return the speed-up of a study's best config over the default.
-
-    A study stores no spreads, so only the noise rule's fixed minimum decides whether this is a tie.
-    """
-    if not study.best_cost or not study.default_cost:
-        return None
-    return Speedup.of(Time(study.best_cost), Time(study.default_cost), "device")
 
 
 def trial_ranks(study: StudySummary) -> list[int | None]:

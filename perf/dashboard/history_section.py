@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from tkernels.perf.history.comparison import TimedWork, work_of
+from tkernels.perf.history.clocks import TimedWork, work_of
 from tkernels.perf.history.comparison_report import report_on
 from tkernels.perf.history.runs import Run, rows_in
-from tkernels.perf.history.trends import Trend, slowdowns_in, trends_of
+from tkernels.perf.history.trends import SeriesHistory, Trend
 from tkernels.perf.results import Row
 
 # The page stores its comparisons ready-made, and the number of pairs grows with the square of the number of runs.
@@ -27,7 +27,9 @@ class HistorySection:
 
     Attributes:
         slowdowns: The rows that are still slower than their level.
-        trends: The headline time of each workload, over the runs.
+        machine_remark: A sentence, if the whole machine had another speed in the newest run.
+        trends: The headline time of each workload at its newest size, over the runs.
+        charted: The trend that each row's chart shows, by the row's name. That is the one which slowed, if any did.
         runs: The run that the view shows, and every run that has a point in some trend.
         left_out: The device's other runs. The reader can still choose them for a comparison.
     """
@@ -36,10 +38,20 @@ class HistorySection:
         self._all_runs = runs
         self._shown = shown
 
-        all_trends = trends_of(runs, shown)
-        runs_with_points = {run for trend in all_trends for run in trend.points}
-        self.slowdowns = slowdowns_in(all_trends)
-        self.trends = [trend for trend in all_trends if trend.is_headline]
+        series = SeriesHistory(runs, shown)
+        runs_with_points = {run for trend in series.trends for run in trend.points}
+        self.slowdowns = series.slowdowns
+        self.machine_remark = series.machine_remark
+
+        self.charted: dict[str, Trend] = {}
+        for trend in series.trends:
+            if trend.is_headline:
+                self.charted.setdefault(trend.row.name, trend)
+        self.trends = list(self.charted.values())
+        for trend in series.trends:
+            if any(trend.slowdown is slowdown for slowdown in self.slowdowns):
+                self.charted[trend.row.name] = trend
+
         self.runs = [run for run in runs if run is shown or run in runs_with_points]
         self.left_out = [run for run in runs if run not in self.runs]
 
@@ -47,7 +59,7 @@ class HistorySection:
         """Return each op's mean speed-up in each run that timed it, for the ops that several runs timed."""
         workloads_by_op = defaultdict(list)
         for trend in self.trends:
-            if speedups := _speedups_by_run(trend):
+            if trend.row.group == "workload" and (speedups := _speedups_by_run(trend)):
                 workloads_by_op[trend.row.op].append(speedups)
 
         means_by_op = {}

@@ -3,24 +3,33 @@
 Jinja and Plotly are imported only when a page is written, because benchmarking needs neither.
 """
 
+import base64
+import gzip
 from collections.abc import Sequence
 from pathlib import Path
 
 from tkernels.core.keys import describe
-from tkernels.core.measuring.noise import LEAST_SHARE
+from tkernels.core.measuring.noise import LEAST_SHARE, LEAST_US
 from tkernels.perf import units
-from tkernels.perf.dashboard import charts, figures
-from tkernels.perf.dashboard.history_section import HistorySection
+from tkernels.perf.dashboard import charts, figures, tuning_charts
 from tkernels.perf.dashboard.ratio_axis import RatioAxis
 from tkernels.perf.dashboard.variants import label_of, peers_in, variants_in
 from tkernels.perf.dashboard.views import views_of
 from tkernels.perf.history.clocks import time_of
-from tkernels.perf.history.runs import date_of, rows_in
+from tkernels.perf.history.commits import date_of
+from tkernels.perf.history.runs import rows_in
+from tkernels.perf.measuring.program import cost_us
 from tkernels.perf.results import Results
+from tkernels.perf.tables import kernels
 
 
-def write_dashboard(runs: Sequence[Results], path: Path) -> None:
-    """Write a page that shows each device's newest benchmark and the history of all its runs."""
+def write_dashboard(
+    runs: Sequence[Results], path: Path, *, tables: Sequence[Results] = (), folders: Sequence[Path] = ()
+) -> None:
+    """Write a page that shows each device's newest runs, their history, and its tuning.
+
+    `tables` hold the studies of tuning tables, and `folders` are where git may know the runs' commits.
+    """
     try:
         import jinja2
         from plotly.offline import get_plotlyjs
@@ -38,7 +47,9 @@ def write_dashboard(runs: Sequence[Results], path: Path) -> None:
     environment.globals.update(
         charts=charts,
         figures=figures,
-        HistorySection=HistorySection,
+        tuning=kernels,
+        tuning_charts=tuning_charts,
+        LEAST_US=LEAST_US,
         RatioAxis=RatioAxis,
         LEAST_SHARE=LEAST_SHARE,
         counted=units.counted,
@@ -49,19 +60,26 @@ def write_dashboard(runs: Sequence[Results], path: Path) -> None:
     )
     environment.filters.update(
         best_peer=figures.best_peer,
+        cost_us=cost_us,
         date=_format_date,
         describe=describe,
         duration=_format_duration,
         factor=_format_factor,
         label=label_of,
+        packed=_packed,
         significant=units.significant,
         size=units.size,
     )
 
-    page = environment.get_template("page.html").render(views=views_of(runs), plotly=get_plotlyjs())
+    page = environment.get_template("page.html").render(views=views_of(runs, tables, folders), plotly=get_plotlyjs())
     path.parent.mkdir(parents=True, exist_ok=True)
     # A string from a JSON file can hold half of a surrogate pair, which UTF-8 cannot encode.
     path.write_bytes(page.encode(errors="replace"))
+
+
+def _packed(html: str) -> str:
+    """Compress a part of the page for `templates/packed.js`."""
+    return base64.b64encode(gzip.compress(html.encode(errors="replace"), mtime=0)).decode()
 
 
 def _format_date(results: Results) -> str:

@@ -1,28 +1,27 @@
-"""Chooses the runs that the page shows, and their order.
+"""Chooses what the page shows, and in which order.
 
 The page shows one *view* at a time, and has a button for each. Every device has a main view, which shows its main run.
-Each of the device's other current runs, such as a newer demo, gets a view of its own. `history/runs.py` decides which
-runs are current, and which is the main one.
+Each of the device's other current runs, such as a demo, gets a view of its own. `history/runs.py` decides which runs
+are current, and which is the main one.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 
 from tkernels.autotune.storing.summary import StudySummary
-from tkernels.perf.dashboard.figures import best_peer
-from tkernels.perf.history.runs import (
-    KINDS,
-    NEVER_SUPERSEDED,
-    Run,
-    current_runs,
-    date_of,
-    group_by_device,
-    number_runs,
-)
+from tkernels.perf.dashboard.figures import best_peer, gb_per_s, speedup_clock, tuning_gains
+from tkernels.perf.dashboard.history_section import HistorySection
+from tkernels.perf.history.commits import date_of
+from tkernels.perf.history.levels import Slowdown
+from tkernels.perf.history.runs import KINDS, Run, current_runs, group_by_device, number_runs, rows_in
 from tkernels.perf.results import STANDALONE_NAMES, Results, Row
+from tkernels.perf.tables.kernels import KernelTuning, by_kernel
+from tkernels.perf.units import counted
 
 # The kind of a view whose device has tuning studies but no run.
-_ONLY_STUDIES = "studies"
+_ONLY_STUDIES = "tuning"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +29,8 @@ class View:
     """What one button at the top of the page shows."""
 
     name: str
-    # What the sections display. A main view adds the device's studies and peer rows to the results of `shown`.
+    # What the sections display: the results of `shown`, and the rows that only earlier runs of its kind have timed.
+    # A main view adds the device's studies and peer rows.
     results: Results
     # It is None if the device has no run.
     shown: Run | None
@@ -46,27 +46,67 @@ class View:
         return _ONLY_STUDIES if self.shown is None else self.shown.kind
 
     @property
+    def description(self) -> str:
+        return _ONLY_STUDIES if self.shown is None else self.shown.description
+
+    @property
     def is_main(self) -> bool:
         return self.name == self.results.device
 
-    @property
-    def is_standalone_only(self) -> bool:
-        """Whether the sections about workloads and tuning would all be empty, and so are left out."""
-        return self.kind in STANDALONE_NAMES and not self.results.studies
+    @cached_property
+    def history(self) -> HistorySection | None:
+        """It is None if there is nothing to compare with. The benchmark's history covers the partial runs."""
+        if self.shown is None or self.kind == "partial run":
+            return None
+        others = self.runs if self.is_main else [run for run in self.runs if run.is_comparable_with(self.shown)]
+        return HistorySection(self.runs, self.shown) if len(others) > 1 else None
 
     @property
-    def has_history(self) -> bool:
-        """Whether the view has a history of its own to show."""
-        if self.is_main:
-            return len(self.runs) > 1
-        if self.kind == "partial run":
-            return False  # The main view's history covers the partial runs.
-        return sum(run.kind == self.kind for run in self.runs) > 1
+    def slowdowns(self) -> list[Slowdown]:
+        return [] if self.history is None else self.history.slowdowns
+
+    @property
+    def failures(self) -> list[Row]:
+        return [row for row in self.results.rows if row.failure is not None]
+
+    @cached_property
+    def kernels(self) -> list[KernelTuning]:
+        return by_kernel(self.results.studies)
+
+    @property
+    def kernels_with_wrong_configs(self) -> list[KernelTuning]:
+        return [kernel for kernel in self.kernels if kernel.wrong_configs]
+
+    @cached_property
+    def sections(self) -> dict[str, str]:
+        """The name of each section that has something to show, by its template."""
+        results = self.results
+        workloads = rows_in(results, "workload")
+        sweeps = [row for row in rows_in(results, "sweep") if row.failure is None and row.bytes_moved]
+        is_program = self.kind == "program"
+        candidates = [
+            ("calls", "Calls", is_program),
+            ("speedups", "Workloads", workloads and not is_program),
+            ("bandwidth", "Bandwidth", any(map(gb_per_s, workloads))),
+            ("bounds", "Bounds on paper", any(row.bound for row in workloads)),
+            ("sweeps", "Latency", sweeps),
+            ("gains", "Gain from tuning", tuning_gains(workloads, speedup_clock(results))),
+            ("tuning", "Tuning", results.studies),
+            ("facts", "Compiled facts", any(row.facts for row in workloads)),
+            ("host", "Host time", rows_in(results, "host")),
+            ("standalone", "Standalone", self.standalone),
+            ("history", "History", self.history),
+            ("rows", "All measurements", workloads or rows_in(results, "sweep")),
+        ]
+        return {template: name for template, name, has_content in candidates if has_content}
 
 
-def views_of(files: Iterable[Results]) -> list[View]:
-    """Return the views of all devices, in the order of their buttons. The page opens on the first."""
-    devices = [_views_of_device(device_files) for device_files in group_by_device(files)]
+def views_of(files: Iterable[Results], tables: Sequence[Results] = (), folders: Sequence[Path] = ()) -> list[View]:
+    """Return the views of all devices, in the order of their buttons. The page opens on the first.
+
+    `tables` hold the studies of tuning tables, and `folders` are where the files came from.
+    """
+    devices = [_views_of_device(each, tables) for each in group_by_device([*files, *tables], folders)]
     devices.sort(key=lambda views: _sort_key(views[0]))
     return [view for views in devices for view in views]
 
@@ -78,25 +118,32 @@ def _sort_key(main_view: View) -> tuple[int, bool, float]:
     return kind_rank, is_cpu, -date_of(main_view.results).timestamp()
 
 
-def _views_of_device(files: Sequence[Results]) -> list[View]:
+def _views_of_device(files: Sequence[Results], tables: Sequence[Results]) -> list[View]:
     """Return one device's views, with the main view first."""
     device = files[-1].device
     runs = number_runs(files)
-    studies = _newest_studies(files)
+    studies = _newest_studies(files, tables)
     if not runs:
         return [View(name=device, results=replace(files[-1], studies=studies), shown=None, runs=runs)]
 
     main, *others = current_runs(runs)
     other_views = [
-        View(name=f"{device}, {run.kind}", results=run.results, shown=run, runs=runs, standalone=_standalone([run]))
+        View(
+            name=f"{device}, {run.description}",
+            results=replace(_with_earlier_rows(run, runs), studies=[]),
+            shown=run,
+            runs=runs,
+            standalone=_standalone([run]),
+        )
         for run in others
     ]
+    newer = [view for view, run in zip(other_views, others, strict=True) if run.number > main.number]
     main_view = View(
         name=device,
-        results=replace(_with_peer_rows(main, runs), studies=studies),
+        results=replace(_with_peer_rows(_with_earlier_rows(main, runs), main, runs), studies=studies),
         shown=main,
         runs=runs,
-        newer=[view for view in other_views if view.kind not in NEVER_SUPERSEDED],
+        newer=[view for view in newer if view.kind not in ("peer run", *STANDALONE_NAMES)],
         standalone=_standalone([main, *others]),
     )
     return [main_view, *other_views]
@@ -106,36 +153,59 @@ def _standalone(runs: Iterable[Run]) -> list[Run]:
     return [run for run in runs if run.kind in STANDALONE_NAMES]
 
 
-def _newest_studies(files: Iterable[Results]) -> list[StudySummary]:
+def _newest_studies(files: Iterable[Results], tables: Sequence[Results]) -> list[StudySummary]:
     """Collect the newest study of each key from all the files, since `tkernels tune` saves files of its own."""
-    newest = {}
+    newest: dict[tuple[object, ...], StudySummary] = {}
     for results in files:
+        is_table = any(results is table for table in tables)
         for study in results.studies:
-            subject = (study.kind, study.device, study.op, *sorted(study.key.items()))
-            newest[subject] = study
+            subject = (study.kind, study.device, study.op, study.variant, *sorted(study.key.items()))
+            earlier = newest.get(subject)
+            # A table tells less of the same outcome than a study does.
+            repeats_less = (
+                earlier is not None
+                and earlier.best_config == study.best_config
+                and len(earlier.trials) >= len(study.trials)
+            )
+            if not (is_table and repeats_less):
+                newest[subject] = study
     return list(newest.values())
 
 
-def _with_peer_rows(main: Run, runs: Sequence[Run]) -> Results:
-    """Return the main run's results, plus the newest row of each name from the peer runs and notes on their origin."""
+def _with_earlier_rows(shown: Run, runs: Sequence[Run]) -> Results:
+    """Return a run's results, plus the newest of each row that only earlier runs of its kind have timed."""
+    if shown.kind in ("demo", *STANDALONE_NAMES):
+        return shown.results
+    series = [run for run in runs if run.is_comparable_with(shown) and run.number <= shown.number]
+    rows = {row.name: row for row in shown.results.rows}
+    notes = list(shown.results.notes)
+    for position, run in reversed(list(enumerate(series))):
+        if run.kind != shown.kind:
+            if shown.kind == "partial run":  # Those before the last benchmark are out of date.
+                break
+            continue
+        missing = [row for row in run.results.rows if row.name not in rows]
+        kept = [row for row in missing if not any(later.retires(row) for later in series[position + 1 :])]
+        rows |= {row.name: row for row in kept}
+        if kept:
+            notes.append(f"From {run.label}: {counted(len(kept), 'row')} that no later run of its kind has timed.")
+    return replace(shown.results, rows=list(rows.values()), notes=notes)
+
+
+def _with_peer_rows(results: Results, main: Run, runs: Sequence[Run]) -> Results:
+    """Add to the main run's results the newest row of each name from the peer runs, and notes on their origin."""
+    if main.kind in ("program", "peer run"):
+        return results
     newest: dict[str, tuple[Run, Row]] = {}
     for run in runs:
         if run.kind == "peer run":
             for row in run.results.rows:
                 newest[row.name] = (run, row)
 
-    rows = list(main.results.rows)
-    source_runs = []
-    for run, row in newest.values():
-        if run is main:
-            continue
-        # The main run may have a row of the same name.
-        rows.append(replace(row, name=f"{row.name}, against {best_peer(row) or 'a peer'}"))
-        if run not in source_runs:
-            source_runs.append(run)
-
-    notes = list(main.results.notes)
-    for run in source_runs:
-        origin = f"The rows with no time of torch's are from {run.label}."
-        notes.append(" ".join([origin, *run.results.notes]))
-    return replace(main.results, rows=rows, notes=notes)
+    # The main run may have a row of the same name.
+    rows = [replace(row, name=f"{row.name}, against {best_peer(row) or 'a peer'}") for _, row in newest.values()]
+    notes = [
+        " ".join([f"The rows with no time of torch's are from {run.label}.", *run.results.notes])
+        for run in dict.fromkeys(run for run, _ in newest.values())
+    ]
+    return replace(results, rows=[*results.rows, *rows], notes=[*results.notes, *notes])

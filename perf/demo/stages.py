@@ -3,8 +3,7 @@
 With no GPU, tuning is estimated and the compiled kernels are executed on the CPU.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,10 +12,8 @@ import torch
 from tkernels.autotune.tuner import DEFAULT_TARGET
 from tkernels.bridge.explain import explain
 from tkernels.bridge.op import Op
-from tkernels.bridge.registry import reload_tables
 from tkernels.core.context import backend
 from tkernels.core.keys import Key
-from tkernels.core.processes.environment import variable_set
 from tkernels.core.routing import Decision
 from tkernels.core.tables import table_files
 from tkernels.perf.demo import batches
@@ -94,17 +91,6 @@ def tuning_jobs(cases: Iterable[Case]) -> list[tuple[Op, Key]]:
             if job not in jobs:
                 jobs.append(job)
     return jobs
-
-
-@contextmanager
-def tables_in(folder: Path) -> Iterator[None]:
-    """Read and write tuning tables in `folder` during the block, so that the user's own tables are left alone."""
-    try:
-        with variable_set("TKERNELS_TUNING_DIR", str(folder.resolve())):
-            reload_tables()
-            yield
-    finally:
-        reload_tables()
 
 
 @dataclass(frozen=True)

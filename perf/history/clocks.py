@@ -5,14 +5,30 @@ A *variant* is a name in `Row.timings`, such as "auto" or "torch".
 """
 
 import math
+from typing import NamedTuple
 
 from tkernels.core.measuring.noise import Clock, Time
 from tkernels.perf.results import Row
 
 
+class TimedWork(NamedTuple):
+    """What a row timed. The times of two rows can be compared only if their work is equal."""
+
+    name: str
+    op: str
+    group: str
+    shapes: str
+    scale: float
+
+
+def work_of(row: Row) -> TimedWork:
+    return TimedWork(row.name, row.op, row.group, row.shapes, row.scale)
+
+
 def clocks_of(*rows: Row, is_gpu: bool) -> tuple[Clock, ...]:
     """Return the clocks on which all of the rows were timed. Speed-ups are computed from the first one."""
-    if not is_gpu or any(row.group == "host" or row.waits for row in rows):
+    # What a program pays for its calls includes the host's work.
+    if not is_gpu or any(row.group in ("host", "total") or row.waits for row in rows):
         return ("wall",)
     return ("device", "wall")
 

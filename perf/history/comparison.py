@@ -1,38 +1,22 @@
 """Compares two runs on one device, row by row. A change counts only if it exceeds the noise that the runs measured."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from tkernels.core.measuring.noise import Clock, Speedup, Time
-from tkernels.perf.history.clocks import adjust_for_machine_speed, clocks_of, time_of
+from tkernels.core.measuring.noise import LEAST_SHARE, Clock, Speedup, Time
+from tkernels.perf.history.clocks import adjust_for_machine_speed, clocks_of, time_of, work_of
+from tkernels.perf.history.machine import slowness_by_run
 from tkernels.perf.results import AUTO, DEFAULT, TORCH, TUNED, Results, Row
 
 # The first three judge a pair of times. The others say why a row has no such pair.
-Verdict = Literal[
-    "slower", "faster", "same", "fails", "fixed", "still fails", "added", "removed", "other shapes", "no torch time"
-]
+Verdict = Literal["slower", "faster", "same", "fails", "fixed", "still fails", "added", "removed", "other shapes"]
 
 # Only these are judged. A rival that gets slower is not a regression of tkernels.
 OUR_VARIANTS = (AUTO, DEFAULT, TUNED)
 
 _VERDICT_OF_SPEEDUP: dict[str, Verdict] = {"win": "faster", "tie": "same", "loss": "slower"}
-# The rival in a host row, where torch is not timed: one allocation and one plain Triton launch.
-_BARE = "bare"
-
-
-class TimedWork(NamedTuple):
-    """What a row timed. The times of two rows can be compared only if their work is equal."""
-
-    name: str
-    op: str
-    group: str
-    shapes: str
-    scale: float
-
-
-def work_of(row: Row) -> TimedWork:
-    return TimedWork(row.name, row.op, row.group, row.shapes, row.scale)
 
 
 @dataclass(frozen=True)
@@ -43,6 +27,8 @@ class TimeChange:
     clock: Clock
     old: Time
     new: Time
+    # A share of the time that counts as noise whatever the spreads are.
+    least_noise: float = 0.0
 
     @property
     def growth(self) -> float:
@@ -61,7 +47,13 @@ class TimeChange:
 
     @property
     def _speedup(self) -> Speedup:
-        return Speedup.of(self.new, self.old, self.clock)
+        speedup = Speedup.of(self.new, self.old, self.clock)
+        return replace(speedup, noise=max(speedup.noise, self.least_noise))
+
+
+def least_noise_of(clock: Clock, *, relative: bool) -> float:
+    """A ratio to the rival has the noise of two times."""
+    return LEAST_SHARE[clock] * (math.sqrt(2) if relative else 1)
 
 
 @dataclass(frozen=True)
@@ -90,28 +82,30 @@ def compare_runs(old: Results, new: Results, *, relative: bool = False) -> list[
             less than it affects the time itself.
 
     Raises:
-        ValueError: The runs are from different devices, or they have nothing to compare.
+        ValueError: The runs are from different devices or numbers of threads, or they have nothing to compare.
     """
     if (old.device, old.is_gpu) != (new.device, new.is_gpu):
         raise ValueError(f"the runs were measured on different devices, {old.device!r} and {new.device!r}")
+    if old.threads and new.threads and old.threads != new.threads:
+        raise ValueError(f"the runs used different numbers of threads, {old.threads} and {new.threads}")
 
+    slowness = {clock: 1.0 if relative else slowness_by_run([old, new], clock)[1] for clock in LEAST_SHARE}
     old_rows = {row.name: row for row in old.rows}
     changes: list[RowChange] = []
     for row in new.rows:
-        changes += _compare_rows(old_rows.get(row.name), row, is_gpu=new.is_gpu, relative=relative)
+        changes += _compare_rows(old_rows.get(row.name), row, is_gpu=new.is_gpu, relative=relative, slowness=slowness)
 
     if not any(change.time_change or change.verdict in ("fails", "fixed") for change in changes):
-        message = "the runs have no timed row with the same name and shapes"
-        if relative:
-            message += ", and a time of torch's"
-        raise ValueError(message)
+        raise ValueError("the runs have no timed row with the same name and shapes")
 
     new_names = {row.name for row in new.rows}
     removed = [RowChange(row, "removed") for row in old.rows if row.name not in new_names]
     return changes + removed
 
 
-def _compare_rows(old: Row | None, new: Row, *, is_gpu: bool, relative: bool) -> Iterator[RowChange]:
+def _compare_rows(
+    old: Row | None, new: Row, *, is_gpu: bool, relative: bool, slowness: dict[Clock, float]
+) -> Iterator[RowChange]:
     if new.failure is not None:
         failed_before = old is not None and old.failure is not None
         yield RowChange(new, "still fails" if failed_before else "fails")
@@ -121,19 +115,20 @@ def _compare_rows(old: Row | None, new: Row, *, is_gpu: bool, relative: bool) ->
         yield RowChange(new, "fixed")
     elif work_of(old) != work_of(new):
         yield RowChange(new, "other shapes")
-    elif relative and not all(_rival_of(row) in row.timings for row in (old, new)):
-        yield RowChange(new, "no torch time")
     else:
-        yield from _compare_our_times(old, new, is_gpu=is_gpu, relative=relative)
+        yield from _compare_our_times(old, new, is_gpu=is_gpu, relative=relative, slowness=slowness)
 
 
-def _compare_our_times(old: Row, new: Row, *, is_gpu: bool, relative: bool) -> Iterator[RowChange]:
+def _compare_our_times(
+    old: Row, new: Row, *, is_gpu: bool, relative: bool, slowness: dict[Clock, float]
+) -> Iterator[RowChange]:
     clocks = clocks_of(old, new, is_gpu=is_gpu)
     for variant in OUR_VARIANTS:
         for clock in clocks:
             change = compare_time(old, new, variant, clock, relative=relative)
             if change is None:
                 continue
+            change = replace(change, new=Time(change.new.us / slowness[clock], change.new.spread_us / slowness[clock]))
             yield RowChange(
                 row=new,
                 verdict=change.verdict,
@@ -146,25 +141,24 @@ def _compare_our_times(old: Row, new: Row, *, is_gpu: bool, relative: bool) -> I
 def compare_time(old: Row, new: Row, variant: str, clock: Clock, *, relative: bool = False) -> TimeChange | None:
     """Pair one time of two rows, or return None if either row lacks it.
 
-    With `relative`, the new time is corrected for the change in the rival's time, so both rows need that time too.
+    With `relative`, the new time is corrected for the change in the rival's time. Rows that have no rival
+    in common are compared by their plain times.
     """
     old_time = time_of(old, variant, clock)
     new_time = time_of(new, variant, clock)
     if old_time is None or new_time is None:
         return None
 
-    if relative:
-        rival = compare_time(old, new, _rival_of(new), clock)
-        if rival is None:
-            return None
+    rival_name = _common_rival(old, new) if relative else None
+    rival = None if rival_name is None else compare_time(old, new, rival_name, clock)
+    if rival is not None:
         # The old time keeps its value, but its spread grows by that of the rival.
         old_time = adjust_for_machine_speed(old_time, rival=rival.old, earlier_rival=rival.old)
         new_time = adjust_for_machine_speed(new_time, rival=rival.new, earlier_rival=rival.old)
-    return TimeChange(variant, clock, old_time, new_time)
+    return TimeChange(variant, clock, old_time, new_time, least_noise_of(clock, relative=rival is not None))
 
 
-def _rival_of(row: Row) -> str:
-    """Return the variant that a relative comparison measures the row against."""
-    if row.group == "host" and TORCH not in row.timings:
-        return _BARE
-    return TORCH
+def _common_rival(old: Row, new: Row) -> str | None:
+    """Return torch if both rows timed it, or else the first other rival that both did."""
+    rivals = [name for name in (TORCH, *old.timings) if name not in OUR_VARIANTS]
+    return next((name for name in rivals if name in old.timings and name in new.timings), None)

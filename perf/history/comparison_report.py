@@ -7,12 +7,14 @@ dashboard shows the first.
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from tkernels.perf.history.clocks import time_of
+from tkernels.perf.history.clocks import clocks_of, time_of
 from tkernels.perf.history.comparison import RowChange, TimeChange, compare_runs
 from tkernels.perf.history.levels import Slowdown
-from tkernels.perf.history.runs import Run, current_runs, group_by_device, number_runs
-from tkernels.perf.history.trends import row_histories, slowdowns_in, trends_of
+from tkernels.perf.history.machine import describe_slowness, slowness_by_run
+from tkernels.perf.history.runs import Run, current_runs, group_by_device, number_runs, rows_in
+from tkernels.perf.history.trends import SeriesHistory
 from tkernels.perf.results import Results, Row
 from tkernels.perf.units import counted, duration
 
@@ -45,7 +47,11 @@ def report_on(old: Results, new: Results, *, relative: bool = False) -> Comparis
 
     remarks = [f"{change.row.name} fails: {change.row.failure}" for change in changes if change.verdict == "fails"]
     remarks += _version_remarks(old, new)
-    if not relative:
+    remarks += _changed_calls_remarks(old, new)
+    _, slowness = slowness_by_run([old, new], clocks_of(is_gpu=new.is_gpu)[0])
+    if not relative and slowness != 1:
+        remarks.append(describe_slowness(slowness, run="the new run", first_run="the old"))
+    elif not relative:
         remarks += _busy_machine_remarks(regressions)
     remarks.append(_conclusion(len(regressions), detail=tally))
 
@@ -60,7 +66,7 @@ def report_on(old: Results, new: Results, *, relative: bool = False) -> Comparis
 
 def _is_listed(change: RowChange) -> bool:
     """The table lists everything that changed, and each workload's headline time even if that stayed the same."""
-    return change.verdict != "same" or (change.row.group == "workload" and change.is_headline)
+    return change.verdict != "same" or (change.row.group in ("workload", "total") and change.is_headline)
 
 
 def _change_line(change: RowChange) -> tuple[str, ...]:
@@ -77,62 +83,64 @@ def _version_remarks(old: Results, new: Results) -> list[str]:
     return remarks
 
 
+def _changed_calls_remarks(old: Results, new: Results) -> list[str]:
+    """A program's total also moves if it makes other calls."""
+    old_calls, new_calls = ({row.name: row.calls for row in run.rows if row.calls} for run in (old, new))
+    if old_calls == new_calls or not (rows_in(old, "total") and rows_in(new, "total")):
+        return []
+    changed = [name for name in old_calls | new_calls if old_calls.get(name) != new_calls.get(name)]
+    return [f"{name}: {old_calls.get(name, 0):,} calls, and now {new_calls.get(name, 0):,}." for name in changed]
+
+
 # A folder of runs
 
 
-def reports_on_history(files: Sequence[Results], *, relative: bool = False) -> list[ComparisonReport]:
-    """Describe what is still slower than its level, in one report for each device and kind of run.
+def reports_on_history(
+    files: Sequence[Results], *, relative: bool = False, folders: Sequence[Path] = ()
+) -> list[ComparisonReport]:
+    """Describe what is still slower than its level, in one report for each series. `folders` are those of the files.
 
     Raises:
         ValueError: No run has an earlier one to be judged against.
     """
     reports = []
     judged_any = False
-    for device_files in group_by_device(files):
+    for device_files in group_by_device(files, folders):
         runs = number_runs(device_files)
-        for shown in _runs_to_report_on(runs):
-            report = _report_on_trends(runs, shown, relative=relative)
-            if report is None:
-                reports.append(_not_judged(shown))
-            else:
-                reports.append(report)
-                judged_any = True
+        for shown in current_runs(runs):
+            if shown.kind == "partial run":  # The benchmark's report covers it.
+                continue
+            report = _report_on_series(SeriesHistory(runs, shown, relative=relative), shown, relative=relative)
+            reports.append(report or _not_judged(shown))
+            judged_any |= report is not None
 
     if not judged_any:
-        raise ValueError("no two runs of one device and kind have a timed row with the same name and shapes")
+        raise ValueError("no two runs of one device, kind and number of threads have timed the same work")
     return reports
 
 
-def _runs_to_report_on(runs: Sequence[Run]) -> list[Run]:
-    """Return the device's current runs, except a partial run that the main run's report already covers."""
-    if not runs:
-        return []
-    main, *others = current_runs(runs)
-    return [main] + [run for run in others if not run.is_comparable_with(main)]
-
-
-def _report_on_trends(runs: Sequence[Run], shown: Run, *, relative: bool) -> ComparisonReport | None:
-    """Report on the runs that are comparable with `shown`, or return None if there is nothing to judge."""
-    run_count = sum(run.is_comparable_with(shown) for run in runs)
-    trends = [trend for trend in trends_of(runs, shown, relative=relative) if trend.changes]
-    failures = _failure_remarks(runs, shown)
-    can_judge_failures = bool(failures) and run_count > 1
-    if not trends and not can_judge_failures:
+def _report_on_series(history: SeriesHistory, shown: Run, *, relative: bool) -> ComparisonReport | None:
+    """Return None if there is nothing to judge."""
+    judged_rows = {trend.row.name for trend in history.trends if trend.changes}
+    failures = [f"{row.name} FAILS in {run.label}: {row.failure}" for run, row in history.failures()]
+    if not judged_rows and not failures:
         return None
 
-    slowdowns = slowdowns_in(trends)
-    regressions = len(slowdowns) + len(failures)
-    row_count = len({trend.row.name for trend in trends})
-
     remarks = list(failures)
-    if not relative:
-        remarks += _busy_machine_remarks(slowdowns)
-    remarks.append(_conclusion(regressions, detail=f"{counted(row_count, 'row')} over {run_count} runs"))
+    if timed_once := {trend.row.name for trend in history.trends} - judged_rows:
+        remarks.append(f"Not judged, since only one run has timed them: {counted(len(timed_once), 'row')}.")
+    if history.machine_remark:
+        remarks.append(history.machine_remark)
+    elif not relative:
+        remarks += _busy_machine_remarks(history.slowdowns)
+    regressions = len(history.slowdowns) + len(failures)
+    detail = f"{counted(len(judged_rows), 'row')} over {counted(len(history.runs), 'run')}"
+    remarks.append(_conclusion(regressions, detail=detail))
 
     return ComparisonReport(
         title=_history_title(shown),
         headings=("row", "op", *_time_headings(baseline="level", relative=relative), "when", "verdict"),
-        lines=[_slowdown_line(slowdown) for slowdown in slowdowns],
+        lines=[_slowdown_line(slowdown) for slowdown in history.slowdowns],
         remarks=remarks,
         regressions=regressions,
     )
@@ -144,24 +152,12 @@ def _not_judged(shown: Run) -> ComparisonReport:
 
 
 def _history_title(shown: Run) -> str:
-    return f"{shown.results.device}, {shown.kind}"
-
-
-def _failure_remarks(runs: Sequence[Run], shown: Run) -> list[str]:
-    """Name each row that fails in its newest run, unless it has been in several runs and has never passed."""
-    remarks = []
-    for history in row_histories(runs, shown):
-        newest_run, newest_row = list(history.items())[-1]
-        is_new = len(history) == 1
-        has_passed = any(row.failure is None for row in history.values())
-        if newest_row.failure is not None and (is_new or has_passed):
-            remarks.append(f"{newest_row.name} FAILS in {newest_run.label}: {newest_row.failure}")
-    return remarks
+    return f"{shown.results.device}, {shown.description}"
 
 
 def _slowdown_line(slowdown: Slowdown) -> tuple[str, ...]:
     cells = _time_cells(slowdown.row, slowdown.change, slowdown.torch_change)
-    when = f"{slowdown.before.run.label} to {slowdown.after.run.label}"
+    when = ", and ".join(f"{before.run.label} to {after.run.label}" for before, after in slowdown.steps)
     verdict = "DRIFTED" if slowdown.is_drift else "SLOWER"
     return slowdown.row.name, slowdown.row.op, *cells, when, verdict
 
@@ -176,7 +172,7 @@ def _time_headings(*, baseline: str, relative: bool) -> tuple[str, ...]:
 
 def _time_cells(row: Row, change: TimeChange | None, torch_change: TimeChange | None) -> tuple[str, ...]:
     """Return the six cells that go under `_time_headings`."""
-    # The table shows the new time as it was measured. In a relative comparison, `change.new` is an adjusted time.
+    # The table shows the new time as it was measured. `change.new` may have been corrected.
     measured = None if change is None else time_of(row, change.variant, change.clock)
     if change is None or measured is None:
         return (_EMPTY_CELL,) * 6

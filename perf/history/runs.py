@@ -1,33 +1,37 @@
-"""Groups results files by device, puts them in order, and tells what kind of run each one is.
+"""Groups results files by device, puts them in order, and tells which series each run belongs to.
 
-The kind matters because only runs that did the same work can be compared. It also keeps a newer demo or quick run from
-being taken for the device's benchmark.
+A *series* is the runs that can be compared: those of one kind, with the same number of threads, and of one program.
+That also keeps a newer demo or quick run from being taken for the device's benchmark.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
-from typing import Literal, get_args
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, NamedTuple, get_args
 
-from tkernels.perf.results import STANDALONE_NAMES, TORCH, Results, Row, StandaloneName
+from tkernels.perf.history.clocks import work_of
+from tkernels.perf.history.commits import date_of, in_commit_order
+from tkernels.perf.results import TORCH, Results, Row, StandaloneName
+from tkernels.perf.units import counted
 from tkernels.perf.workloads.catalogue import WORKLOADS
 
-# The kinds of run, in order of preference as a device's main run:
-#   benchmark:   a run that is of no other kind, normally a whole `tkernels bench`.
+# The kinds of run, in order of preference as a device's main run. `Results.kind` explains most of them.
 #   partial run: it lacks many workloads of the benchmark before it, or it shrank most of them.
-#   quick run:   a run whose notes call it that.
 #   peer run:    it times other libraries and not torch, as `tkernels bench --pyg-lib` does.
-#   demo:        a run of `tkernels demo`.
 # Each standalone benchmark is a kind of its own, so that its runs are compared only with one another.
-Kind = Literal["benchmark", "partial run", "quick run", "peer run", "demo", StandaloneName]
+Kind = Literal["program", "benchmark", "partial run", "quick run", "peer run", "demo", StandaloneName]
 KINDS: tuple[Kind, ...] = get_args(Kind)
-
-# A newer run of the main benchmark does not make these out of date, because they time other work.
-NEVER_SUPERSEDED = ("peer run", *STANDALONE_NAMES)
 
 # A run may lack this share of the last benchmark's workloads and still be a benchmark, since workloads get retired.
 _MAX_RETIRED_SHARE = 0.1
+
+
+class Series(NamedTuple):
+    kind: Kind
+    threads: int | None
+    program: str | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +42,9 @@ class Run:
     number: int
     results: Results
     kind: Kind
+    series: Series
+    # The kind, with the program, and with the threads if the device's runs differ in them.
+    description: str
     # Names the run in the dashboard's URL. It comes from the date, so links still work when older files are added.
     url_id: str
 
@@ -47,7 +54,7 @@ class Run:
         details = []
         if self.results.commit:
             details.append(self.results.commit)
-        if self.kind != "benchmark":
+        if self.kind not in ("benchmark", "program"):
             details.append(self.kind)
 
         if not details:
@@ -55,72 +62,90 @@ class Run:
         return f"run {self.number} ({', '.join(details)})"
 
     def is_comparable_with(self, other: "Run") -> bool:
-        """Whether the two runs belong in one history. A partial run shares the history of the benchmark."""
-        return self.kind == other.kind or {self.kind, other.kind} == {"benchmark", "partial run"}
+        return self.series == other.series
 
+    def retires(self, row: Row) -> bool:
+        """Whether this run shows that an earlier row's work is no longer done. A run of a part shows no such thing."""
+        own_row = self._rows_by_name.get(row.name)
+        if own_row is not None and (own_row.failure is not None or work_of(own_row) == work_of(row)):
+            return False
+        if self.kind == "program":
+            return bool(rows_in(self.results, "total"))
+        is_whole = self.kind != "partial run" and _has_whole_catalogue(self.results)
+        return is_whole and any((each.op, each.group) == (row.op, row.group) for each in self.results.rows)
 
-def date_of(results: Results) -> datetime:
-    return datetime.fromisoformat(results.date)
+    @cached_property
+    def _rows_by_name(self) -> dict[str, Row]:
+        return {row.name: row for row in self.results.rows}
 
 
 def rows_in(results: Results, group: str) -> list[Row]:
     return [row for row in results.rows if row.group == group]
 
 
-def group_by_device(files: Iterable[Results]) -> list[list[Results]]:
-    """Return a list of files for each device, oldest first. A file that is given twice counts once."""
+def group_by_device(files: Iterable[Results], folders: Sequence[Path] = ()) -> list[list[Results]]:
+    """Return a list of files for each device, oldest first. A file that is given twice counts once.
+
+    `folders` are where the files came from, and so where git may know their commits.
+    """
     by_device: dict[tuple[bool, str], list[Results]] = defaultdict(list)
-    for results in sorted(files, key=date_of):
+    for results in in_commit_order(files, folders):
         device_files = by_device[results.is_gpu, results.device]
         if results not in device_files:
             device_files.append(results)
     return list(by_device.values())
 
 
-def number_runs(files: Iterable[Results]) -> list[Run]:
+def number_runs(files: Sequence[Results]) -> list[Run]:
     """Turn one device's files, oldest first, into runs. A file with no rows, such as one of studies, is not a run."""
+    known_threads = {results.threads for results in files if results.rows} - {None}
+    # An older file may not give its threads. It joins the others if they leave no doubt.
+    assumed_threads = next(iter(known_threads)) if len(known_threads) == 1 else None
+
     runs: list[Run] = []
-    last_benchmark = None
+    last_benchmarks: dict[int | None, Results] = {}
     runs_at: Counter[str] = Counter()
     for results in files:
         if not results.rows:
             continue
 
-        kind = _kind_of(results, last_benchmark)
+        threads = results.threads or assumed_threads
+        kind = _kind_of(results, last_benchmarks.get(threads))
         if kind == "benchmark":
-            last_benchmark = results
+            last_benchmarks[threads] = results
+        series = Series("benchmark" if kind == "partial run" else kind, threads, results.program)
+
+        description = f"{kind} {results.program}" if results.program else kind
+        if len(known_threads) > 1 and threads:
+            description += f", {counted(threads, 'thread')}"
 
         timestamp = date_of(results).strftime("%Y%m%d-%H%M%S")
         runs_at[timestamp] += 1
         url_id = timestamp if runs_at[timestamp] == 1 else f"{timestamp}-{runs_at[timestamp]}"
-
-        runs.append(Run(number=len(runs) + 1, results=results, kind=kind, url_id=url_id))
+        runs.append(Run(len(runs) + 1, results, kind, series, description, url_id))
     return runs
 
 
 def current_runs(runs: Sequence[Run]) -> list[Run]:
-    """Return the runs of a device that are up to date, with its main run first.
+    """Return the newest run of each series of a device. The first is its *main run*, of the most preferred kind.
 
-    The *main run* is the newest run of the most preferred kind. The newest run of each other kind follows, unless it
-    is older than the main run and so is superseded by it.
+    A benchmark's series is there as its newest benchmark, and again as its newest partial run if that came later.
     """
-    newest_of_kind = {run.kind: run for run in runs}
-    newest = [newest_of_kind[kind] for kind in KINDS if kind in newest_of_kind]
-    if not newest:
-        return []
-    main = newest[0]
-    return [run for run in newest if run.number >= main.number or run.kind in NEVER_SUPERSEDED]
+    newest = {(run.series, run.kind): run for run in runs}
+    current = [
+        run
+        for run in newest.values()
+        if run.kind != "partial run" or run.number > newest[run.series, "benchmark"].number
+    ]
+    return sorted(current, key=lambda run: (KINDS.index(run.kind), -run.number))
 
 
 def _kind_of(results: Results, last_benchmark: Results | None) -> Kind:
-    """Infer the kind of a run from its rows and notes. The file format has no field for it."""
     standalone = results.rows[0].standalone
     if standalone is not None:
         return standalone.benchmark
-    if any("Sampled " in note and " batches of " in note for note in results.notes):
-        return "demo"
-    if any(note.startswith("A quick run") for note in results.notes):
-        return "quick run"
+    if results.kind != "benchmark":
+        return results.kind
 
     variants = {variant for row in rows_in(results, "workload") for variant in row.timings}
     if len(variants) > 1 and TORCH not in variants:
@@ -128,6 +153,11 @@ def _kind_of(results: Results, last_benchmark: Results | None) -> Kind:
     if last_benchmark is not None and _is_partial(results, last_benchmark):
         return "partial run"
     return "benchmark"
+
+
+def _has_whole_catalogue(results: Results) -> bool:
+    names = {row.name for row in results.rows}
+    return all(workload.name in names for workload in WORKLOADS)
 
 
 def _is_partial(results: Results, benchmark: Results) -> bool:
@@ -141,8 +171,7 @@ def _is_partial(results: Results, benchmark: Results) -> bool:
         return True
 
     # A run of the whole catalogue is complete, even if the earlier benchmark also timed a user's own ops.
-    has_whole_catalogue = all(workload.name in scales for workload in WORKLOADS)
-    if has_whole_catalogue or len(rows) >= len(benchmark_rows):
+    if _has_whole_catalogue(results) or len(rows) >= len(benchmark_rows):
         return False
 
     missing_rows = [row for row in benchmark_rows if row.name not in scales]

@@ -1,43 +1,60 @@
-"""Follows each time of each row over a device's runs.
+"""Follows each time of each row over the runs of one series.
 
-The dashboard and `tkernels compare FOLDER` both take their slowdowns from here. `levels.py` has the rule that decides
+The dashboard and `tkernels compare FOLDER` both take their verdicts from here. `levels.py` has the rule that decides
 what a slowdown is.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from statistics import median
 
-from tkernels.core.measuring.noise import Clock
-from tkernels.perf.history.clocks import clocks_of
-from tkernels.perf.history.comparison import OUR_VARIANTS, compare_time, work_of
-from tkernels.perf.history.levels import LevelTracker, Point, Slowdown
+from tkernels.core.measuring.noise import Clock, Time
+from tkernels.perf.history.clocks import clocks_of, time_of, work_of
+from tkernels.perf.history.comparison import OUR_VARIANTS, TimeChange, compare_time, least_noise_of
+from tkernels.perf.history.levels import LevelTracker, Point, Slowdown, scatter_of
+from tkernels.perf.history.machine import describe_slowness, slowness_by_run
 from tkernels.perf.history.runs import Run
 from tkernels.perf.results import AUTO, Row
+
+# A change must exceed this many standard deviations of the scatter between runs, because a history has many rows.
+_DEVIATIONS = 6
+# However much the runs scatter, a change of this share counts.
+_MOST_SCATTER_NOISE = 0.25
 
 # The rows of one name in the runs that hold it, oldest first.
 RowHistory = dict[Run, Row]
 
 
 class Trend:
-    """One time of one row, such as the device time of `auto`, over many runs.
+    """One time of one row at one size, such as the device time of `auto`, over many runs.
 
     Attributes:
-        row: The row whose work is followed. Runs that timed it at another size have no point.
+        row: The newest row of this size. Runs that timed it at another size have no point.
         points: The time in each run that has a comparable one.
         gaps: Why a run that holds the row has no point, in words for the dashboard.
         changes: Each point after the first, compared with the level.
         slowdown: The slowdown that still holds at the last point, if any.
     """
 
-    def __init__(self, row: Row, history: RowHistory, variant: str, clock: Clock, *, relative: bool) -> None:
+    def __init__(
+        self, row: Row, history: RowHistory, variant: str, clock: Clock, *, relative: bool, slowness: dict[Run, float]
+    ) -> None:
         self.row = row
         self.variant = variant
         self.clock = clock
         self.points: dict[Run, Point] = {}
         self.gaps: dict[Run, str] = {}
-        self._collect_points(history, relative=relative)
+        self.changes: dict[Run, TimeChange] = {}
+        self.slowdown: Slowdown | None = None
+        self._relative = relative
+        self._collect_points(history, slowness)
+        self.scatter = scatter_of(list(self.points.values()))
 
-        tracker = LevelTracker(variant, clock)
+    def judge(self, usual_scatter: float) -> None:
+        """`usual_scatter` is that of the other rows. A few runs alone may show less scatter than a row really has."""
+        scatter_noise = min(_DEVIATIONS * max(self.scatter or 0, usual_scatter), _MOST_SCATTER_NOISE)
+        least_noise = max(scatter_noise, least_noise_of(self.clock, relative=self._relative))
+        tracker = LevelTracker(self.variant, self.clock, least_noise=least_noise, is_relative=self._relative)
         for point in self.points.values():
             tracker.add(point)
         self.changes = tracker.changes
@@ -45,13 +62,13 @@ class Trend:
 
     @property
     def is_headline(self) -> bool:
-        """Whether this is the time from which a workload's speed-up is computed."""
+        """Whether this is the time from which the speed-up of a workload, or of a whole program, is computed."""
         is_gpu = any(run.results.is_gpu for run in self.points)
         speedup_clock = clocks_of(self.row, is_gpu=is_gpu)[0]
-        return self.row.group == "workload" and self.variant == AUTO and self.clock == speedup_clock
+        return self.row.group in ("workload", "total") and self.variant == AUTO and self.clock == speedup_clock
 
-    def _collect_points(self, history: RowHistory, *, relative: bool) -> None:
-        # With `relative`, every time is scaled to the speed that the machine had at the first point.
+    def _collect_points(self, history: RowHistory, slowness: dict[Run, float]) -> None:
+        # With `relative`, every time is scaled to the speed that the rival had at the first point.
         first_row = None
         for run, row in history.items():
             if row.failure is not None:
@@ -60,62 +77,82 @@ class Trend:
                 self.gaps[run] = "other size"
             elif self.clock not in clocks_of(row, is_gpu=run.results.is_gpu):
                 self.gaps[run] = "wall time only"
-            else:
-                baseline = first_row or row
-                change = compare_time(baseline, row, self.variant, self.clock, relative=relative)
-                if change is not None:
-                    first_row = baseline
-                    self.points[run] = Point(run, row, change.new)
+            elif measured := time_of(row, self.variant, self.clock):
+                first_row = first_row or row
+                change = compare_time(first_row, row, self.variant, self.clock, relative=self._relative)
+                assert change is not None
+                time = Time(change.new.us / slowness[run], change.new.spread_us / slowness[run])
+                self.points[run] = Point(run, row, time, measured)
 
 
-def row_histories(runs: Sequence[Run], shown: Run) -> list[RowHistory]:
-    """Return the history of each row, over the runs that are comparable with `shown`.
+class SeriesHistory:
+    """What the runs that are comparable with `shown` say of each row. Each row is judged by its own newest time.
 
-    A row that was last seen before `shown` has been retired, and is left out.
+    Attributes:
+        runs: Those runs, oldest first.
+        trends: One for each time of tkernels, in each row and size that has not been retired.
+        slowdowns: One for each row that is still slower. Workloads come first, and the worst of them leads.
+        machine_remark: A sentence, if the whole machine had another speed in the newest run.
     """
-    histories: dict[str, RowHistory] = defaultdict(dict)
-    current_names = []
-    for run in runs:
-        if not run.is_comparable_with(shown):
-            continue
-        for row in run.results.rows:
-            histories[row.name][run] = row
-            if run.number >= shown.number:
-                current_names.append(row.name)
-    return [histories[name] for name in dict.fromkeys(current_names)]
 
+    def __init__(self, runs: Sequence[Run], shown: Run, *, relative: bool = False) -> None:
+        self.runs = [run for run in runs if run.is_comparable_with(shown)]
+        self._relative = relative
+        self._is_gpu = shown.results.is_gpu
+        self._histories: dict[str, RowHistory] = defaultdict(dict)
+        for run in reversed(self.runs):  # The rows get the order that they have in the newest run.
+            for row in run.results.rows:
+                self._histories[row.name] = {run: row} | self._histories[row.name]
 
-def trends_of(runs: Sequence[Run], shown: Run, *, relative: bool = False) -> list[Trend]:
-    """Return a trend for each time of tkernels in each row, at the size that the row has in `shown`."""
-    trends = []
-    for history in row_histories(runs, shown):
-        trends += _trends_of_row(history, shown, relative=relative)
-    return [trend for trend in trends if trend.points]
+        clocks = clocks_of(is_gpu=self._is_gpu)
+        self._slowness = {clock: self._slowness_on(clock) for clock in clocks}
+        factor = self._slowness[clocks[0]][self.runs[-1]]
+        self.machine_remark = None
+        if factor != 1:
+            self.machine_remark = describe_slowness(factor, run=self.runs[-1].label, first_run=self.runs[0].label)
 
+        self.trends = [trend for history in self._histories.values() for trend in self._trends_of(history)]
+        for clock in clocks:
+            trends = [trend for trend in self.trends if trend.clock == clock]
+            usual_scatter = median([trend.scatter for trend in trends if trend.scatter is not None] or [0])
+            for trend in trends:
+                trend.judge(usual_scatter)
+        self.slowdowns = self._one_slowdown_a_row()
 
-def _trends_of_row(history: RowHistory, shown: Run, *, relative: bool) -> list[Trend]:
-    passed = {run: row for run, row in history.items() if row.failure is None}
-    if not passed:
-        return []
+    def failures(self) -> Iterator[tuple[Run, Row]]:
+        """Yield each row that fails in its newest run, unless it has been in several runs and has never passed."""
+        for history in self._histories.values():
+            run, row = list(history.items())[-1]
+            has_passed = any(each.failure is None for each in history.values())
+            if row.failure is not None and (len(history) == 1 or has_passed) and not self.is_retired(row, run):
+                yield run, row
 
-    # A row that failed may not record its size. If it did not pass in `shown`, its newest pass gives the size.
-    newest_first = list(reversed(passed.values()))
-    shown_row = passed.get(shown, newest_first[0])
-    newest_row = next(row for row in newest_first if work_of(row) == work_of(shown_row))
+    def is_retired(self, row: Row, last_run: Run) -> bool:
+        """Whether a run after `last_run` would have timed the row's work if that still existed."""
+        return any(run.number > last_run.number and run.retires(row) for run in self.runs)
 
-    trends = []
-    for variant in OUR_VARIANTS:
-        if variant in shown_row.timings or variant in newest_row.timings:
-            for clock in clocks_of(newest_row, is_gpu=shown.results.is_gpu):
-                trends.append(Trend(newest_row, history, variant, clock, relative=relative))
-    return trends
+    def _slowness_on(self, clock: Clock) -> dict[Run, float]:
+        if self._relative:
+            return dict.fromkeys(self.runs, 1.0)
+        return dict(zip(self.runs, slowness_by_run([run.results for run in self.runs], clock), strict=True))
 
+    def _trends_of(self, history: RowHistory) -> Iterator[Trend]:
+        newest_by_size = {work_of(row): (run, row) for run, row in history.items() if row.failure is None}
+        for run, row in sorted(newest_by_size.values(), key=lambda newest: -newest[0].number):
+            if self.is_retired(row, run):
+                continue
+            for variant in OUR_VARIANTS:
+                for clock in clocks_of(row, is_gpu=self._is_gpu) if variant in row.timings else ():
+                    yield Trend(row, history, variant, clock, relative=self._relative, slowness=self._slowness[clock])
 
-def slowdowns_in(trends: Sequence[Trend]) -> list[Slowdown]:
-    """Return one slowdown for each row that is still slower. Workloads come first, and the worst of them leads."""
-    by_row: dict[str, Slowdown] = {}
-    for trend in trends:
-        # `trends_of` lists a row's headline time first, so that is the one kept if several times have slowed.
-        if trend.slowdown is not None:
-            by_row.setdefault(trend.row.name, trend.slowdown)
-    return sorted(by_row.values(), key=lambda slowdown: (slowdown.row.group != "workload", -slowdown.change.growth))
+    def _one_slowdown_a_row(self) -> list[Slowdown]:
+        by_row: dict[str, Slowdown] = {}
+        for trend in self.trends:
+            # A row's headline time is listed first, so that is the one kept if several of its times have slowed.
+            if trend.slowdown is not None:
+                by_row.setdefault(trend.row.name, trend.slowdown)
+
+        def rank(slowdown: Slowdown) -> tuple[bool, bool, float]:
+            return slowdown.row.group != "total", slowdown.row.group != "workload", -slowdown.change.growth
+
+        return sorted(by_row.values(), key=rank)

@@ -80,18 +80,16 @@ class BenchSettings:
         return workload.within(self.device, self.memory_bytes)
 
 
-def start_results(settings: BenchSettings) -> Results:
+def start_results(settings: BenchSettings, *, of_users_code: bool = False) -> Results:
     """Start a run: measure the copy bandwidth, and note what a reader must know about the figures."""
-    results = Results.for_this_machine()
+    results = Results.for_this_machine(kind="quick run" if settings.quick else "benchmark", of_users_code=of_users_code)
     results.copy_gb_per_s = runner.copy_bandwidth()
-    if not results.is_gpu:
-        threads = counted(torch.get_num_threads(), "thread")
-        results.notes.append(
-            f"No GPU: these are times of the CPU path on {threads}, on shrunken workloads. "
-            f"The kernels were compiled for {settings.target}, not timed."
-        )
+    if results.threads is not None:
+        threads = counted(results.threads, "thread")
+        results.notes.append(f"No GPU: these are times of the CPU path on {threads}, on shrunken workloads.")
+        if HAS_TRITON:
+            results.notes.append(f"The kernels were compiled for {settings.target}, not timed.")
     if settings.quick:
-        # The history recognizes a quick run by the first words of this note.
         results.notes.append("A quick run: small sizes and few rounds.")
     return results
 

@@ -9,15 +9,33 @@ import torch
 from torch import Tensor
 
 
-def gather_nd(input: Tensor, index: Tensor) -> Tensor:
-    return input[index.unbind(-1)]
+def gather_nd(input: Tensor, index: Tensor, batch_dims: int = 0) -> Tensor:
+    if not batch_dims:
+        return input[index.unbind(-1)]
+    sizes = input.shape[:batch_dims]
+    batches = [
+        torch.arange(size, device=index.device).view(-1, *[1] * (index.ndim - 2 - dim))
+        for dim, size in enumerate(sizes)
+    ]
+    return input[(*batches, *index.unbind(-1))]
 
 
-def pooled_gather_cat(tables: Sequence[Tensor], indices: Sequence[Tensor], offsets: Sequence[Tensor]) -> Tensor:
-    return torch.cat(list(map(gather_reduce, tables, indices, offsets)), dim=1)
+def pooled_gather_cat(
+    tables: Sequence[Tensor], indices: Sequence[Tensor], offsets: Sequence[Tensor], reduce: str = "sum"
+) -> Tensor:
+    return torch.cat([gather_reduce(*lookup, reduce) for lookup in zip(tables, indices, offsets, strict=True)], dim=1)
 
 
-def gather_cat(tables: Sequence[Tensor], indices: Sequence[Tensor]) -> Tensor:
+def gather_cat(
+    tables: Sequence[Tensor],
+    indices: Sequence[Tensor],
+    *,
+    offsets: Sequence[Tensor] | None = None,
+    reduce: str = "sum",
+    sparse: bool = False,
+) -> Tensor:
+    if offsets is not None:
+        return pooled_gather_cat(tables, indices, offsets, reduce)
     return torch.cat([table.index_select(0, index) for table, index in zip(tables, indices, strict=True)], dim=1)
 
 
@@ -26,24 +44,36 @@ def sparse_embeddings(tables: Sequence[Tensor], indices: Sequence[Tensor]) -> Te
     return torch.cat([torch.nn.functional.embedding(index, table, sparse=True) for table, index in pairs], dim=1)
 
 
-def gather_reduce(input: Tensor, index: Tensor, offsets: Tensor, reduce: str = "sum") -> Tensor:
-    return torch.nn.functional.embedding_bag(index, input, offsets, mode=reduce, include_last_offset=True)
+def gather_reduce(
+    input: Tensor, index: Tensor, offsets: Tensor, reduce: str = "sum", *, weights: Tensor | None = None
+) -> Tensor:
+    if reduce == "min":  # `embedding_bag` has only a maximum.
+        return -gather_reduce(-input, index, offsets, "max")
+    return torch.nn.functional.embedding_bag(
+        index, input, offsets, mode=reduce, per_sample_weights=weights, include_last_offset=True
+    )
 
 
-def gather_backward(grad: Tensor, index: Tensor, rows: int) -> Tensor:
+def gather_backward(
+    grad: Tensor, index: Tensor, rows: int, sources: Tensor | None = None, weights: Tensor | None = None
+) -> Tensor:
     """Sum in float32 and in a fixed order, as our op does. On a GPU, `embedding`'s backward does that by sorting."""
+    grad = grad if sources is None else grad.index_select(0, sources)
+    grad = grad if weights is None else grad * weights[:, None]
     if grad.is_cuda:
         summed: Tensor = torch.ops.aten.embedding_dense_backward(grad, index, rows, -1, False)
         return summed
     return torch.zeros(rows, grad.shape[1]).index_add_(0, index, grad.float()).to(grad.dtype)
 
 
-def bucketize_columns(input: Tensor, boundaries: Sequence[Tensor]) -> Tensor:
+def bucketize_columns(
+    input: Tensor, boundaries: Sequence[Tensor], *, out_int32: bool = False, right: bool = False
+) -> Tensor:
     # Two transposes are faster than copying each column out and stacking the results.
     columns = input.t().contiguous()
-    buckets = torch.empty_like(columns, dtype=torch.int64)
+    buckets = torch.empty_like(columns, dtype=torch.int32 if out_int32 else torch.int64)
     for column, edges, out in zip(columns, boundaries, buckets, strict=True):
-        torch.bucketize(column, edges, out=out)
+        torch.bucketize(column, edges, out_int32=out_int32, right=right, out=out)
     return buckets.t().contiguous()
 
 
@@ -71,7 +101,7 @@ def reindex(
 def _factorize_with_buffer(ids: Tensor, buffer: Tensor) -> tuple[Tensor, Tensor]:
     positions = torch.arange(len(ids), dtype=torch.int32, device=ids.device)
     first = buffer.scatter_reduce_(0, ids, positions, "amin", include_self=False).index_select(0, ids)
-    buffer.index_fill_(0, ids, -1)  # Leave the buffer as it was found.
+    buffer.index_fill_(0, ids.long(), -1)  # Leave the buffer as it was found.
     return _number_by_first_appearance(ids, first, positions)
 
 

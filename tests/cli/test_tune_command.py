@@ -47,9 +47,23 @@ def swiglu(monkeypatch, own_ops):
 
 @pytest.fixture
 def shapes(tmp_path):
-    usages = [Usage(op=op, key={"n": n}, calls=1, bytes_moved=n) for op, n in [("cat", 1), ("gather", 9), ("cat", 5)]]
+    sizes = [("cat", 1), ("gather", 9), ("cat", 5)]
+    usages = [Usage(op=op, key={"n": n}, calls=1, bytes_moved=n * 2**20) for op, n in sizes]
     write_recording(tmp_path / "shapes.json", Recording(shapes=usages))
     return tmp_path / "shapes.json"
+
+
+@pytest.mark.parametrize(
+    ("options", "tuned"), [([], ["gather_cat", "cat"]), (["--small"], ["gather_cat", "cat", "gather"])]
+)
+def test_calls_that_go_to_torch_at_their_size_are_skipped(options, tuned, tmp_path, monkeypatch):
+    recorded = [("gather", 1000, 2**20), ("gather_cat", 1000, 2**22), ("cat", 1, 2**21)]
+    usages = [Usage(op=op, key={}, calls=calls, bytes_moved=moved) for op, calls, moved in recorded]
+    write_recording(tmp_path / "shapes.json", Recording(shapes=usages))
+    jobs = []
+    monkeypatch.setattr(tuner, "tune", lambda given, **options: jobs.extend(given) or [])
+    output = run("tune", "--shapes", tmp_path / "shapes.json", *options).output
+    assert ([op.name for op, _ in jobs], "Skipping 1 of 3 keys" in output) == (tuned, not options)
 
 
 def test_the_example_passes_check(swiglu):

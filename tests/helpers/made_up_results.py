@@ -42,6 +42,20 @@ def study(kind="measured", op="cat", costs=(400.0, None, 250.0, 300.0, 200.0), k
     )
 
 
+def library_studies(kernels, sizes, wrong=()):
+    """Larger blocks win at larger sizes. The config `BLOCK=128` of the kernels in `wrong` gives wrong results."""
+    studies = []
+    for kernel in range(kernels):
+        for size in range(sizes):
+            best = 0 if size < sizes // 2 else 4
+            costs = [10.0 * 2**size * (1 + abs(at - best) * (1 + kernel % 7) / 10) for at in range(7)]
+            found = study(op=f"library.ops.kernel_{kernel}", costs=costs, key={"x": "float16", "N": 256 << size})
+            if kernel in wrong:
+                found.trials[1] = replace(found.trials[1], cost=None, failure="a wrong result: out differs")
+            studies.append(replace(found, torch_cost=None, seconds=1.5))
+    return studies
+
+
 def run(rows=(), device=GPU, day=1, **fields):
     defaults = {"is_gpu": device == GPU, "versions": {"torch": "2.11.0", "triton": "3.6.0"}, "commit": f"c0ffee{day}"}
     return Results(device=device, date=f"2020-01-{day:02}T10:00:00+00:00", rows=list(rows), **defaults | fields)
@@ -92,7 +106,7 @@ def slowed(results, name, factor):
 
 def demo_run(day):
     rows = [row(f"cora: step {step}", 10, 5, op) for step, op in enumerate(("reindex", "index_select", "cat"))]
-    return run(rows, day=day, notes=["cora. Sampled 4 batches of 64 seeds, with up to 10 neighbours each."])
+    return run(rows, day=day, kind="demo")
 
 
 def with_markup_everywhere(results, markup):

@@ -55,7 +55,7 @@ def test_a_foreign_or_cut_file_is_named(path, contents, cause):
         (["rows"], {}, "rows must be a list, not an object"),
         (["rows", 0], None, "rows[0] must be an object, not null"),
         (["rows", 0, "colour"], 1, "rows[0] has an unknown field, 'colour'"),
-        (["rows", 0, "group"], "best", "rows[0].group must be 'workload', 'sweep', 'host' or 'standalone', not 'best'"),
+        (["rows", 0, "group"], "best", "rows[0].group must be 'workload', 'sweep', 'host', 'standalone' or 'total'"),
         (["rows", 0, "route"], 3, "rows[0].route must be 'triton'"),
         (["rows", 0, "bytes_moved"], True, "bytes_moved must be a whole number, not true"),
         (["rows", 0, "bytes_moved"], 10**400, "bytes_moved must lie between"),

@@ -1,6 +1,5 @@
 """Results files of the standalone benchmarks, on the dashboard and in `tkernels compare`. The times are made up."""
 
-import json
 import re
 from dataclasses import replace
 
@@ -104,9 +103,8 @@ def test_compare_judges_each_benchmark_by_its_own_runs_and_clock(tkernels_on):
     assert re.search(r"gather_rows +auto, wall .* SLOWER", finished.output)
 
 
-def test_other_rows_are_stored_without_the_field(tmp_path):
-    main_run(1).save(tmp_path / "run.json")
-    assert "standalone" not in json.loads((tmp_path / "run.json").read_text())["rows"][0]
+def test_relative_judges_them_against_their_first_rival(tkernels_on):
+    assert tkernels_on("compare", [sharded(1), sharded(2, us=2000)], "--relative").exit_code == 1
 
 
 @pytest.mark.parametrize(

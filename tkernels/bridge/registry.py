@@ -2,10 +2,12 @@
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from tkernels.bridge.op import Op
+from tkernels.core.processes.environment import variable_set
 from tkernels.core.tables import lookup
 
 # By name.
@@ -63,3 +65,14 @@ def select_ops(names: Sequence[str] | None, modules: Sequence[str] | None = None
             raise ValueError(f"there is no op named {name!r}; the ops are {', '.join(sorted(registry))}")
         selected.append(op)
     return list(dict.fromkeys(selected))
+
+
+@contextmanager
+def tables_in(folder: Path) -> Iterator[None]:
+    """Read and write tuning tables in `folder` during the block, and not in the user's."""
+    try:
+        with variable_set("TKERNELS_TUNING_DIR", str(folder.resolve())):
+            reload_tables()
+            yield
+    finally:
+        reload_tables()

@@ -11,7 +11,7 @@ import typer
 
 from tkernels.core.context import check_backend, current_backend
 
-COMMANDS = ("demo", "check", "record", "tune", "compile", "run", "bench", "report", "compare")
+COMMANDS = ("demo", "check", "record", "tune", "tables", "compile", "run", "bench", "report", "compare")
 
 
 def main() -> None:

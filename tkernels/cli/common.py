@@ -38,12 +38,17 @@ def check_has_table(model: str) -> None:
         raise ValueError(f"no table is for the GPU {model!r}; there are tables for: {', '.join(models) or 'none'}")
 
 
+def escaped(text: str) -> str:
+    """Escape control characters, so that a name from a file cannot send commands to the terminal."""
+    return text if text.isprintable() else ascii(text)
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
     table = Table(title=title, title_justify="left", box=None, header_style="bold", pad_edge=False)
     for heading in headings:
         table.add_column(heading, overflow="fold")
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*(escaped(str(cell)) for cell in row))
 
     # A log file has no width of its own. Folding cells to a terminal's width would only make it harder to search.
     output = console if console.is_terminal else _plain_console(width=_LOG_WIDTH)

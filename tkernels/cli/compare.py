@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tkernels.cli.common import console, print_table
+from tkernels.cli.common import console, escaped, print_table
 from tkernels.perf.history.comparison_report import ComparisonReport, report_on, reports_on_history
 from tkernels.perf.reading import read_all, read_results
 
@@ -34,7 +34,7 @@ def compare(
 def _compare_history(folder: Path, relative: bool) -> list[ComparisonReport]:
     runs = read_all([folder])
     try:
-        return reports_on_history(runs, relative=relative)
+        return reports_on_history(runs, relative=relative, folders=[folder])
     except ValueError as error:
         raise ValueError(f"cannot compare the runs in {folder}: {error}") from error
 
@@ -49,13 +49,8 @@ def _compare_files(old: Path, new: Path, relative: bool) -> ComparisonReport:
 
 
 def _print_report(report: ComparisonReport) -> None:
-    console.print(_escaped(report.title), soft_wrap=True)
+    console.print(escaped(report.title), soft_wrap=True)
     if report.lines:
-        print_table(report.headings, [list(map(_escaped, line)) for line in report.lines])
+        print_table(report.headings, report.lines)
     for remark in report.remarks:
-        console.print(_escaped(remark), soft_wrap=True)
-
-
-def _escaped(text: str) -> str:
-    """Escape control characters, so that a name from a results file cannot send commands to the terminal."""
-    return text if text.isprintable() else ascii(text)
+        console.print(escaped(remark), soft_wrap=True)

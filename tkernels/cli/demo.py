@@ -13,6 +13,7 @@ import torch
 import typer
 
 from tkernels.autotune.tuner import DEFAULT_TARGET, tune
+from tkernels.bridge.registry import tables_in
 from tkernels.cli.common import Columns, console, print_table
 from tkernels.core import keys
 from tkernels.core.private.optional_triton import HAS_TRITON
@@ -51,7 +52,7 @@ def demo(
         raise ValueError(f"--out must name a folder, but {out} is a file")
     out.mkdir(parents=True, exist_ok=True)
 
-    results = Results.for_this_machine()
+    results = Results.for_this_machine(kind="demo")
     _run_stages(dataset, results, tables=out / "tables")
 
     results.save(out / "results.json")
@@ -81,7 +82,7 @@ def _run_stages(dataset: Dataset, results: Results, tables: Path) -> None:
     timed_calls = stages.timed_calls(timed_dataset, sizes)
 
     checks: list[stages.CheckedCall] = []
-    with stages.tables_in(tables):
+    with tables_in(tables):
         if HAS_TRITON:
             calls_to_tune = list(chain.from_iterable(batches))
             if on_gpu:  # With no GPU, the timed calls take the CPU path, which has no configs to tune.

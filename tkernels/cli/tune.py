@@ -12,14 +12,17 @@ from typing import Annotated
 import typer
 
 from tkernels.autotune import studying, tuner
-from tkernels.autotune.recording.shapes_file import merged, read_recording
+from tkernels.autotune.recording.shapes_file import Usage
 from tkernels.autotune.storing.summary import StudySummary
 from tkernels.bridge.op import Op
 from tkernels.bridge.registry import registry, select_ops
 from tkernels.cli import commands
 from tkernels.cli.common import Modules, OpNames, console, print_table
+from tkernels.cli.recordings import read_recordings, usages_of
 from tkernels.core import keys
+from tkernels.core.context import current_backend
 from tkernels.core.keys import Key
+from tkernels.core.routing import TRIVIAL_BYTES
 from tkernels.core.tables import table_files
 from tkernels.core.tables.lookup import TableWarning
 from tkernels.perf.results import Results
@@ -48,6 +51,9 @@ def tune(
     seed: Annotated[int, typer.Option(min=0, help="Seeds the inputs and the search.")] = 0,
     timeout: Annotated[float, typer.Option(help="Seconds until a config counts as hung.")] = tuner.DEFAULT_TIMEOUT,
     trust: commands.Trust = False,
+    small: Annotated[
+        bool, typer.Option("--small", help="With --shapes, also tune the calls that go to torch.")
+    ] = False,
 ) -> None:
     """Find the best config for each op and shape, costliest first, for later calls to use. Exits 1 if a key fails.
 
@@ -68,9 +74,11 @@ def tune(
     if trust:
         raise ValueError("--trust goes with a command")
     ops = select_ops(op, module)
-    jobs = _recorded_jobs(shapes, op, ops) if shapes else _example_jobs(ops)
-    if out is not None and out.resolve() in [file.resolve() for file in shapes or ()]:
-        raise ValueError(f"--out {out} would overwrite the recorded shapes")
+    if shapes:
+        usages = usages_of(read_recordings(shapes, out=out), shapes, ops if op else None)
+        jobs = _recorded_jobs(usages, with_small=small or current_backend() == "triton")
+    else:
+        jobs = _example_jobs(ops)
 
     studies = tuner.tune(
         jobs,
@@ -104,7 +112,7 @@ def _tune_command(command: list[str], settings: ServingSettings, out: Path | Non
     for device in sorted({study.device for study in studies if study.best_config is not None}):
         print(f"tkernels: the table is {_table_path(device)}", file=sys.stderr)
     if out is not None and studies:
-        results = Results.for_this_machine()
+        results = Results.for_this_machine(of_users_code=True)
         results.studies += studies
         results.save(out)
     elif out is not None:
@@ -121,25 +129,29 @@ def _example_jobs(ops: Sequence[Op]) -> list[tuple[Op, Key]]:
     return [(op, op.example_key(example)) for op in ops for example in op.examples]
 
 
-def _recorded_jobs(files: Sequence[Path], names: Sequence[str] | None, ops: Sequence[Op]) -> list[tuple[Op, Key]]:
-    """The recorded ops and keys, costliest first. If `--op` gave `names`, only the `ops` that they select count."""
-    usages = merged(map(read_recording, files)).shapes
-    if names:
-        usages = [usage for usage in usages if registry.get(usage.op) in ops]
+def _recorded_jobs(usages: Sequence[Usage], *, with_small: bool) -> list[tuple[Op, Key]]:
+    wanted = [usage for usage in usages if with_small or not _is_left_to_torch(usage)]
+    if len(wanted) < len(usages):
+        console.print(
+            f"Skipping {len(usages) - len(wanted)} of {len(usages)} keys: their calls move less than "
+            f"{TRIVIAL_BYTES // 2**20} MiB, and `auto` leaves such calls to torch whatever a table says. "
+            "--small tunes them too, for the triton backend.",
+            soft_wrap=True,
+        )
+    return [(registry[usage.op], usage.key) for usage in wanted]
 
-    origin = ", ".join(map(str, files))
-    unknown = sorted({usage.op for usage in usages} - registry.keys())
-    if unknown:
-        raise ValueError(f"{origin}: no op is named {', '.join(unknown)}; give the file that declares it with --module")
-    if not usages:
-        of_ops = f" of {', '.join(names)}" if names else ""
-        raise ValueError(f"{origin}: no call{of_ops} was recorded")
-    return [(registry[usage.op], usage.key) for usage in usages]
+
+def _is_left_to_torch(usage: Usage) -> bool:
+    op = registry[usage.op]
+    # A key that was written by hand may give no bytes. Deterministic algorithms take some kernels at any size.
+    return (
+        op.prefer_torch is not None and not op.replaces_atomics and 0 < usage.bytes_moved < usage.calls * TRIVIAL_BYTES
+    )
 
 
 def _run_and_report(studies: Iterable[StudySummary], job_count: int, out: Path | None) -> int:
     """Iterate over the studies, which is what tunes them. Print and save each as it ends, and return the exit code."""
-    results = Results.for_this_machine()
+    results = Results.for_this_machine(of_users_code=True)
     with warnings.catch_warnings(), console.status(f"tuning {job_count} keys"):
         warnings.simplefilter("ignore", TableWarning)  # These tell the user to run this very command.
         for done, study in enumerate(studies, start=1):

@@ -62,6 +62,17 @@ class KernelEntries:
                 return entry
         return None
 
+    def for_this_key(self) -> list[tuple[Entry, bool]]:
+        """The entries of this key, each with whether it is for this identity."""
+        call = self._call
+        groups = [
+            (self._current, call.key, True),
+            (self._released, call.released_key, True),
+            (self._edited, call.key, False),
+            (self._released_and_edited, call.released_key, False),
+        ]
+        return [(entry, is_current) for group, key, is_current in groups for entry, _ in group if entry.key == key]
+
     def own_choices(self) -> Iterator[Choice]:
         """Yield the configs of the entries for this identity and this key, best first."""
         call = self._call

@@ -22,7 +22,7 @@ from tkernels.autotune.storing import entries
 
 # Unused, but it loads Optuna now, while `choosing.py` imports this module on a thread of its own.
 from tkernels.autotune.storing.studies import SharedStudy as SharedStudy
-from tkernels.autotune.storing.summary import StudySummary, TrialSummary
+from tkernels.autotune.storing.summary import WRONG_RESULT, StudySummary, TrialSummary
 from tkernels.core import keys
 from tkernels.core.devices import Device
 from tkernels.core.files.json_files import FileError
@@ -231,7 +231,7 @@ class _CallTuner:
             names = "; ".join(keys.describe(wrong.config) for wrong in majority.wrong)
             self._warn(f"results differ from those of most other tilings, so these never win: {names}")
         rejected = [
-            TrialSummary(config=config, failure=f"a wrong result: {output} differs from that of most other tilings")
+            TrialSummary(config=config, failure=f"{WRONG_RESULT}: {output} differs from that of most other tilings")
             for config, output in majority.wrong
         ]
 

@@ -7,6 +7,7 @@
 //   data-default="VALUE"               That control's value when the address has none.
 //   data-when="NAME" data-is="VALUE"   A panel that is shown only while the choice NAME has this value.
 //   data-go="JSON"                     A link that makes these choices.
+//   data-anchor="NAME"                 A place in a section, to which the choice `at=NAME` leads.
 //   data-table="NAME"                  A table that is sorted by the choice `sort.NAME`.
 
 // There is one article for each view.
@@ -18,6 +19,7 @@ let validChoices = {};
 const readAddress = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 const shownArticle = () => articles.find((article) => !article.hidden);
 const sectionNamed = (name) => all("section", shownArticle()).find((section) => section.dataset.section === name);
+const anchorNamed = (name) => all("[data-anchor]", shownArticle()).find((anchor) => anchor.dataset.anchor === name);
 
 // Returns the current address with some choices changed. A choice that is set to an empty value is removed.
 function addressWith(changes) {
@@ -25,7 +27,7 @@ function addressWith(changes) {
   // Another view has its own runs and ops, so no choice is carried over to it.
   const staysInView = (changes.view ?? view) === view;
   const kept = staysInView ? validChoices : {};
-  const choices = Object.entries({ ...kept, view, ...changes });
+  const choices = Object.entries({ ...kept, view, at: "", ...changes });
   return `#${new URLSearchParams(choices.filter(([, value]) => value))}`;
 }
 
@@ -47,6 +49,7 @@ function render() {
   }
   all(".filters", article).forEach(filterRows);
   all(".comparison", article).forEach(showComparison);
+  unpackShown(article);
 
   // Each link gets its full address, so that it can be copied or opened in a new tab.
   for (const link of all("a[data-go]", article)) {
@@ -67,6 +70,7 @@ function applyChoices(article, wanted) {
     applied[name] = sortTable(table, wanted[name] ?? "");
   }
   applied.section = sectionNamed(wanted.section)?.dataset.section;
+  applied.at = anchorNamed(wanted.at)?.dataset.anchor;
   return applied;
 }
 
@@ -100,7 +104,7 @@ function scrollToSection() {
     return;
   }
 
-  const section = sectionNamed(validChoices.section);
+  const section = anchorNamed(validChoices.at) ?? sectionNamed(validChoices.section);
   if (!section) return;
   // Moving the focus lets the Tab key continue from this section.
   section.tabIndex = -1;
@@ -124,7 +128,8 @@ function navigate(changes, { replacesStep = false } = {}) {
 // Makes one choice. The address also names the control's section, so that a copied link opens there.
 function choose(control, name, value, options) {
   const section = control.closest("section")?.dataset.section;
-  navigate({ section, [name]: value }, options);
+  const at = control.closest("[data-anchor]")?.dataset.anchor;
+  navigate({ section, at, [name]: value }, options);
 }
 
 document.addEventListener("input", ({ target }) => {

@@ -1,6 +1,6 @@
 // Draws the charts in the page's theme. Each `.chart` element holds the Plotly JSON that `charts.py` made for it.
 
-const chartJson = new Map(all(".chart").map((chart) => [chart, chart.querySelector("script").textContent]));
+const chartJson = new Map();
 
 const cssValue = (name) => getComputedStyle(document.body).getPropertyValue(name);
 
@@ -51,9 +51,14 @@ function drawChart(chart) {
 const resizeObserver = new ResizeObserver((entries) => {
   for (const entry of entries) drawChart(entry.target);
 });
-for (const chart of chartJson.keys()) resizeObserver.observe(chart);
 
-for (const details of all("details")) {
-  details.addEventListener("toggle", () => all(".chart", details).forEach(drawChart));
+function watchCharts(root) {
+  for (const chart of all(".chart", root)) {
+    chartJson.set(chart, chart.querySelector("script").textContent);
+    resizeObserver.observe(chart);
+  }
 }
+watchCharts(document);
+
+document.addEventListener("toggle", ({ target }) => all(".chart", target).forEach(drawChart), true);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => all(".chart").forEach(drawChart));

@@ -45,21 +45,23 @@ function compareCells(first, second, isDescending) {
 // Filtering
 
 // Hides the rows that lack one of the typed words, or that differ from a select. A select with `data-state="op"` is
-// compared with each row's `data-op`.
+// compared with each row's `data-op`. `data-has` may list several values.
 function filterRows(filters) {
   const rows = all("tbody tr", filters.parentElement);
   const words = filters.querySelector("input").value.toLowerCase().split(/\s+/);
   const activeSelects = all("select", filters).filter((select) => select.value);
 
   for (const row of rows) {
-    const text = `${row.cells[0].textContent} ${row.dataset.op}`.toLowerCase();
+    const text = `${row.cells[0].textContent} ${row.dataset.op ?? ""}`.toLowerCase();
     const hasWords = words.every((word) => text.includes(word));
-    const matchesSelects = activeSelects.every((select) => row.dataset[select.dataset.state] === select.value);
+    const matchesSelects = activeSelects.every(({ dataset: { state }, value }) =>
+      state === "has" ? row.dataset.has.split(" ").includes(value) : row.dataset[state] === value,
+    );
     row.hidden = !(hasWords && matchesSelects);
   }
 
   const shownCount = rows.filter((row) => !row.hidden).length;
-  filters.querySelector("output").textContent = `${shownCount} of ${rows.length} rows`;
+  filters.querySelector("output").textContent = `${shownCount} of ${rows.length} ${filters.dataset.noun}`;
 }
 
 // Comparing two runs

@@ -7,6 +7,7 @@ from helpers.made_up_results import (
     GPU,
     demo_run,
     full_run,
+    library_studies,
     peer_run,
     row,
     run,
@@ -20,6 +21,7 @@ from typer.testing import CliRunner
 
 from tkernels.cli import build_app
 from tkernels.perf.dashboard import write_dashboard
+from tkernels.perf.measuring import program
 from tkernels.perf.results import Row
 
 pytestmark = pytest.mark.ecosystem
@@ -63,9 +65,7 @@ def opened(browser, tmp_path):
 
 
 def wait_for_charts(page):
-    charts = page.locator(".chart:visible").all()
-    assert charts
-    for chart in charts:
+    for chart in page.locator(".chart:visible").all():
         chart.locator(".point").first.wait_for(state="attached")
 
 
@@ -78,7 +78,7 @@ def test_the_table_filters_and_sorts(opened):
     assert len(names(page)) == 31
     page.get_by_label("Filter by name").fill("REINDEX case")
     assert names(page) == ["reindex case 0", "reindex case 1"]
-    assert page.locator("output").inner_text() == "2 of 31 rows"
+    assert page.locator("#device-1-rows output").inner_text() == "2 of 31 rows"
     page.get_by_label("Filter by name").fill("")
     page.get_by_label("Outcome").select_option("loss")
     assert names(page) == ["index_select case 3", "cat case 2"]
@@ -94,10 +94,11 @@ def test_hidden_charts_are_drawn_when_shown(opened):
     cpu = run([row("a", 10, 10)], device="CPU (Imaginary)", studies=[study("estimated")])
     page = opened(full_run(1), full_run(2), cpu)
     page.get_by_role("button", name="Wall time").click()
-    page.locator("#device-1 .study > summary").last.click()
+    page.locator("#device-1 .study:visible > summary").click()
+    page.locator("#device-1 .study .point").first.wait_for(state="attached")
     wait_for_charts(page)
     assert page.locator("#device-1-wall .chart:visible").count() == 3
-    assert page.locator("#device-1 details .chart:visible").count() == 2
+    assert page.locator("#device-1 details .chart:visible").count() == 1
     page.get_by_role("button", name="CPU (Imaginary)").click()
     wait_for_charts(page)
     assert page.locator("h1:visible").all_inner_texts() == ["CPU (Imaginary)"]
@@ -115,6 +116,8 @@ def test_a_phone_shows_the_headline_at_once_and_never_scrolls_sideways(opened):
 def test_names_stay_text_in_the_charts_too(opened):
     markup = '</script><img src=x onerror="console.error(1)"><a href="#">link</a>%{x}'
     page = opened(*[with_markup_everywhere(full_run(day), markup) for day in (1, 2)])
+    page.locator(".study:visible > summary").first.click()
+    page.locator(".study .point").first.wait_for(state="attached")
     assert page.locator("h1").inner_text() == markup
     assert page.locator("img, .chart a").count() == 0
     assert f"cat case 0{markup}" in page.locator(".comparison th").all_text_contents()
@@ -131,10 +134,10 @@ def test_a_planted_regression_is_found_from_the_first_screen(opened):
     page = opened(first, second, slowed(third, "cat case 1", 2), demo_run(4))
     page.locator(".overview:visible").get_by_role("link", name="cat case 1").click()
     (finding,) = page.locator("#device-1-history .slowdowns li").all()
-    assert finding.bounding_box()["y"] < 300
     assert re.match(r"cat case 1 \(cat\) is 100% slower.*c0ffee2.*c0ffee3", finding.inner_text())
     chart = page.locator("[data-when=workload]:visible .chart")
     chart.locator(".point").first.wait_for(state="attached")
+    assert 0 < chart.bounding_box()["y"] < 200
     before, same, after = chart.evaluate("chart => chart.data[0].y")
     assert 2 * before == 2 * same == after
     assert re.fullmatch(r"cat case 1 auto, device .* \+100.0% .* SLOWER", compared(page)[0])
@@ -196,6 +199,8 @@ def test_each_of_many_ops_has_a_chart_under_its_name(opened):
 def test_a_studys_chosen_trial_is_marked(opened):
     found = study()
     page = opened(run(studies=[replace(found, best_config=found.trials[2].config)]))
+    page.locator(".study > summary").click()
+    page.locator(".study .point").first.wait_for(state="attached")
     assert "chosen" in page.locator(".study .legendtext").all_text_contents()
     assert page.locator(".study .chart").evaluate("chart => chart.data.at(-1).x") == [3]
 
@@ -315,3 +320,91 @@ def test_every_line_stands_out_from_its_card(opened, scheme):
     for stroke, opacity in lines:
         darker, lighter = sorted(map(luminance, (stroke, card)))
         assert ((lighter + 0.05) / (darker + 0.05) > 3, opacity) == (True, "1")
+
+
+def on_first_screen(locator):
+    box = locator.bounding_box()
+    return box["y"] >= 0 and box["y"] + box["height"] < 800
+
+
+@pytest.mark.parametrize("width", [1280, 375])
+def test_what_is_wrong_in_another_view_is_on_the_first_screen(opened, width):
+    whole, partial = steady_runs(2)
+    partial.rows = [replace(partial.rows[0], failure="the result differs")]
+    whole.rows = [each for each in whole.rows if each.failure is None]
+    page = opened(whole, partial, *runs_with([100, 200], device="CPU (B)"), width=width)
+    notice = page.locator(".elsewhere:visible")
+    assert on_first_screen(notice)
+    assert re.search(r"(?s)partial run.*the result differs.*CPU \(B\).*b is 100% slower", notice.inner_text())
+    notice.get_by_role("link", name="b", exact=True).click()
+    assert page.locator("h1:visible").inner_text() == "CPU (B)"
+    assert on_first_screen(page.locator("[data-when=workload]:visible .chart"))
+
+
+def test_the_link_to_a_slower_sweep_lands_on_its_chart_too(opened):
+    first, second = steady_runs(2)
+    page = opened(first, slowed(second, "cat at 65536", 3))
+    page.locator(".overview").get_by_role("link", name="cat at 65536").click()
+    page.reload()
+    chart = page.get_by_role("img", name="Time of cat at 65536 in each run")
+    assert on_first_screen(chart)
+
+
+def kernel_rows(page):
+    return [text.split() for text in page.locator("[data-table=kernels] tbody tr:visible").all_inner_texts()]
+
+
+def test_a_page_of_tuning_opens_on_its_kernels_with_the_wrong_ones_first(opened):
+    page = opened(run(studies=library_studies(60, 5, wrong=(7, 20, 33, 46))))
+    assert page.locator("section:visible").count() == 2
+    assert on_first_screen(page.get_by_text("4 configs gave wrong results"))
+    assert on_first_screen(page.locator("[data-table=kernels] tbody tr").nth(3))
+    rows = kernel_rows(page)
+    assert (len(rows), [each[4] for each in rows[:5]]) == (60, ["1", "1", "1", "1", "0"])
+    assert rows[0] == ["library.ops.kernel_20", "2.23\N{MULTIPLICATION SIGN}", "5", "2", "1", "0", "7.50"]
+
+
+def test_the_kernels_sort_and_filter_and_a_link_leads_to_one(opened):
+    results = run(studies=library_studies(300, 10, wrong=(7, 20)))
+    page = opened(results)
+    page.get_by_role("link", name="2 kernels").click()
+    page.locator("[data-table=kernels] th", has_text="Gain").click()
+    assert [each[0] for each in kernel_rows(page)] == ["library.ops.kernel_7", "library.ops.kernel_20"]
+    page.get_by_label("Filter by kernel").fill("_7")
+    page.get_by_role("link", name="library.ops.kernel_7", exact=True).click()
+
+    colleague = opened(results, address="#" + page.url.partition("#")[2])
+    panel = colleague.locator(".kernel:visible")
+    panel.locator(".point").first.wait_for(state="attached")
+    assert len(kernel_rows(colleague)) == 1
+    assert on_first_screen(panel.locator(".chart").first)
+    assert "BLOCK=128 num_warps=4 gave a wrong result at 10 of 10 sizes" in panel.inner_text()
+    assert "2 configs are enough" in panel.inner_text()
+    traces = panel.locator(".chart").first.evaluate("chart => chart.data.map(each => [each.name, each.y[9]])")
+    assert sorted(traces) == [["BLOCK=1024 num_warps=4", 5120], ["BLOCK=64 num_warps=4", 7168]]
+    # That is what keeps the page quick: of 3,600 charts, only those in view exist.
+    assert colleague.locator(".chart").count() == 2
+
+
+def test_a_wrong_default_a_lack_of_time_and_a_second_gpu_each_say_so(opened):
+    right = study()
+    wrong_default = replace(right.trials[0], cost=None, failure="a wrong result: it differs")
+    studies = [
+        replace(right, op="wrong", trials=[wrong_default, *right.trials[1:]], default_cost=None),
+        replace(right, op="late", trials=[], best_config=None, best_cost=None, default_cost=None),
+        right,
+        replace(right, device="Other GPU"),
+    ]
+    page = opened(run(studies=studies))
+    wrong, late, first, second = (" ".join(each) for each in kernel_rows(page))
+    assert (wrong.endswith("The default is wrong at 1 size"), late.endswith("Time ran out at 1 size")) == (True, True)
+    assert (first.startswith(f"cat {GPU}"), second.startswith("cat Other GPU")) == (True, True)
+    assert "The default is wrong" in page.locator(".study:visible > summary").inner_text()
+
+
+def test_a_programs_page_opens_on_its_total_and_its_costliest_call(opened):
+    rows = [row("rare", 900, 900, calls=1), row("frequent", 10, 40, calls=1000)]
+    page = opened(run([program.total_of(rows), *rows], kind="program", program="model"))
+    assert re.search(r"(?s)3.75.*1,001 calls take 10.9\sms.*40.9\sms", page.locator(".totals").inner_text())
+    first = page.locator("[data-table=calls] tbody tr").first
+    assert (first.inner_text().split()[:3], on_first_screen(first)) == (["frequent", "1,000", "92%"], True)

@@ -1,3 +1,5 @@
+import base64
+import gzip
 import json
 import re
 import sys
@@ -42,7 +44,14 @@ class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
         self.texts, self.charts, self.tags, self.section, self.script = [], [], [], None, None
-        self.feed(path.read_text(encoding="utf-8"))
+        packed = r'<div data-packed="(.*?)"></div>'
+        self.feed(
+            re.sub(
+                packed,
+                lambda found: gzip.decompress(base64.b64decode(found[1])).decode(),
+                path.read_text(encoding="utf-8"),
+            )
+        )
 
     def handle_starttag(self, tag, attributes):
         attributes = dict(attributes)
@@ -120,9 +129,10 @@ def test_a_call_that_waits_is_marked_and_judged_as_wall_time(page_of):
 
 
 def test_a_newer_kind_of_run_has_its_own_slowdowns(page_of):
-    quick = [replace(each, notes=["A quick run"]) for each in runs_with([1, 100, 200, 200])[1:]]
+    quick = [replace(each, kind="quick run") for each in runs_with([1, 100, 200, 200])[1:]]
     benchmark, lesser = page_of(*runs_with([100]), *quick).texts
-    assert ("slower" in benchmark["overview"], "is 100% slower" in lesser["overview"]) == (False, True)
+    assert f"In {GPU}, quick run : b is 100% slower" in benchmark["overview"]
+    assert "b ( gather ) is 100% slower" in lesser["overview"]
 
 
 def test_a_peer_run_alone_shows_its_figures(page_of):
@@ -146,7 +156,7 @@ def test_devices_are_never_blended_and_the_gpu_comes_first(page_of):
     assert "no GPU" not in page.texts[0]["overview"]
     assert "This run had no GPU" in page.texts[1]["overview"]
     assert f"0.50{TIMES} Geometric mean" in page.texts[1]["overview"]
-    assert page.charts[1]["history"] == []
+    assert "history" not in page.texts[1]
 
 
 def test_history_ignores_workloads_that_were_added_or_resized(page_of):
@@ -179,7 +189,7 @@ def test_an_unlike_run_hides_no_slowdown_and_the_page_says_what_it_left_out(page
     if unlike == "demo":
         runs[position] = demo_run(day)
     elif unlike == "quick run":
-        runs[position] = run([replace(each, scale=1 / 64) for each in odd.rows], day=day, notes=["A quick run: small."])
+        runs[position] = run([replace(each, scale=1 / 64) for each in odd.rows], day=day, kind="quick run")
     else:
         odd.rows = [Row(name=r.name, op=r.op, failure="it hung") if r.name == "cat case 0" else r for r in odd.rows]
     page = page_of(*runs[:2], slowed(runs[2], "cat case 0", 4))
@@ -266,7 +276,7 @@ def test_an_estimate_shows_as_a_rank_and_never_as_a_time_or_a_gain(page_of):
 def test_a_measured_study_shows_its_gain_its_trials_and_its_failures(page_of):
     page = page_of(run([row("a", 10, 40, others={"default": 15, "tuned": 10})], studies=[study()]))
     text, (chart,) = page.texts[0]["tuning"], page.charts[0]["tuning"]
-    assert f"a 1.50{TIMES}" in text
+    assert f"a 1.50{TIMES}" in page.texts[0]["gains"]
     assert f"BLOCK=1024 num_warps=4 2.00{TIMES}" in text
     assert "it spills" in text
     assert (chart["data"][0]["x"], chart["data"][0]["y"]) == ([1, 3, 4, 5], [400, 250, 250, 200])
@@ -313,16 +323,22 @@ def test_goals_show_only_on_the_gpu_and_at_the_size_that_they_were_set_for(page_
     assert (goals("H100", 1.0), goals("H100", 0.5), goals("T4", 1.0)) == ([f"goal: 3.00{TIMES}"], [], [])
 
 
-@pytest.mark.parametrize("rows", [[], [Row(name=group, op="cat", group=group) for group in ("workload", "sweep")]])
-def test_an_empty_section_names_the_command_that_fills_it(page_of, rows):
-    text = page_of(run(rows)).texts[0]
-    for section in text.keys() - ({"speedups", "rows"} if rows else set()):
-        assert re.search(r"[Rr]un tkernels (bench|tune|report)", text[section]), section
+@pytest.mark.parametrize(
+    ("results", "sections"),
+    [
+        (run(), []),
+        (run(studies=[study()]), ["tuning"]),
+        (run([row("a", 9, 9)]), ["speedups", "bandwidth", "rows"]),
+        (run([Row(name="a", op="cat", group="sweep", failure="it hung")]), ["rows"]),
+    ],
+)
+def test_no_section_is_empty(page_of, results, sections):
+    assert list(page_of(results).texts[0]) == ["overview", *sections]
 
 
-def test_a_full_run_leaves_no_section_empty_and_the_page_refers_to_no_other_file(page_of):
+def test_a_full_run_has_every_section_and_the_page_refers_to_no_other_file(page_of):
     page = page_of(full_run(1), full_run(2))
-    assert not [tag for tag, attributes in page.tags if attributes.get("class") == "empty"]
+    assert len(page.texts[0]) == 11
     links = [attributes[name] for _, attributes in page.tags for name in ("src", "href") if name in attributes]
     assert all(link.startswith(("#", "data:")) for link in links)
 
@@ -371,5 +387,28 @@ def test_a_later_file_of_studies_joins_the_benchmark_and_does_not_hide_it(page_o
     benchmark = run([row("a", 10, 20)], studies=[study(costs=(900.0, 100.0)), study(op="gather")])
     text = page_of(benchmark, run(studies=[study(costs=(300.0, 100.0))], day=2)).texts[0]
     assert f"2.00{TIMES} Geometric mean" in text["overview"]
-    assert re.findall(rf"([\d.]+){TIMES}", text["tuning"]) == ["3.00", "2.00"]
-    assert "There is one run" in text["history"]
+    assert re.findall(rf"([\d.]+){TIMES}", text["tuning"]) == ["3.00", "2.00"] * 2  # In the table, and for each study.
+    assert "history" not in text
+
+
+def test_each_workload_shows_its_own_newest_time(page_of):
+    times = [("bucketize", 100), ("bucketize", 200), ("gather", 50)]
+    runs = [run([row(op, us, 400, op)], day=day, kind="quick run") for day, (op, us) in enumerate(times, start=1)]
+    (text,) = page_of(*runs).texts
+    assert f"4.00{TIMES} Geometric mean of 2 workloads" in text["overview"]
+    assert "bucketize ( bucketize ) is 100% slower" in text["overview"]
+    assert "From run 2 (c0ffee2, quick run): 1 row" in text["overview"]
+
+
+def test_a_slower_machine_is_one_line(page_of):
+    runs = [
+        run([row(str(at), 100 * speed, 200 * speed) for at in range(30)], day=day) for day, speed in ((1, 1), (2, 1.3))
+    ]
+    overview = page_of(*runs).texts[0]["overview"]
+    assert (overview.count("slower"), "The machine was 30% slower" in overview) == (1, True)
+
+
+def test_the_rule_for_a_tie_is_printed_with_its_floor(page_of):
+    text = page_of(run([row("a", 6.9, 6), row("b", 69, 60)])).texts[0]
+    assert "Wins 0 Ties 1 Losses 1" in text["overview"]
+    assert "or 3% of the shorter, or 1 µs" in text["speedups"]

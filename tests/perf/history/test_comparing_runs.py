@@ -103,18 +103,27 @@ def test_relative_judges_the_ratio_to_torch_and_the_default_the_time(command, ou
 
 def test_relative_shows_the_change_against_torch_and_counts_its_noise(command):
     old, new = run([row("a", 100, 200)]), run([row("a", 300, 400)])
-    assert "100 us 300 us +50.0% 3.0% +100.0% SLOWER" in " ".join(command(old, new, "--relative").output.split())
+    assert "100 us 300 us +50.0% 4.2% +100.0% SLOWER" in " ".join(command(old, new, "--relative").output.split())
     new.rows[0].timings["torch"] = timing(400, spread=240)
     assert command(old, new, "--relative").exit_code == 0
 
 
-def test_relative_judges_a_host_row_by_the_bare_launch_and_still_reports_failures():
+def test_relative_judges_a_host_row_by_the_bare_launch_and_a_row_with_no_rival_by_its_time_and_still_reports_failures():
     def rows(us):
         host = Row(name="host", op="cat", group="host", timings={"auto": timing(us), "bare": timing(us / 2)})
         return [host, Row(name="alone", op="cat", timings={"auto": timing(us)})]
 
     old, new = run([*rows(20), row("a", 9, 9)]), run([*rows(40), Row(name="a", op="cat", failure="it hung")])
-    assert [change.verdict for change in compare_runs(old, new, relative=True)] == ["same", "no torch time", "fails"]
+    assert [change.verdict for change in compare_runs(old, new, relative=True)] == ["same", "slower", "slower", "fails"]
+
+
+@pytest.mark.parametrize(("planted", "status"), [(1, 0), (1.5, 1)])
+def test_a_slower_machine_is_one_line_and_hides_no_slowdown(command, planted, status):
+    old = run([row(str(at), 100, 200) for at in range(20)])
+    new = run([row(str(at), 130 * (planted if at == 7 else 1), 260) for at in range(20)])
+    result = command(old, new)
+    assert (result.exit_code, result.output.count("SLOWER")) == (status, 2 * status)  # On both clocks.
+    assert result.output.count("The machine was 30% slower") == 1
 
 
 def test_names_steer_neither_rich_nor_the_terminal(command):
@@ -125,10 +134,14 @@ def test_names_steer_neither_rich_nor_the_terminal(command):
 
 @pytest.mark.parametrize(
     ("other", "cause"),
-    [(run([row("a", 9, 9)], device="Other GPU", is_gpu=True), "different devices"), (run(), "no timed row")],
+    [
+        (run([row("a", 9, 9)], device="Other GPU", is_gpu=True), "different devices"),
+        (run([row("a", 9, 9)], threads=8), "different numbers of threads, 1 and 8"),
+        (run(), "no timed row"),
+    ],
 )
 def test_runs_that_cannot_be_compared_are_refused(command, other, cause):
-    refusal = str(command(run([row("a", 9, 9)]), other).exception)
+    refusal = str(command(run([row("a", 9, 9)], threads=1), other).exception)
     assert all(part in refusal for part in ("old.json", "new.json", cause))
 
 

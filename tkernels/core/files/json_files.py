@@ -28,16 +28,26 @@ def read_bytes(path: Path) -> bytes:
         raise FileError(f"{path}: {error.strerror}") from error
 
 
+def _decoded(path: Path, stored: bytes) -> Any:
+    try:
+        return json.loads(_DANGLING_COMMA.sub(" ", stored.decode(json.detect_encoding(stored))))
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"{path}: not valid JSON ({error})") from error
+
+
+def kind_of_file(path: Path) -> str | None:
+    """The kind that a file's format names, such as "table"."""
+    document = _decoded(path, read_bytes(path))
+    name = document.get("format") if isinstance(document, dict) else None
+    return name.removeprefix("tkernels-") if isinstance(name, str) else None
+
+
 def read_document(path: Path, kind: str, version: int, stored: bytes | None = None) -> dict[str, Any]:
     """The contents of a file whose format is `tkernels-<kind>`, at `version` or older.
 
     `stored` is the file's bytes, if the caller has read them already.
     """
-    stored = read_bytes(path) if stored is None else stored
-    try:
-        document = json.loads(_DANGLING_COMMA.sub(" ", stored.decode(json.detect_encoding(stored))))
-    except (ValueError, RecursionError) as error:
-        raise FileError(f"{path}: not valid JSON ({error})") from error
+    document = _decoded(path, read_bytes(path) if stored is None else stored)
     if not isinstance(document, dict) or document.get("format") != f"tkernels-{kind}":
         raise FileError(f"{path}: not a tkernels {kind} file")
     found = document.get("version")

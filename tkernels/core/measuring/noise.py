@@ -9,7 +9,7 @@ Clock = Literal["device", "wall"]
 
 # The spread within one run misses the drift between runs. So a difference must also exceed these floors.
 LEAST_SHARE: dict[Clock, float] = {"device": 0.03, "wall": 0.10}
-_LEAST_US = 1.0
+LEAST_US = 1.0
 
 
 def interquartile_range(samples: Sequence[float]) -> float:
@@ -39,7 +39,7 @@ class Speedup:
 
     @classmethod
     def of(cls, ours: Time, theirs: Time, clock: Clock) -> "Speedup":
-        noise = max(ours.spread_us + theirs.spread_us, _LEAST_US) / min(ours.us, theirs.us)
+        noise = max(ours.spread_us + theirs.spread_us, LEAST_US) / min(ours.us, theirs.us)
         return cls(theirs.us / ours.us, max(noise, LEAST_SHARE[clock]))
 
     @classmethod

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 from tkernels.core.files import json_files
+from tkernels.core.files.locks import locked
 from tkernels.core.keys import Key
 from tkernels.core.space import Config
 
@@ -79,6 +80,11 @@ class Entry:
     def configs(self) -> list[Config]:
         """The configs that the entry knows, best first."""
         return [self.config, *(timing.config for timing in self.timings if timing.config != self.config)]
+
+    @property
+    def is_of_a_library(self) -> bool:
+        """Whether it is a `triton.autotune` kernel's, whose name has its module's in it. An op's is an identifier."""
+        return self.is_comparable is not None or not self.op.isidentifier()
 
     @cached_property
     def slot(self) -> tuple[str, ...]:
@@ -186,13 +192,18 @@ def merge_into(path: Path, entries: Iterable[Entry]) -> None:
 
     Safe from many processes at once. A table that cannot be read raises `FileError` and is left as it is.
     """
-    from filelock import FileLock
-
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_name(f".{path.name}.lock")):
+    with locked(path):
         table = table_at(path) if path.exists() else Table(b"", [])
         _tables.pop(path, None)  # If the write fails, the cache must not keep the changed table.
         for entry in entries:
             table.add(entry)
         table.write(path)
         _tables[path] = table
+
+
+def remove_from(path: Path, entries: Iterable[Entry]) -> None:
+    """Remove entries from a table. One that another process has replaced meanwhile stays."""
+    lines = {entry.line() for entry in entries}
+    with locked(path):
+        Table(b"", [entry for entry in read_table(path) if entry.line() not in lines]).write(path)

@@ -61,7 +61,7 @@ def build_cache(
         modules: Files or modules to import first.
     """
     compile_internals.cache_folder().mkdir(parents=True, exist_ok=True)  # If that fails, no kernel is to blame.
-    with _gpu_pretended(target, model):
+    with gpu_pretended(target, model):
         for module in modules:
             load_module(module)
         planner = Planner(Finder(recording), [model] if model else lookup.measured_models(), target)
@@ -77,7 +77,7 @@ def build_cache(
 
 
 @contextmanager
-def _gpu_pretended(target: str, model: str | None) -> Iterator[None]:
+def gpu_pretended(target: str, model: str | None) -> Iterator[None]:
     """A library chooses its configs and options by what it is told of the GPU, often as it is imported."""
 
     def refuse(message: str) -> NoReturn:

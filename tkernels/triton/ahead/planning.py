@@ -47,13 +47,22 @@ class Plan:
 
 
 class Planner:
-    """Makes the plans. Use it on a stand-in for the GPU."""
+    """Makes the plans. Use it on a stand-in for the GPU.
 
-    def __init__(self, finder: Finder, models: Sequence[str], arch: str) -> None:
+    `autotuned_configs` picks the configs for each call of an autotuned kernel. By default, the tables decide.
+    """
+
+    def __init__(
+        self,
+        finder: Finder,
+        models: Sequence[str],
+        arch: str,
+        autotuned_configs: Callable[..., list[Any]] | None = None,
+    ) -> None:
         self._finder = finder
         self._models = models
         self._arch = arch
-        self._autotuned_configs = configs.AutotunedConfigs(models)
+        self._autotuned_configs = autotuned_configs or configs.AutotunedConfigs(models)
         self._jobs: dict[tuple[int, str], Job] = {}
 
     def plan(self, launches: Sequence[Launch]) -> Plan:
@@ -64,6 +73,13 @@ class Planner:
                 self._plan_op(plan, self._finder.find_op(plan.name), launches)
             else:
                 self._plan_kernel(plan, self._finder.find(plan.name), launches)
+        return plan
+
+    def plan_recorded(self, launches: Sequence[Launch]) -> Plan:
+        """The plan for just these launches of one kernel, and for none at other lengths."""
+        plan = Plan(launches[0].name)
+        with self._failure_noted(plan):
+            self._plan_recorded(plan, self._finder.find(plan.name), launches)
         return plan
 
     def plan_keys(self, usages: Sequence[Usage]) -> Plan:
@@ -116,7 +132,8 @@ class Planner:
 
     # Kernels
 
-    def _plan_kernel(self, plan: Plan, kernel: Any, launches: Sequence[Launch]) -> None:
+    def _plan_recorded(self, plan: Plan, kernel: Any, launches: Sequence[Launch]) -> list[Launch]:
+        """Return the launches as they were made."""
         if compile_internals.jit_function_of(kernel) is None:
             raise NotFoundError(f"it is now a {type(kernel).__name__}, and not a Triton kernel")
         if any(launch.lacks_autotuner for launch in launches):
@@ -129,7 +146,10 @@ class Planner:
         for launch in launches:
             with self._failure_noted(plan):
                 plan.recorded.append(self._jobs_of(plan, partial(self._launch_kernel, kernel, launch)))
+        return launches
 
+    def _plan_kernel(self, plan: Plan, kernel: Any, launches: Sequence[Launch]) -> None:
+        launches = self._plan_recorded(plan, kernel, launches)
         constexprs = compile_internals.constexpr_names(kernel)
         unspecialised = compile_internals.unspecialised_names(kernel)
         lengths = variants.varied_lengths(launches, fixed=constexprs)
