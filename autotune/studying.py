@@ -142,13 +142,13 @@ def run_study(
     """
     from tkernels.autotune.storing.studies import SharedStudy
 
-    started = time.perf_counter()
+    started = time.monotonic()
     about = _about(task)
     study = SharedStudy(storage, task.space, about, continues=partial(_is_first_format_study, task, about))
     finished_before = study.progress().finished
     summary, verdict = _finish_study(task, study, about, budget=budget, seed=seed, deadline=deadline, timeout=timeout)
     if study.progress().finished != finished_before:
-        study.add_seconds(time.perf_counter() - started)
+        study.add_seconds(time.monotonic() - started)
     return replace(summary, seconds=study.seconds()), verdict
 
 
