@@ -65,7 +65,7 @@ def read_all(paths: Iterable[Path]) -> list[Results]:
 
 def results_paths(folder: Path) -> list[Path]:
     """A folder's JSON files, except hidden ones, tuning tables and recordings."""
-    paths = set(folder.glob("[!.]*.json")) - set(table_paths(folder))
+    paths = set(folder.glob("[!.]*.[jJ][sS][oO][nN]")) - set(table_paths(folder))
     return sorted(path for path in paths if kind_of_file(path) not in ("table", "shapes"))
 
 

@@ -120,6 +120,8 @@ class Row:
     group: Literal["workload", "sweep", "host", "standalone", "total"] = "workload"
     # How often a recorded program made this call.
     calls: int | None = None
+    # If so, the time of "torch" is that of the op's own reference, which its author may change.
+    is_users_op: bool = False
     shapes: str = ""
     bytes_moved: int = 0
     # Set only for an op that declares its flops.
@@ -146,6 +148,11 @@ class Row:
         if self.standalone is not None and self.standalone.clock != "device":
             return True
         return any(timing.head_started_us is not None for timing in self.timings.values())
+
+    def cost_us(self, variant: str = AUTO) -> float:
+        """The wall time of all of a recorded program's calls of this row. A row that failed has none."""
+        timing = self.timings.get(variant)
+        return 0.0 if timing is None else timing.wall_us * (self.calls or 0)
 
     @property
     def speedup(self) -> float | None:

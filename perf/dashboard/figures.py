@@ -13,7 +13,6 @@ from tkernels.autotune.storing.summary import StudySummary
 from tkernels.core.measuring.noise import Clock, Speedup
 from tkernels.perf.dashboard.variants import peers_in
 from tkernels.perf.history.clocks import time_of
-from tkernels.perf.measuring.program import cost_us
 from tkernels.perf.results import AUTO, DEFAULT, TORCH, TUNED, Results, Row
 
 # Times and speed-ups
@@ -116,7 +115,7 @@ def group_by_op(rows: Iterable[Row]) -> dict[str, list[Row]]:
 
 
 def costliest_first(rows: Iterable[Row]) -> list[Row]:
-    return sorted(rows, key=cost_us, reverse=True)
+    return sorted(rows, key=Row.cost_us, reverse=True)
 
 
 # Bandwidth

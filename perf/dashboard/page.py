@@ -18,8 +18,7 @@ from tkernels.perf.dashboard.views import views_of
 from tkernels.perf.history.clocks import time_of
 from tkernels.perf.history.commits import date_of
 from tkernels.perf.history.runs import rows_in
-from tkernels.perf.measuring.program import cost_us
-from tkernels.perf.results import Results
+from tkernels.perf.results import Results, Row
 from tkernels.perf.tables import kernels
 
 
@@ -60,7 +59,7 @@ def write_dashboard(
     )
     environment.filters.update(
         best_peer=figures.best_peer,
-        cost_us=cost_us,
+        cost_us=Row.cost_us,
         date=_format_date,
         describe=describe,
         duration=_format_duration,

@@ -13,7 +13,7 @@ from pathlib import Path
 from tkernels.autotune.storing.summary import StudySummary
 from tkernels.perf.dashboard.figures import best_peer, gb_per_s, speedup_clock, tuning_gains
 from tkernels.perf.dashboard.history_section import HistorySection
-from tkernels.perf.history.commits import date_of
+from tkernels.perf.history.commits import CommitOrder, date_of
 from tkernels.perf.history.levels import Slowdown
 from tkernels.perf.history.runs import KINDS, Run, current_runs, group_by_device, number_runs, rows_in
 from tkernels.perf.results import STANDALONE_NAMES, Results, Row
@@ -56,7 +56,7 @@ class View:
     @cached_property
     def history(self) -> HistorySection | None:
         """It is None if there is nothing to compare with. The benchmark's history covers the partial runs."""
-        if self.shown is None or self.kind == "partial run":
+        if self.shown is None or self.kind == "partial run" or self.shown.series.is_on_another_branch:
             return None
         others = self.runs if self.is_main else [run for run in self.runs if run.is_comparable_with(self.shown)]
         return HistorySection(self.runs, self.shown) if len(others) > 1 else None
@@ -106,7 +106,9 @@ def views_of(files: Iterable[Results], tables: Sequence[Results] = (), folders: 
 
     `tables` hold the studies of tuning tables, and `folders` are where the files came from.
     """
-    devices = [_views_of_device(each, tables) for each in group_by_device([*files, *tables], folders)]
+    files = [*files, *tables]
+    order = CommitOrder(files, folders)
+    devices = [_views_of_device(each, tables, order) for each in group_by_device(files, order)]
     devices.sort(key=lambda views: _sort_key(views[0]))
     return [view for views in devices for view in views]
 
@@ -118,10 +120,10 @@ def _sort_key(main_view: View) -> tuple[int, bool, float]:
     return kind_rank, is_cpu, -date_of(main_view.results).timestamp()
 
 
-def _views_of_device(files: Sequence[Results], tables: Sequence[Results]) -> list[View]:
+def _views_of_device(files: Sequence[Results], tables: Sequence[Results], order: CommitOrder) -> list[View]:
     """Return one device's views, with the main view first."""
     device = files[-1].device
-    runs = number_runs(files)
+    runs = number_runs(files, order)
     studies = _newest_studies(files, tables)
     if not runs:
         return [View(name=device, results=replace(files[-1], studies=studies), shown=None, runs=runs)]

@@ -7,7 +7,7 @@ from typing import Literal
 
 from tkernels.core.measuring.noise import LEAST_SHARE, Clock, Speedup, Time
 from tkernels.perf.history.clocks import adjust_for_machine_speed, clocks_of, time_of, work_of
-from tkernels.perf.history.machine import slowness_by_run
+from tkernels.perf.history.machine import Slowness, noise_of_scatter, slowness_by_run, usual_scatter
 from tkernels.perf.results import AUTO, DEFAULT, TORCH, TUNED, Results, Row
 
 # The first three judge a pair of times. The others say why a row has no such pair.
@@ -89,7 +89,7 @@ def compare_runs(old: Results, new: Results, *, relative: bool = False) -> list[
     if old.threads and new.threads and old.threads != new.threads:
         raise ValueError(f"the runs used different numbers of threads, {old.threads} and {new.threads}")
 
-    slowness = {clock: 1.0 if relative else slowness_by_run([old, new], clock)[1] for clock in LEAST_SHARE}
+    slowness = {clock: Slowness() if relative else slowness_by_run([old, new], clock)[1] for clock in LEAST_SHARE}
     old_rows = {row.name: row for row in old.rows}
     changes: list[RowChange] = []
     for row in new.rows:
@@ -100,11 +100,27 @@ def compare_runs(old: Results, new: Results, *, relative: bool = False) -> list[
 
     new_names = {row.name for row in new.rows}
     removed = [RowChange(row, "removed") for row in old.rows if row.name not in new_names]
-    return changes + removed
+    return _with_scatter_as_noise(changes) + removed
+
+
+def _with_scatter_as_noise(changes: list[RowChange]) -> list[RowChange]:
+    """If most rows have moved by some amount, one way or the other, a row that does so too has not changed."""
+    noise = {}
+    for clock in LEAST_SHARE:
+        pairs = [change.time_change for change in changes if change.time_change and change.time_change.clock == clock]
+        noise[clock] = noise_of_scatter(usual_scatter([[1 + pair.growth for pair in pairs]]))
+
+    judged = []
+    for change in changes:
+        if (pair := change.time_change) is not None:
+            pair = replace(pair, least_noise=max(pair.least_noise, noise[pair.clock]))
+            change = replace(change, time_change=pair, verdict=pair.verdict)
+        judged.append(change)
+    return judged
 
 
 def _compare_rows(
-    old: Row | None, new: Row, *, is_gpu: bool, relative: bool, slowness: dict[Clock, float]
+    old: Row | None, new: Row, *, is_gpu: bool, relative: bool, slowness: dict[Clock, Slowness]
 ) -> Iterator[RowChange]:
     if new.failure is not None:
         failed_before = old is not None and old.failure is not None
@@ -120,7 +136,7 @@ def _compare_rows(
 
 
 def _compare_our_times(
-    old: Row, new: Row, *, is_gpu: bool, relative: bool, slowness: dict[Clock, float]
+    old: Row, new: Row, *, is_gpu: bool, relative: bool, slowness: dict[Clock, Slowness]
 ) -> Iterator[RowChange]:
     clocks = clocks_of(old, new, is_gpu=is_gpu)
     for variant in OUR_VARIANTS:
@@ -128,7 +144,8 @@ def _compare_our_times(
             change = compare_time(old, new, variant, clock, relative=relative)
             if change is None:
                 continue
-            change = replace(change, new=Time(change.new.us / slowness[clock], change.new.spread_us / slowness[clock]))
+            factor = slowness[clock].of(new)
+            change = replace(change, new=Time(change.new.us / factor, change.new.spread_us / factor))
             yield RowChange(
                 row=new,
                 verdict=change.verdict,
@@ -160,5 +177,7 @@ def compare_time(old: Row, new: Row, variant: str, clock: Clock, *, relative: bo
 
 def _common_rival(old: Row, new: Row) -> str | None:
     """Return torch if both rows timed it, or else the first other rival that both did."""
+    if new.is_users_op and new.route == "torch":  # Its rival is the very code that it runs.
+        return None
     rivals = [name for name in (TORCH, *old.timings) if name not in OUR_VARIANTS]
     return next((name for name in rivals if name in old.timings and name in new.timings), None)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tkernels.perf.history.clocks import clocks_of, time_of
+from tkernels.perf.history.commits import CommitOrder
 from tkernels.perf.history.comparison import RowChange, TimeChange, compare_runs
 from tkernels.perf.history.levels import Slowdown
 from tkernels.perf.history.machine import describe_slowness, slowness_by_run
@@ -48,7 +49,7 @@ def report_on(old: Results, new: Results, *, relative: bool = False) -> Comparis
     remarks = [f"{change.row.name} fails: {change.row.failure}" for change in changes if change.verdict == "fails"]
     remarks += _version_remarks(old, new)
     remarks += _changed_calls_remarks(old, new)
-    _, slowness = slowness_by_run([old, new], clocks_of(is_gpu=new.is_gpu)[0])
+    slowness = slowness_by_run([old, new], clocks_of(is_gpu=new.is_gpu)[0])[1].throughout
     if not relative and slowness != 1:
         remarks.append(describe_slowness(slowness, run="the new run", first_run="the old"))
     elif not relative:
@@ -105,13 +106,16 @@ def reports_on_history(
     """
     reports = []
     judged_any = False
-    for device_files in group_by_device(files, folders):
-        runs = number_runs(device_files)
+    order = CommitOrder(files, folders)
+    for device_files in group_by_device(files, order):
+        runs = number_runs(device_files, order)
+        reports += [_not_judged(run, "it is on another branch") for run in runs if run.series.is_on_another_branch][-1:]
         for shown in current_runs(runs):
-            if shown.kind == "partial run":  # The benchmark's report covers it.
+            # The benchmark's report covers a partial run.
+            if shown.kind == "partial run" or shown.series.is_on_another_branch:
                 continue
             report = _report_on_series(SeriesHistory(runs, shown, relative=relative), shown, relative=relative)
-            reports.append(report or _not_judged(shown))
+            reports.append(report or _not_judged(shown, "no earlier run timed its work"))
             judged_any |= report is not None
 
     if not judged_any:
@@ -146,8 +150,8 @@ def _report_on_series(history: SeriesHistory, shown: Run, *, relative: bool) -> 
     )
 
 
-def _not_judged(shown: Run) -> ComparisonReport:
-    remark = f"Not judged: no earlier run timed the work of {shown.label}."
+def _not_judged(shown: Run, reason: str) -> ComparisonReport:
+    remark = f"Not judged: {shown.label}, since {reason}."
     return ComparisonReport(title=_history_title(shown), headings=(), lines=[], remarks=[remark], regressions=0)
 
 

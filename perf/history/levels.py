@@ -2,7 +2,7 @@
 
 Each time is judged against the row's *level*, and not against the run before it. So a slowdown is reported until it
 is undone, and small steps add up. A new level starts with the first run, and whenever the time is clearly faster: in
-two runs in a row, or in one by twice the noise.
+two runs in a row, or in one by a wide margin.
 
 The level's value is the median of its first three runs. Later runs do not count, so that a slow drift cannot carry the
 level along. Taking the median keeps one lucky run from setting it.
@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from tkernels.core.measuring.noise import Clock, Time
 from tkernels.perf.history.comparison import TimeChange, compare_time
+from tkernels.perf.history.machine import DEVIATION_OF_A_DIFFERENCE
 from tkernels.perf.history.runs import Run
 from tkernels.perf.results import TORCH, Row
 
@@ -24,8 +25,8 @@ _RUNS_THAT_SET_A_LEVEL = 3
 # A step is named if it explains this share of a slowdown. The steps must together explain half, or it is a drift.
 _LEAST_SHARE_OF_A_STEP = 1 / 6
 _FEWEST_RUNS_FOR_SCATTER = 5
-# The median absolute deviation of the difference of two normal numbers, in standard deviations of one.
-_DEVIATION_OF_A_DIFFERENCE = 0.954
+# Once a level has been set, one run replaces it only by saving this share of the time. Less may be luck.
+_LEAST_GAIN_OF_ONE_RUN = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def scatter_of(points: Sequence[Point]) -> float | None:
         return None
     changes = [math.log(after.time.us / before.time.us) for before, after in pairwise(points)]
     typical = median(changes)
-    return median_low(abs(change - typical) for change in changes) / _DEVIATION_OF_A_DIFFERENCE
+    return median_low(abs(change - typical) for change in changes) / DEVIATION_OF_A_DIFFERENCE
 
 
 class LevelTracker:
@@ -113,7 +114,8 @@ class LevelTracker:
             self._slow = []
             if not self._was_measured_faster(point):
                 return
-            if fast_before or -change.growth > 2 * change.noise:
+            is_set = len(self._level) >= _RUNS_THAT_SET_A_LEVEL
+            if fast_before or -change.growth > max(2 * change.noise, _LEAST_GAIN_OF_ONE_RUN if is_set else 0):
                 self._level = [*fast_before, point]
             else:
                 self._fast = [point]

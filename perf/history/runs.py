@@ -8,11 +8,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
 from tkernels.perf.history.clocks import work_of
-from tkernels.perf.history.commits import date_of, in_commit_order
+from tkernels.perf.history.commits import CommitOrder, date_of
 from tkernels.perf.results import TORCH, Results, Row, StandaloneName
 from tkernels.perf.units import counted
 from tkernels.perf.workloads.catalogue import WORKLOADS
@@ -32,6 +31,8 @@ class Series(NamedTuple):
     kind: Kind
     threads: int | None
     program: str | None
+    # Such runs are not judged. They are of neither an ancestor nor a descendant of the commit that is checked out.
+    is_on_another_branch: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,41 +84,41 @@ def rows_in(results: Results, group: str) -> list[Row]:
     return [row for row in results.rows if row.group == group]
 
 
-def group_by_device(files: Iterable[Results], folders: Sequence[Path] = ()) -> list[list[Results]]:
-    """Return a list of files for each device, oldest first. A file that is given twice counts once.
-
-    `folders` are where the files came from, and so where git may know their commits.
-    """
+def group_by_device(files: Iterable[Results], order: CommitOrder) -> list[list[Results]]:
+    """Return a list of files for each device, oldest first. A file that is given twice counts once."""
     by_device: dict[tuple[bool, str], list[Results]] = defaultdict(list)
-    for results in in_commit_order(files, folders):
+    for results in order.sorted(files):
         device_files = by_device[results.is_gpu, results.device]
         if results not in device_files:
             device_files.append(results)
     return list(by_device.values())
 
 
-def number_runs(files: Sequence[Results]) -> list[Run]:
+def number_runs(files: Sequence[Results], order: CommitOrder) -> list[Run]:
     """Turn one device's files, oldest first, into runs. A file with no rows, such as one of studies, is not a run."""
     known_threads = {results.threads for results in files if results.rows} - {None}
     # An older file may not give its threads. It joins the others if they leave no doubt.
     assumed_threads = next(iter(known_threads)) if len(known_threads) == 1 else None
 
     runs: list[Run] = []
-    last_benchmarks: dict[int | None, Results] = {}
+    last_benchmarks: dict[tuple[int | None, bool], Results] = {}
     runs_at: Counter[str] = Counter()
     for results in files:
         if not results.rows:
             continue
 
         threads = results.threads or assumed_threads
-        kind = _kind_of(results, last_benchmarks.get(threads))
+        is_aside = order.is_on_another_branch(results)
+        kind = _kind_of(results, last_benchmarks.get((threads, is_aside)))
         if kind == "benchmark":
-            last_benchmarks[threads] = results
-        series = Series("benchmark" if kind == "partial run" else kind, threads, results.program)
+            last_benchmarks[threads, is_aside] = results
+        series = Series("benchmark" if kind == "partial run" else kind, threads, results.program, is_aside)
 
         description = f"{kind} {results.program}" if results.program else kind
         if len(known_threads) > 1 and threads:
             description += f", {counted(threads, 'thread')}"
+        if is_aside:
+            description += ", on another branch"
 
         timestamp = date_of(results).strftime("%Y%m%d-%H%M%S")
         runs_at[timestamp] += 1
@@ -131,7 +132,8 @@ def current_runs(runs: Sequence[Run]) -> list[Run]:
 
     A benchmark's series is there as its newest benchmark, and again as its newest partial run if that came later.
     """
-    newest = {(run.series, run.kind): run for run in runs}
+    on_the_line = [run for run in runs if not run.series.is_on_another_branch]
+    newest = {(run.series, run.kind): run for run in on_the_line or runs}
     current = [
         run
         for run in newest.values()

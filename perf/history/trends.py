@@ -6,20 +6,17 @@ what a slowdown is.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from statistics import median
+from itertools import pairwise
 
 from tkernels.core.measuring.noise import Clock, Time
 from tkernels.perf.history.clocks import clocks_of, time_of, work_of
 from tkernels.perf.history.comparison import OUR_VARIANTS, TimeChange, compare_time, least_noise_of
 from tkernels.perf.history.levels import LevelTracker, Point, Slowdown, scatter_of
-from tkernels.perf.history.machine import describe_slowness, slowness_by_run
+from tkernels.perf.history.machine import Slowness, describe_slowness, noise_of_scatter, slowness_by_run, usual_scatter
 from tkernels.perf.history.runs import Run
 from tkernels.perf.results import AUTO, Row
 
-# A change must exceed this many standard deviations of the scatter between runs, because a history has many rows.
-_DEVIATIONS = 6
-# However much the runs scatter, a change of this share counts.
-_MOST_SCATTER_NOISE = 0.25
+_TRUST_IN_OWN_SCATTER = 0.8
 
 # The rows of one name in the runs that hold it, oldest first.
 RowHistory = dict[Run, Row]
@@ -37,7 +34,14 @@ class Trend:
     """
 
     def __init__(
-        self, row: Row, history: RowHistory, variant: str, clock: Clock, *, relative: bool, slowness: dict[Run, float]
+        self,
+        row: Row,
+        history: RowHistory,
+        variant: str,
+        clock: Clock,
+        *,
+        relative: bool,
+        slowness: dict[Run, Slowness],
     ) -> None:
         self.row = row
         self.variant = variant
@@ -50,9 +54,9 @@ class Trend:
         self._collect_points(history, slowness)
         self.scatter = scatter_of(list(self.points.values()))
 
-    def judge(self, usual_scatter: float) -> None:
-        """`usual_scatter` is that of the other rows. A few runs alone may show less scatter than a row really has."""
-        scatter_noise = min(_DEVIATIONS * max(self.scatter or 0, usual_scatter), _MOST_SCATTER_NOISE)
+    def judge(self, scatter_of_all_rows: float) -> None:
+        """A few runs of one row tell its scatter only roughly, so its own counts only where it is plainly wider."""
+        scatter_noise = noise_of_scatter(max((self.scatter or 0) * _TRUST_IN_OWN_SCATTER, scatter_of_all_rows))
         least_noise = max(scatter_noise, least_noise_of(self.clock, relative=self._relative))
         tracker = LevelTracker(self.variant, self.clock, least_noise=least_noise, is_relative=self._relative)
         for point in self.points.values():
@@ -67,7 +71,7 @@ class Trend:
         speedup_clock = clocks_of(self.row, is_gpu=is_gpu)[0]
         return self.row.group in ("workload", "total") and self.variant == AUTO and self.clock == speedup_clock
 
-    def _collect_points(self, history: RowHistory, slowness: dict[Run, float]) -> None:
+    def _collect_points(self, history: RowHistory, slowness: dict[Run, Slowness]) -> None:
         # With `relative`, every time is scaled to the speed that the rival had at the first point.
         first_row = None
         for run, row in history.items():
@@ -81,7 +85,8 @@ class Trend:
                 first_row = first_row or row
                 change = compare_time(first_row, row, self.variant, self.clock, relative=self._relative)
                 assert change is not None
-                time = Time(change.new.us / slowness[run], change.new.spread_us / slowness[run])
+                factor = slowness[run].of(row)
+                time = Time(change.new.us / factor, change.new.spread_us / factor)
                 self.points[run] = Point(run, row, time, measured)
 
 
@@ -106,7 +111,7 @@ class SeriesHistory:
 
         clocks = clocks_of(is_gpu=self._is_gpu)
         self._slowness = {clock: self._slowness_on(clock) for clock in clocks}
-        factor = self._slowness[clocks[0]][self.runs[-1]]
+        factor = self._slowness[clocks[0]][self.runs[-1]].throughout
         self.machine_remark = None
         if factor != 1:
             self.machine_remark = describe_slowness(factor, run=self.runs[-1].label, first_run=self.runs[0].label)
@@ -114,9 +119,9 @@ class SeriesHistory:
         self.trends = [trend for history in self._histories.values() for trend in self._trends_of(history)]
         for clock in clocks:
             trends = [trend for trend in self.trends if trend.clock == clock]
-            usual_scatter = median([trend.scatter for trend in trends if trend.scatter is not None] or [0])
+            scatter = _usual_scatter_of(trends)
             for trend in trends:
-                trend.judge(usual_scatter)
+                trend.judge(scatter)
         self.slowdowns = self._one_slowdown_a_row()
 
     def failures(self) -> Iterator[tuple[Run, Row]]:
@@ -131,9 +136,9 @@ class SeriesHistory:
         """Whether a run after `last_run` would have timed the row's work if that still existed."""
         return any(run.number > last_run.number and run.retires(row) for run in self.runs)
 
-    def _slowness_on(self, clock: Clock) -> dict[Run, float]:
+    def _slowness_on(self, clock: Clock) -> dict[Run, Slowness]:
         if self._relative:
-            return dict.fromkeys(self.runs, 1.0)
+            return dict.fromkeys(self.runs, Slowness())
         return dict(zip(self.runs, slowness_by_run([run.results for run in self.runs], clock), strict=True))
 
     def _trends_of(self, history: RowHistory) -> Iterator[Trend]:
@@ -156,3 +161,11 @@ class SeriesHistory:
             return slowdown.row.group != "total", slowdown.row.group != "workload", -slowdown.change.growth
 
         return sorted(by_row.values(), key=rank)
+
+
+def _usual_scatter_of(trends: Sequence[Trend]) -> float:
+    ratios_by_run = defaultdict(list)
+    for trend in trends:
+        for before, after in pairwise(trend.points.values()):
+            ratios_by_run[after.run].append(after.time.us / before.time.us)
+    return usual_scatter(ratios_by_run.values())

@@ -72,6 +72,7 @@ def _fill(row: Row, case: Case, *, rounds: int, target: str | None, with_compile
     op_calls = case.op_calls()
     op, op_args = op_calls[-1]
     key = op.key(*op_args)
+    row.is_users_op = not op.is_built_in
     row.bytes_moved = sum(called.bytes_moved(*args) for called, args in op_calls)
     row.flops = None if op.flops is None else int(op.flops(*op_args))
     row.default_config = op.default_for(key)

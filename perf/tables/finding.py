@@ -1,7 +1,7 @@
 """Finds the tuning tables that some files and folders name, and reads them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -12,28 +12,22 @@ from tkernels.core.tables.table_files import Entry, read_table, table_paths
 from tkernels.perf.results import Results
 
 
-def tables_among(paths: Iterable[Path]) -> list[Path]:
-    """The tables that are named, and those in the folders that are. Each is listed once."""
-    found: list[Path] = []
-    for path in paths:
-        if path.is_dir():
-            found += table_paths(path)
-        elif kind_of_file(path) == "table":
-            found.append(path)
-    return list({path.resolve(): path for path in found}.values())
-
-
 def entries_in(paths: Sequence[Path]) -> dict[Path, list[Entry]]:
     """The entries of each table. Every path must be a table, or a folder that holds one."""
+    tables = []
     for path in paths:
-        if not tables_among([path]):
-            raise FileError(f"{path}: {'the folder holds no' if path.is_dir() else 'not a'} tuning table")
-    return {table: read_table(table) for table in tables_among(paths)}
+        if path.is_dir() and not table_paths(path):
+            raise FileError(f"{path}: the folder holds no tuning table")
+        tables += table_paths(path) if path.is_dir() else [path]
+    distinct = {table.resolve(): table for table in tables}
+    return {table: read_table(table) for table in distinct.values()}
 
 
 def tuning_at(path: Path) -> list[Results]:
     """A table, or a folder's tables, as one file of studies for each device. A folder's journal adds its trials."""
-    tables = tables_among([path])
+    tables = table_paths(path) if path.is_dir() else []
+    if path.is_file() and kind_of_file(path) == "table":
+        tables = [path]
     journal = path / JOURNAL_NAME
     sources = [*tables, journal] if journal.is_file() else tables
     entries = [entry for table in tables for entry in read_table(table)]

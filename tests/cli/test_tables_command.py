@@ -72,7 +72,7 @@ def test_pruning_shows_what_it_drops_and_keeps_what_is_borrowed_or_unknown(tunin
     assert {"cat A GPU rows=256", "gather A GPU rows=64"} <= set(result.lines)
     assert "it holds no launch" in result.output
     assert sorted(table_files.read_table(table), key=repr) == sorted(kept, key=repr)
-    assert table.with_name(f"{table.name}.bak").read_bytes() == before
+    assert table.with_name(f"{table.name}.1.bak").read_bytes() == before
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_pruning_shows_what_it_drops_and_keeps_what_is_borrowed_or_unknown(tunin
         (["--prune"], "needs the recording"),
         (["--prune", "empty.json"], "no call was recorded"),
         (["--prune", "shapes.json"], "meets none of the 1 entry"),
-        (["--diff", "shapes.json"], "not a tuning table"),
+        (["--diff", "shapes.json"], "not a tkernels table file"),
         (["missing"], "No such file"),
         (["."], "holds no tuning table"),
     ],

@@ -27,6 +27,7 @@ def test_a_file_of_an_earlier_version_opens(version, tmp_path):
     document = json.loads(path.read_text())
     assert document["version"] == 4
     del document["kind"], document["threads"], document["program"], document["rows"][0]["calls"]
+    del document["rows"][0]["is_users_op"]
     del document["rows"][0]["timings"]["auto"]["head_started_us"]
     if version == 1:
         del document["rows"][0]["bound"]

@@ -87,7 +87,7 @@ def _program(files: Sequence[Path], ops: Sequence[Op] | None, settings: benchmar
 
     results = program.start_results(" and ".join(sorted(file.stem for file in files)), recording)
     report_rows(results, program.rows(usages, settings), out)
-    results.rows.sort(key=program.cost_us, reverse=True)
+    results.rows.sort(key=Row.cost_us, reverse=True)
     timed = [row for row in results.rows if row.failure is None]
     # A total that lacks some calls could hide a slowdown, or pass for a gain.
     is_whole = len(timed) == sum(usage.calls > 0 for usage in recording.shapes)
@@ -102,10 +102,10 @@ def _program(files: Sequence[Path], ops: Sequence[Op] | None, settings: benchmar
 
 
 def _print_costs(timed: Sequence[Row], *, is_whole: bool) -> None:
-    ours, theirs = (sum(program.cost_us(row, variant) for row in timed) for variant in (AUTO, TORCH))
+    ours, theirs = (sum(row.cost_us(variant) for row in timed) for variant in (AUTO, TORCH))
     lines = []
     for row in timed:
-        cost, torchs_cost = program.cost_us(row), program.cost_us(row, TORCH)
+        cost, torchs_cost = row.cost_us(), row.cost_us(TORCH)
         times = duration(cost), duration(torchs_cost), factor(torchs_cost / cost)
         lines.append((row.name, f"{row.calls:,}", f"{cost / ours:.0%}", *times))
     console.print()

@@ -23,8 +23,8 @@ def compare(
 
     reports = _compare_history(old, relative) if new is None else [_compare_files(old, new, relative)]
 
-    # Regressions are printed last, because that is where the reader of a log looks.
-    for report in sorted(reports, key=lambda report: report.regressions):
+    # Regressions are printed last, and before them what was not judged, since the reader of a log looks there.
+    for report in sorted(reports, key=lambda report: (report.regressions, not report.headings)):
         _print_report(report)
 
     has_regressions = any(report.regressions for report in reports)

@@ -23,6 +23,6 @@ def usages_of(recording: Recording, files: Sequence[Path], ops: Sequence[Op] | N
     if unknown:
         raise ValueError(f"{origin}: no op is named {', '.join(unknown)}; give the file that declares it with --module")
     if not usages:
-        of_ops = "" if ops is None else f" of {', '.join(op.name for op in ops)}"
+        of_ops = " of an op of tkernels" if ops is None else f" of {', '.join(op.name for op in ops)}"
         raise ValueError(f"{origin}: no call{of_ops} was recorded")
     return usages

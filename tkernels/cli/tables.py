@@ -4,6 +4,7 @@ import shutil
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 from typing import Annotated
 
@@ -52,7 +53,7 @@ def tables(
     if diff is not None:
         if prune or recordings:
             raise ValueError("--diff takes no recording, and does not go with --prune")
-        _print_changes(entries_in([diff]), entries, is_one_table=diff.is_file())
+        _print_changes(entries_in([diff]), entries, is_one_table=not diff.is_dir())
         return
     if prune and not recordings:
         raise ValueError("--prune needs the recording of each program that uses the tables; give them with --shapes")
@@ -179,7 +180,8 @@ def _prune(judged: Tables, *, asks: bool) -> None:
         typer.confirm(f"Drop these {len(dropped)} of {total}?", abort=True)
     for path, own in unused.items():
         if own:
-            backup = shutil.copyfile(path, path.with_name(f"{path.name}.bak"))
+            names = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
+            backup = shutil.copyfile(path, next(name for name in names if not name.exists()))
             table_files.remove_from(path, own)
             _say(f"Dropped {counted(len(own), 'entry', 'entries')} from {path}. The earlier table is {backup}.")
 

@@ -360,8 +360,8 @@ def test_a_page_of_tuning_opens_on_its_kernels_with_the_wrong_ones_first(opened)
     assert on_first_screen(page.get_by_text("4 configs gave wrong results"))
     assert on_first_screen(page.locator("[data-table=kernels] tbody tr").nth(3))
     rows = kernel_rows(page)
-    assert (len(rows), [each[4] for each in rows[:5]]) == (60, ["1", "1", "1", "1", "0"])
-    assert rows[0] == ["library.ops.kernel_20", "2.23\N{MULTIPLICATION SIGN}", "5", "2", "1", "0", "7.50"]
+    assert (len(rows), [each[2] for each in rows[:5]]) == (60, ["1", "1", "1", "1", "0"])
+    assert rows[0] == ["library.ops.kernel_20", "2.23\N{MULTIPLICATION SIGN}", "1", "0", "5", "2", "7.50"]
 
 
 def test_the_kernels_sort_and_filter_and_a_link_leads_to_one(opened):

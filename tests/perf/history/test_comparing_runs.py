@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 
 from tkernels.cli import build_app, main
 from tkernels.perf.history.comparison import compare_runs
+from tkernels.perf.measuring import program
 from tkernels.perf.results import Row
 
 
@@ -124,6 +125,33 @@ def test_a_slower_machine_is_one_line_and_hides_no_slowdown(command, planted, st
     result = command(old, new)
     assert (result.exit_code, result.output.count("SLOWER")) == (status, 2 * status)  # On both clocks.
     assert result.output.count("The machine was 30% slower") == 1
+
+
+def program_run(*rows):
+    return run([program.total_of(rows), *rows], "CPU", kind="program")
+
+
+@pytest.mark.parametrize("options", [(), ("--relative",)])
+def test_a_users_slower_reference_is_not_put_down_to_the_machine(command, options):
+    def own(us):
+        return program_run(*(row(str(at), us, us, calls=1, is_users_op=True, route="torch") for at in range(6)))
+
+    assert command(own(100), own(350), *options).exit_code == 1
+
+
+@pytest.mark.parametrize(("change", "status"), [({}, 0), ({"calls": 3}, 1), ({"bytes_moved": 2 * 10**8}, 1)], ids=str)
+def test_a_programs_call_that_slowed_with_torch_counts_only_if_there_is_more_of_it(command, change, status):
+    old = program_run(row("a", 400, 500, calls=1), row("b", 100, 100, calls=1))
+    new = program_run(row("a", 800, 1000, **{"calls": 1} | change), row("b", 100, 100, calls=1))
+    assert command(old, new).exit_code == status
+
+
+def test_the_scatter_of_the_other_rows_counts_as_noise_up_to_a_quarter(command):
+    def scattered(last):
+        return run([row(str(at), us, 200) for at, us in enumerate([*[94, 106] * 5, last])], "CPU")
+
+    steady = run([row(str(at), 100, 200) for at in range(11)], "CPU")
+    assert (command(steady, scattered(115)).exit_code, command(steady, scattered(130)).exit_code) == (0, 1)
 
 
 def test_names_steer_neither_rich_nor_the_terminal(command):

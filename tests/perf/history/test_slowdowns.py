@@ -9,6 +9,7 @@ from helpers.made_up_results import GPU, demo_run, row, run, runs_with, timing
 from typer.testing import CliRunner
 
 from tkernels.cli import build_app
+from tkernels.perf.history.commits import CommitOrder
 from tkernels.perf.history.runs import number_runs
 from tkernels.perf.history.trends import SeriesHistory
 from tkernels.perf.results import Row
@@ -18,7 +19,7 @@ DRIFT = [100 * 1.025**step for step in range(10)]
 
 
 def found_in(results, relative=False):
-    runs = number_runs(results)
+    runs = number_runs(results, CommitOrder([]))
     return [
         (
             each.before.run.number,
@@ -53,6 +54,7 @@ def found_in(results, relative=False):
         ([100, 161, 161, 101], None),
         ([100, 161, (99, 90)], None),
         ([100, 100, 95, 100, 100], None),
+        ([100, 100, 100, 75, 100], None),
         ([160, 100, 100], None),
         ([100, (161, 90)], None),
         (DRIFT[::-1], None),
@@ -227,6 +229,37 @@ def test_the_machines_speed_is_no_slowdown_and_hides_none(compare, speeds):
     assert "1 regression" in compare(runs(1.3)).output
 
 
+@pytest.fixture
+def git(tmp_path):
+    """Runs git in the folder of the runs, which it makes a repository."""
+
+    def run_git(*arguments):
+        identity = ["-c", "user.name=tests", "-c", "user.email=tests@example.invalid"]
+        return subprocess.check_output(["git", "-C", tmp_path, *identity, *arguments], text=True).strip()
+
+    run_git("init", "-q")
+    return run_git
+
+
+@pytest.mark.parametrize(("on_main", "status"), [(200, 1), (50, 0)])
+def test_a_run_of_another_branch_neither_hides_a_slowdown_nor_is_one(compare, git, on_main, status):
+    def commit(message):
+        git("commit", "-q", "--allow-empty", "-m", message)
+        return git("rev-parse", "--short=12", "HEAD")
+
+    base, main = commit("Base"), commit("Main")
+    git("checkout", "-q", base)
+    branch = commit("Branch")
+    runs = [
+        replace(each, commit=name)
+        for each, name in zip(runs_with([100, on_main, 100]), (base, main, branch), strict=True)
+    ]
+    assert compare(runs).exit_code == 0
+    git("checkout", "-q", main)
+    result = compare(runs)
+    assert (result.exit_code, "since it is on another branch" in result.output) == (status, True)
+
+
 def test_timing_an_old_commit_again_clears_no_slowdown(compare):
     runs = runs_with([100, 100, 300, 100])
     runs[3].commit = runs[1].commit
@@ -236,12 +269,7 @@ def test_timing_an_old_commit_again_clears_no_slowdown(compare):
 @pytest.mark.parametrize(
     ("order", "times", "status"), [((0, 2, 1), (100, 300, 100), 1), ((2, 0, 1), (100, 300, 300), 0)]
 )
-def test_git_gives_the_order_of_commits_that_were_timed_out_of_it(compare, tmp_path, order, times, status):
-    def git(*arguments):
-        identity = ["-c", "user.name=tests", "-c", "user.email=tests@example.invalid"]
-        return subprocess.check_output(["git", "-C", tmp_path, *identity, *arguments], text=True).strip()
-
-    git("init", "-q")
+def test_git_gives_the_order_of_commits_that_were_timed_out_of_it(compare, git, order, times, status):
     commits = []
     for _ in order:
         git("commit", "-q", "--allow-empty", "-m", "A change")

@@ -78,6 +78,15 @@ def test_a_call_that_cannot_be_made_fails_and_leaves_no_total(tmp_path, made_up_
     assert (timed.failure, cause in failed.failure) == (None, True)
 
 
+@pytest.mark.parametrize("batch", [5900, 11_500, 11_600])
+def test_a_call_is_timed_at_its_recorded_size_and_not_at_its_keys(tmp_path, made_up_times, batch):
+    with tk.autotune.record(tmp_path / "model.json"):
+        torch.ones(20_000, 32).index_select(0, torch.arange(batch))
+    (usage,) = read_recording(tmp_path / "model.json").shapes
+    (row,) = program.rows([usage], BenchSettings(quick=True))
+    assert row.bytes_moved == pytest.approx(usage.bytes_moved, rel=0.03)
+
+
 def test_the_recording_is_never_overwritten(tmp_path):
     path = record(tmp_path / "model.json", 1)
     assert "would overwrite" in str(tkernels("bench", "--shapes", path, "--out", path).exception)

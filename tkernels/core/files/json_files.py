@@ -32,6 +32,8 @@ def _decoded(path: Path, stored: bytes) -> Any:
     try:
         return json.loads(_DANGLING_COMMA.sub(" ", stored.decode(json.detect_encoding(stored))))
     except (ValueError, RecursionError) as error:
+        if re.search(rb"(?m)^<{7} ", stored):
+            raise FileError(f"{path}: it holds the markers of a merge conflict; resolve that first") from error
         raise FileError(f"{path}: not valid JSON ({error})") from error
 
 
