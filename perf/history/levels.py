@@ -25,7 +25,7 @@ _RUNS_THAT_SET_A_LEVEL = 3
 # A step is named if it explains this share of a slowdown. The steps must together explain half, or it is a drift.
 _LEAST_SHARE_OF_A_STEP = 1 / 6
 _FEWEST_RUNS_FOR_SCATTER = 5
-# Once a level has been set, one run replaces it only by saving this share of the time. Less may be luck.
+# One run alone starts a new level only by saving this share of the time. Less may be luck.
 _LEAST_GAIN_OF_ONE_RUN = 1 / 3
 
 
@@ -114,8 +114,7 @@ class LevelTracker:
             self._slow = []
             if not self._was_measured_faster(point):
                 return
-            is_set = len(self._level) >= _RUNS_THAT_SET_A_LEVEL
-            if fast_before or -change.growth > max(2 * change.noise, _LEAST_GAIN_OF_ONE_RUN if is_set else 0):
+            if fast_before or -change.growth > max(2 * change.noise, _LEAST_GAIN_OF_ONE_RUN):
                 self._level = [*fast_before, point]
             else:
                 self._fast = [point]

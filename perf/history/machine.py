@@ -41,6 +41,9 @@ class _Times(NamedTuple):
     torchs: float
     bytes_moved: int
 
+    def has_size_of(self, other: "_Times") -> bool:
+        return math.isclose(self.bytes_moved, other.bytes_moved, rel_tol=_SAME_SIZE)
+
 
 def slowness_by_run(runs: Sequence[Results], clock: Clock) -> list[Slowness]:
     """A factor is 1 unless torch's time and ours have both moved, and in the same direction.
@@ -56,8 +59,11 @@ def slowness_by_run(runs: Sequence[Results], clock: Clock) -> list[Slowness]:
         times = {(work_of(row), torch_version): each for row in results.rows if (each := _times_of(row, clock))}
         ratios = {}
         for work, now in times.items():
-            first = first_times.get(work)
-            if first is not None and math.isclose(now.bytes_moved, first.bytes_moved, rel_tol=_SAME_SIZE):
+            candidates = [work] if work in first_times else []
+            if results.kind == "program" and not candidates:  # A call may have just crossed into the next key.
+                candidates = [gone for gone in first_times if gone not in times and gone[0].op == work[0].op]
+            first = next((first_times[each] for each in candidates if first_times[each].has_size_of(now)), None)
+            if first is not None:
                 ratios[work[0].name] = (now.ours / first.ours, now.torchs / first.torchs)
             else:
                 first_times.pop(work, None)

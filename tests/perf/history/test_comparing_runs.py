@@ -139,10 +139,14 @@ def test_a_users_slower_reference_is_not_put_down_to_the_machine(command, option
     assert command(own(100), own(350), *options).exit_code == 1
 
 
-@pytest.mark.parametrize(("change", "status"), [({}, 0), ({"calls": 3}, 1), ({"bytes_moved": 2 * 10**8}, 1)], ids=str)
+@pytest.mark.parametrize(
+    ("change", "status"),
+    [({}, 0), ({"name": "the next key"}, 0), ({"calls": 3}, 1), ({"bytes_moved": 2 * 10**8}, 1)],
+    ids=str,
+)
 def test_a_programs_call_that_slowed_with_torch_counts_only_if_there_is_more_of_it(command, change, status):
     old = program_run(row("a", 400, 500, calls=1), row("b", 100, 100, calls=1))
-    new = program_run(row("a", 800, 1000, **{"calls": 1} | change), row("b", 100, 100, calls=1))
+    new = program_run(row(auto=800, torch=1000, **{"name": "a", "calls": 1} | change), row("b", 100, 100, calls=1))
     assert command(old, new).exit_code == status
 
 
