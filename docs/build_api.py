@@ -9,7 +9,20 @@ from types import ModuleType
 from typing import Any
 
 PAGE = Path(__file__).parent / "reference" / "api.md"
-MODULES = ("", "pyg", "distributed", "language", "autotune", "triton", "testing", "paddle", "onnx", "popart", "shapes")
+MODULES = (
+    "",
+    "optim",
+    "pyg",
+    "distributed",
+    "language",
+    "autotune",
+    "triton",
+    "testing",
+    "paddle",
+    "onnx",
+    "popart",
+    "shapes",
+)
 HEAD = """# API reference
 
 `import tkernels as tk`. This page lists every public name. `make docs` builds it from the docstrings, so edit those.

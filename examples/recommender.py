@@ -1,4 +1,4 @@
-"""A DLRM-style click model with sparse embedding tables.
+"""A DLRM-style click model with sparse embedding tables, trained side by side with the same model in plain torch.
 
     python examples/recommender.py
     torchrun --standalone --nproc-per-node 2 examples/recommender.py    # Each rank holds a part of every table.
@@ -8,6 +8,8 @@ feature is a list of ids, whose rows are averaged.
 """
 
 import os
+import statistics
+import time
 
 import torch
 from torch import nn
@@ -16,19 +18,21 @@ from torch.nn.parallel import DistributedDataParallel
 
 import tkernels as tk
 
-WIDTH = 8  # The length of every feature's vector.
-BATCH = 512
-EPOCHS = 3
+WIDTH = 32  # The length of every feature's vector.
+BATCH = 2048
 USERS = 200
 ITEMS = 50
 TAGS = 100
+# Besides the user and the item, a click has this many other ids, such as a site or a device.
+CONTEXTS = 19
+CONTEXT_IDS = 200_000
 
 
-def made_up_clicks(rows=16384):
+def made_up_clicks(rows=65536):
     """Random features, and clicks that depend on them: `(dense, ids, lists, clicks)`.
 
-    `dense` has three numbers a row, with NaN for a missing one. `ids` has a user and an item, as 64-bit hashes.
-    `lists` has two multi-hot features, each as `(ids, offsets)`. Row r holds `ids[offsets[r]:offsets[r + 1]]`.
+    `dense` has three numbers a row, with NaN for a missing one. `ids` has a user, an item and the contexts, as 64-bit
+    hashes. `lists` has two multi-hot features, each as `(ids, offsets)`. Row r holds `ids[offsets[r]:offsets[r + 1]]`.
     """
     dense = torch.randn(rows, 3).exp()
     dense[torch.rand(rows, 3) < 0.1] = torch.nan
@@ -45,8 +49,9 @@ def made_up_clicks(rows=16384):
         logit += 3 * tk.gather_reduce(effects, ids, offsets, "mean").squeeze(1)
         lists.append((ids, offsets))
 
-    hashes = torch.randint(-(2**62), 2**62, (USERS,))
-    hashed_ids = torch.stack([hashes[users], hashes[items]], dim=1)
+    contexts = (torch.rand(rows, CONTEXTS) ** 3 * CONTEXT_IDS).long()  # A few are frequent, and most are rare.
+    hashes = torch.randint(-(2**62), 2**62, (CONTEXT_IDS,))
+    hashed_ids = hashes[torch.column_stack([users, items, contexts])]
     clicks = torch.bernoulli((2 * logit).sigmoid())
     return dense, hashed_ids, lists, clicks
 
@@ -76,13 +81,26 @@ class Tables(nn.Module):
 
     def __init__(self, one_hot_lengths, multi_hot_lengths):
         super().__init__()
-        self.one_hot = nn.ParameterList([torch.randn(length, WIDTH) for length in one_hot_lengths])
-        self.multi_hot = nn.ParameterList([torch.randn(length, WIDTH) for length in multi_hot_lengths])
+        lengths = [*one_hot_lengths, *multi_hot_lengths]
+        self.weights = nn.ParameterList([torch.randn(length, WIDTH) for length in lengths])
 
     def forward(self, rows, ids, offsets):
-        one_hot = tk.gather_cat(self.one_hot, rows, sparse=True)
-        multi_hot = tk.gather_cat(self.multi_hot, ids, offsets=offsets, reduce="mean", sparse=True)
-        return [one_hot, multi_hot]
+        one_hot = rows.unbind(1)
+        offsets = [None] * len(one_hot) + [*offsets]
+        return [tk.gather_cat(self.weights, [*one_hot, *ids], offsets=offsets, reduce="mean", sparse=True)]
+
+
+class TorchTables(Tables):
+    """`Tables` in plain torch."""
+
+    def forward(self, rows, ids, offsets):
+        tables = [*self.weights]
+        one_hot = zip(rows.unbind(1), tables[: rows.shape[1]], strict=True)
+        multi_hot = zip(ids, tables[rows.shape[1] :], offsets, strict=True)
+        return [
+            *[nn.functional.embedding(*lookup, sparse=True) for lookup in one_hot],
+            *[nn.functional.embedding_bag(*lookup, sparse=True, include_last_offset=True) for lookup in multi_hot],
+        ]
 
 
 class ShardedTables(nn.Module):
@@ -109,27 +127,23 @@ class ShardedTables(nn.Module):
 class ClickModel(nn.Module):
     """Turns every feature into a vector. The top layers see those vectors, and the dot product of each pair."""
 
-    def __init__(self, one_hot_lengths, multi_hot_lengths, mesh=None):
+    def __init__(self, tables, features):
         super().__init__()
-        if mesh is None:
-            self.tables = Tables(one_hot_lengths, multi_hot_lengths)
-        else:
-            self.tables = ShardedTables(one_hot_lengths, multi_hot_lengths, mesh)
+        self.tables = tables
         for table in self.tables.parameters():
-            table.detach().mul_(0.1)
+            table.detach().mul_(0.01)
 
-        vectors = 1 + len(one_hot_lengths) + len(multi_hot_lengths)  # The dense features share the first.
-        self.register_buffer("pairs", torch.triu_indices(vectors, vectors, offset=1))
-        top_inputs = vectors * WIDTH + self.pairs.shape[1]
+        vectors = 1 + features  # The dense features share the first.
+        top_inputs = vectors * WIDTH + vectors**2
         self.bottom = nn.Sequential(nn.Linear(3, WIDTH), nn.ReLU())
         self.top = nn.Sequential(nn.Linear(top_inputs, 32), nn.ReLU(), nn.Linear(32, 1))
 
     def forward(self, dense, rows, ids, offsets):
         dense_vector = self.bottom(dense.nan_to_num().log1p())
-        joined = tk.cat([dense_vector, *self.tables(rows, ids, offsets)], dim=1)
+        joined = torch.cat([dense_vector, *self.tables(rows, ids, offsets)], dim=1)
         vectors = joined.unflatten(1, (-1, WIDTH))
-        dots = (vectors @ vectors.mT)[:, self.pairs[0], self.pairs[1]]
-        return self.top(tk.cat([joined, dots], dim=1)).squeeze(1)
+        dots = (vectors @ vectors.mT).flatten(1)
+        return self.top(torch.cat([joined, dots], dim=1)).squeeze(1)
 
 
 def batch(dense, rows, lists, clicks, start, size):
@@ -146,6 +160,48 @@ def batch(dense, rows, lists, clicks, start, size):
     return features, clicks[start:stop]
 
 
+class Trainer:
+    """A model with its optimizers. Every trainer starts from the same weights."""
+
+    def __init__(self, lengths, device, mesh, *, in_plain_torch):
+        torch.manual_seed(1)
+        if mesh is not None:  # torch has no sharded table with sparse gradients, so then only the optimizers differ.
+            tables = ShardedTables(lengths, [ITEMS, TAGS], mesh)
+        else:
+            tables = (TorchTables if in_plain_torch else Tables)(lengths, [ITEMS, TAGS])
+        self.model = model = ClickModel(tables, features=len(lengths) + 2).to(device)
+        if mesh is not None:
+            # DDP is for parameters that every rank has a copy of, so the sharded tables stay outside it.
+            model.bottom = DistributedDataParallel(model.bottom)
+            model.top = DistributedDataParallel(model.top)
+
+        sparse_adam = torch.optim.SparseAdam if in_plain_torch else tk.optim.SparseAdam
+        # With the default `eps`, mere rounding would decide the direction of a step for a gradient near zero.
+        self.optimizers = [
+            sparse_adam(tables.parameters(), lr=0.01, eps=1e-5),
+            torch.optim.Adam([*model.bottom.parameters(), *model.top.parameters()], lr=0.01, eps=1e-5),
+        ]
+        self.losses = []
+        self.seconds = []
+
+    def step(self, features, labels):
+        began = time.perf_counter()
+        self.model.zero_grad()
+        loss = nn.functional.binary_cross_entropy_with_logits(self.model(*features), labels)
+        loss.backward()
+        for optimizer in self.optimizers:
+            optimizer.step()
+        self.losses.append(loss.item())  # On a GPU, this waits for the step to end.
+        self.seconds.append(time.perf_counter() - began)
+
+    def report(self, test_features, test_clicks):
+        with torch.no_grad():
+            accuracy = ((self.model(*test_features) > 0) == test_clicks).float().mean()
+        milliseconds = 1e3 * statistics.median(self.seconds)
+        loss = statistics.mean(self.losses)
+        return f"{milliseconds:5.1f} ms a step, mean loss {loss:.4f}, held-out accuracy {accuracy:.3f}"
+
+
 def main():
     torch.manual_seed(0)  # All ranks make the same clicks.
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -159,32 +215,21 @@ def main():
     rows, lengths = encode(dense, ids)
     data = (dense, rows, lists, clicks)
 
-    model = ClickModel(lengths, [ITEMS, TAGS], mesh).to(device)
-    if mesh is not None:
-        # DDP is for parameters that every rank has a copy of, so the sharded tables stay outside it.
-        model.bottom = DistributedDataParallel(model.bottom)
-        model.top = DistributedDataParallel(model.top)
-    optimizers = [
-        torch.optim.SparseAdam(model.tables.parameters(), lr=0.02),
-        torch.optim.Adam([*model.bottom.parameters(), *model.top.parameters()], lr=0.01),
-    ]
+    trainers = {
+        "torch": Trainer(lengths, device, mesh, in_plain_torch=True),
+        "tkernels": Trainer(lengths, device, mesh, in_plain_torch=False),
+    }
 
     # The first batch is held out. Each later batch is split among the ranks.
-    test_features, test_clicks = batch(*data, start=0, size=BATCH)
     share = BATCH // ranks
-    for epoch in range(1, EPOCHS + 1):
-        for start in range(BATCH, len(clicks), BATCH):
-            features, labels = batch(*data, start=start + rank * share, size=share)
-            model.zero_grad()
-            nn.functional.binary_cross_entropy_with_logits(model(*features), labels).backward()
-            for optimizer in optimizers:
-                optimizer.step()
+    for start in range(BATCH, len(clicks), BATCH):
+        for trainer in trainers.values():
+            trainer.step(*batch(*data, start=start + rank * share, size=share))
 
-        with torch.no_grad():
-            predicted = model(*test_features) > 0
-        accuracy = (predicted == test_clicks).float().mean()
+    for name, trainer in trainers.items():
+        report = trainer.report(*batch(*data, start=0, size=BATCH))
         if rank == 0:
-            print(f"epoch {epoch} on {ranks} x {device}: held-out accuracy {accuracy:.3f}")
+            print(f"{name:>8} on {ranks} x {device}: {report}")
 
     if mesh is not None:
         # Without a barrier, a thread of gloo's that is still freeing a tensor can abort the exit.

@@ -36,7 +36,13 @@ TORCH = "torch"  # Eager torch.
 
 # A standalone benchmark is one with a command and rivals of its own, apart from `tkernels bench`.
 StandaloneName = Literal[
-    "sharded tables", "autotune contest", "excluded labels", "compiled pooling", "executor speed", "compiling"
+    "sharded tables",
+    "autotune contest",
+    "excluded labels",
+    "compiled pooling",
+    "executor speed",
+    "compiling",
+    "sparse training",
 ]
 STANDALONE_NAMES: tuple[StandaloneName, ...] = get_args(StandaloneName)
 

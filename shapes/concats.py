@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
-from tkernels.shapes.reductions import count_bags, require_reduce
+from tkernels.shapes.gathers import require_padding_within
+from tkernels.shapes.reductions import FLOAT_DTYPES, count_bags, require_reduce
 from tkernels.shapes.sizes import (
+    INDEX_DTYPES,
     as_int,
     is_unknown,
     merge,
@@ -65,8 +67,9 @@ def gather_cat(
     tables: Sequence[Shaped],
     indices: Sequence[Shaped] | Shaped,
     *,
-    offsets: Sequence[Shaped] | None = None,
+    offsets: Sequence[Shaped | None] | None = None,
     reduce: str = "sum",
+    padding_idx: int | Sequence[int | None] | None = None,
     sparse: bool = False,
 ) -> TensorMeta:
     """The shape rule of `tkernels.gather_cat`."""
@@ -87,10 +90,11 @@ def gather_cat(
     require_vectors("indices", index_list, of_indices=True)
 
     # Every table must contribute the same number of rows: one for each index, or with offsets one for each bag.
-    if offsets is None:
+    if offsets is None and padding_idx is None:
         row_counts = [index.shape[0] for index in index_list]
     else:
-        row_counts = _count_bags_of_each(tables, index_list, offsets)
+        row_counts = _count_bags_of_each(tables, index_list, [None] * len(tables) if offsets is None else offsets)
+        padding_rows(tables, padding_idx)
 
     def mismatch() -> str:
         if offsets is None:
@@ -99,21 +103,58 @@ def gather_cat(
 
     rows = row_counts[0]
     for row_count in row_counts[1:]:
-        rows = merge(rows, row_count, ValueError, mismatch)
+        if (row_count == rows) is not True:  # Equal plain sizes skip the call.
+            rows = merge(rows, row_count, ValueError, mismatch)
     width = total([table.shape[1] for table in tables])
     return TensorMeta((rows, width), promoted_dtype(tables))
 
 
-def _count_bags_of_each(tables: Sequence[Shaped], indices: Sequence[Shaped], offsets: Sequence[Shaped]) -> list[int]:
-    require_tensors("offsets", offsets)
+def _count_bags_of_each(
+    tables: Sequence[Shaped], indices: Sequence[Shaped], offsets: Sequence[Shaped | None]
+) -> list[int]:
+    """A table whose offsets are None is one-hot: each of its indices is a bag."""
+    if not isinstance(offsets, (list, tuple)):
+        raise TypeError(f"offsets must be a list or tuple of tensors, not {type(offsets).__name__}")
     if len(offsets) != len(tables):
         raise ValueError(f"offsets must hold a tensor for each of the {len(tables)} tables, but holds {len(offsets)}")
 
     bag_counts = []
-    for position, table in enumerate(tables):
-        names = (f"tables[{position}]", f"indices[{position}]", f"offsets[{position}]")
-        bag_counts.append(count_bags(table, indices[position], offsets[position], names))
+    for position, (table, index, bounds) in enumerate(zip(tables, indices, offsets, strict=True)):
+        if _is_plain_lookup(table, bounds):
+            bag_counts.append(index.shape[0] if bounds is None else bounds.shape[0] - 1)
+        else:
+            names = (f"tables[{position}]", f"indices[{position}]", f"offsets[{position}]")
+            bag_counts.append(count_bags(table, index, bounds, names))
     return bag_counts
+
+
+def _is_plain_lookup(table: Shaped, offsets: Shaped | None) -> bool:
+    """A quick test that `count_bags` would find nothing wrong. With dozens of tables, its own checks add up."""
+    if table.dtype not in FLOAT_DTYPES or (table.shape[0] > 0) is not True:
+        return False
+    if offsets is None:
+        return True
+    is_vector = type(offsets) is torch.Tensor and offsets.dtype in INDEX_DTYPES and offsets.ndim == 1
+    return is_vector and (offsets.shape[0] > 0) is True
+
+
+def padding_rows(tables: Sequence[Shaped], padding_idx: Any) -> list[int] | None:
+    """Check `padding_idx`. Return each table's padding row, or -1 if it has none. If no table has one, return None."""
+    if padding_idx is None:
+        return None
+    given = padding_idx if isinstance(padding_idx, (list, tuple)) else [padding_idx] * len(tables)
+    if len(given) != len(tables):
+        raise ValueError(f"padding_idx must hold an int or None for each of the {len(tables)} tables, not {len(given)}")
+
+    rows = []
+    for table, padding in zip(tables, given, strict=True):
+        if padding is None:
+            rows.append(-1)
+            continue
+        row = as_int("padding_idx", padding)
+        require_padding_within(row, table.shape[0], IndexError)
+        rows.append(row + table.shape[0] if row < 0 else row)
+    return None if all(padding is None for padding in given) else rows
 
 
 # The forms that the arguments of `gather_cat` may take

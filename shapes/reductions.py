@@ -21,6 +21,7 @@ def gather_reduce(
     input: Shaped, index: Shaped, offsets: Shaped, reduce: str = "sum", *, weights: Shaped | None = None
 ) -> TensorMeta:
     """The shape rule of `tkernels.gather_reduce`."""
+    require_tensor("offsets", offsets)
     bags = count_bags(input, index, offsets, names=("input", "index", "offsets"))
     require_reduce(reduce)
     if weights is not None:
@@ -48,22 +49,25 @@ def gather_backward(
     return TensorMeta((rows, grad.shape[1]), grad.dtype)
 
 
-def count_bags(table: Shaped, index: Shaped, offsets: Shaped, names: tuple[str, str, str]) -> int:
+def count_bags(table: Shaped, index: Shaped, offsets: Shaped | None, names: tuple[str, str, str]) -> int:
     """Check the three arguments that pool one table, and return the number of bags.
 
     Args:
-        offsets: It ends with the end of the last bag, so it has one entry more than there are bags.
+        offsets: It ends with the end of the last bag, so it has one entry more than there are bags. With None, each
+            index is a bag.
         names: What error messages call `table`, `index` and `offsets`.
     """
     table_name, index_name, offsets_name = names
     _require_floats(table_name, table, rank=2)
     _require_index_vector(index_name, index)
-    _require_index_vector(offsets_name, offsets)
 
     has_no_rows = (table.shape[0] == 0) is True  # False for a symbolic size, which must not be guarded on.
     if has_no_rows and is_certain(index.shape[0] > 0):
         raise IndexError(f"index out of range: {table_name} has no rows")
 
+    if offsets is None:
+        return index.shape[0]
+    _require_index_vector(offsets_name, offsets)
     length = offsets.shape[0]
     if is_unknown(length):
         return length

@@ -38,6 +38,7 @@ from tkernels.ops.sampling.samples import Sample as Sample
 from tkernels.ops.searches.bucketize import bucketize as bucketize
 from tkernels.ops.searches.bucketize_columns import bucketize_columns as bucketize_columns
 from tkernels.ops.searches.searchsorted import searchsorted as searchsorted
+from tkernels.ops.updates import sparse_update as _sparse_update  # noqa: F401 (It declares the op of tk.optim.)
 
 __all__ = ["__version__", "language", "shapes"]
 __all__ += [name for name, value in globals().items() if callable(value) and value is not ModuleType]
@@ -45,7 +46,7 @@ __all__ += [name for name, value in globals().items() if callable(value) and val
 for _package in (shapes.__name__, language.__name__, __name__):
     pickling.publish(_package)
 
-_LOADED_ON_USE = ("autotune", "distributed", "onnx", "paddle", "perf", "popart", "pyg", "testing", "triton")
+_LOADED_ON_USE = ("autotune", "distributed", "onnx", "optim", "paddle", "perf", "popart", "pyg", "testing", "triton")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -40,8 +40,11 @@ class RivalCheck:
 def check_case(case: Case, contenders: Mapping[str, Contender], gpu: Device | None) -> None:
     """Raise AssertionError if a contender's result for the case is wrong."""
     op = registry[case.op]
-    if case.function == op.apply:
+    # A call that writes in place gives no result to compare. It always has the op's own arguments.
+    if case.function == op.apply or op.mutated:
         _check_with_oracle(op, case, [name for name in contenders if name in OUR_VARIANTS], gpu)
+        if op.is_built_in and op.mutated:
+            Oracle(op, case.args).check_call(case.baseline, context="torch's baseline")
         return
 
     check = RivalCheck(lambda: case.baseline(*case.args), atol=op.tolerance, rtol=op.tolerance)

@@ -4,9 +4,14 @@ Each is the fastest composition of torch ops that we know to give the same resul
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adagrad import adagrad
+
+from tkernels.core.private.torch_internals import sparse_adam
+from tkernels.ops.updates.update import Update
 
 
 def gather_nd(input: Tensor, index: Tensor, batch_dims: int = 0) -> Tensor:
@@ -32,6 +37,7 @@ def gather_cat(
     *,
     offsets: Sequence[Tensor] | None = None,
     reduce: str = "sum",
+    padding_idx: None = None,
     sparse: bool = False,
 ) -> Tensor:
     if offsets is not None:
@@ -64,6 +70,21 @@ def gather_backward(
         summed: Tensor = torch.ops.aten.embedding_dense_backward(grad, index, rows, -1, False)
         return summed
     return torch.zeros(rows, grad.shape[1]).index_add_(0, index, grad.float()).to(grad.dtype)
+
+
+def sparse_update(*args: Any) -> None:
+    """What torch's optimizers do with these gradients. Their counts of steps are chosen to leave the rates alone."""
+    update = Update(*args)
+    for at, table in enumerate(update.tables):
+        grad = torch.sparse_coo_tensor(update.indices[at], update.values[at], table.shape, check_invariants=False)
+        options: dict[str, Any] = {"lr": update.rates[at], "eps": update.eps, "maximize": update.maximize}
+        squares = [update.squares[at]]
+        if update.means:
+            beta1, beta2 = update.betas
+            sparse_adam([table], [grad], [update.means[at]], squares, [2**40], beta1=beta1, beta2=beta2, **options)
+        else:
+            steps = [torch.zeros((), device="cpu")]
+            adagrad([table], [grad], squares, steps, has_sparse_grad=True, weight_decay=0, lr_decay=0, **options)
 
 
 def bucketize_columns(

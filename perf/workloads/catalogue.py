@@ -14,6 +14,7 @@ from torch import Tensor, bfloat16, float16, float32
 
 import tkernels as tk
 from tkernels.ops.pooling.gather_backward import gather_backward
+from tkernels.ops.updates.sparse_update import sparse_update
 from tkernels.perf.rivals import baselines
 from tkernels.perf.workloads import inputs
 from tkernels.perf.workloads.cases import Build, Workload
@@ -148,6 +149,17 @@ _POOLING = (
     _embedding_backward(width=128),
 )
 
+_UPDATES = tuple(
+    _workload(
+        f"{optimizer} step",
+        "26 x [1M, 32] float32, 65,536 Zipf rows each",
+        sparse_update,
+        inputs.optimizer_step(is_adam=optimizer == "SparseAdam"),
+        target=3,
+    )
+    for optimizer in ("Adagrad", "SparseAdam")
+)
+
 _CONCATS = (
     _workload(
         "DLRM interaction",
@@ -276,4 +288,4 @@ _REINDEXING = (
     ),
 )
 
-WORKLOADS = (*_GATHERS, *_POOLING, *_CONCATS, *_SEARCHES, *_REINDEXING, *SAMPLING_WORKLOADS, TYPED_WORKLOAD)
+WORKLOADS = (*_GATHERS, *_POOLING, *_UPDATES, *_CONCATS, *_SEARCHES, *_REINDEXING, *SAMPLING_WORKLOADS, TYPED_WORKLOAD)

@@ -12,6 +12,7 @@ from torch import bfloat16, float16, float32, int32, int64
 
 from tkernels.ops.pooling.random_bags import bags, multi_hot, whole_numbers
 from tkernels.ops.random_inputs import Draw
+from tkernels.ops.updates.sparse_update import random_update
 from tkernels.perf.rivals import baselines
 from tkernels.perf.workloads.cases import Build, Sizer
 
@@ -87,6 +88,13 @@ def embedding_gradient(width: int) -> Build:
         rows = sized(10**6)
         grad = whole_numbers(draw, (count, width), bfloat16)
         return grad, draw.skewed_indices(count, rows), rows
+
+    return build
+
+
+def optimizer_step(*, is_adam: bool) -> Build:
+    def build(draw: Draw, sized: Sizer) -> Sequence[Any]:
+        return random_update(draw, tables=26, shape=(sized(10**6), 32), picks=sized(2**16), is_adam=is_adam)
 
     return build
 

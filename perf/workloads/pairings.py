@@ -8,6 +8,7 @@ import torch
 import tkernels as tk
 from tkernels.bridge.op import Op
 from tkernels.ops.pooling.gather_backward import gather_backward
+from tkernels.ops.updates.sparse_update import sparse_update
 from tkernels.perf.rivals import baselines
 
 
@@ -33,6 +34,7 @@ PAIRINGS: dict[Callable[..., Any], Pairing] = {
     tk.embedding_bag: Pairing("embedding_bag", torch.nn.functional.embedding_bag),
     pooled_gather_cat: Pairing("pooled_gather_cat", baselines.pooled_gather_cat),
     gather_backward: Pairing("gather_backward", baselines.gather_backward),
+    sparse_update: Pairing("sparse_update", baselines.sparse_update),
     tk.cat: Pairing("cat", torch.cat),
     tk.stack: Pairing("cat", torch.stack),
     tk.bucketize: Pairing("bucketize", torch.bucketize),

@@ -73,8 +73,12 @@ def final_accuracy(example, capsys, *args):
     return float(capsys.readouterr().out.split()[-1])
 
 
-def test_the_recommender_example_learns(capsys):
-    assert final_accuracy("recommender.py", capsys) > 0.85
+def test_the_recommender_example_learns_as_plain_torch_does(capsys):
+    runpy.run_path(str(EXAMPLES / "recommender.py"), run_name="__main__")
+    found = re.findall(r"[\d.]+ ms a step, mean loss ([\d.]+), held-out accuracy ([\d.]+)", capsys.readouterr().out)
+    (torchs_loss, _), (loss, accuracy) = [map(float, each) for each in found]
+    assert loss == pytest.approx(torchs_loss, abs=1e-3)
+    assert accuracy > 0.85
 
 
 def test_the_recommender_examples_features_are_the_same_on_the_kernels(device, kernels):
@@ -82,7 +86,7 @@ def test_the_recommender_examples_features_are_the_same_on_the_kernels(device, k
     dense, ids, lists, _ = torch.utils._pytree.tree_map(lambda x: x.to(device), example["made_up_clicks"](100))
     with tk.backend("torch"):
         expected, lengths = example["encode"](dense, ids)
-        model = example["ClickModel"](lengths, [example["ITEMS"], example["TAGS"]]).to(device)
+        model = example["Trainer"](lengths, device, None, in_plain_torch=False).model
         expected_logits = model(dense, expected, *zip(*lists, strict=True))
     with kernels() as launched:
         rows, _ = example["encode"](dense, ids)

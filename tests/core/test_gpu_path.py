@@ -104,8 +104,11 @@ def as_numbers(value):
     return value
 
 
-# gather_backward sorts with torch, which cannot be replayed.
-@pytest.mark.parametrize("op", [op for op in BUILT_IN if op is not ops.gather_backward], ids=lambda op: op.name)
+# These two sort with torch, which cannot be replayed.
+SORTING = (ops.gather_backward, ops.sparse_update)
+
+
+@pytest.mark.parametrize("op", [op for op in BUILT_IN if op not in SORTING], ids=lambda op: op.name)
 def test_a_replay_launches_just_what_the_launcher_would(op, monkeypatch):
     args = op.inputs(keys.shrink(op.examples[0], 2**20), CPU, 0)
     memory = {}

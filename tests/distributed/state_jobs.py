@@ -18,6 +18,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.utils import clip_grad_norm_
 
+import tkernels as tk
 from tkernels.distributed import ShardedEmbedding, gather_rows
 from tkernels.testing import assert_same
 
@@ -26,6 +27,8 @@ OPTIMIZERS = {
     "Nesterov": lambda parameters: torch.optim.SGD(parameters, lr=0.1, momentum=0.9, nesterov=True),
     "Adagrad": lambda parameters: torch.optim.Adagrad(parameters, lr=0.1),
     "SparseAdam": lambda parameters: torch.optim.SparseAdam(parameters, lr=0.1),
+    "our Adagrad": lambda parameters: tk.optim.Adagrad(parameters, lr=0.1),
+    "our SparseAdam": lambda parameters: tk.optim.SparseAdam(parameters, lr=0.1),
 }
 
 
@@ -55,7 +58,7 @@ def assert_resumes(table, optimizer, optimizer_name, saved_by):
     """A third step gives what one process gets from all three."""
     step_on(table, optimizer, 2, [dist.get_rank()])
     whole = embeddings(table.num_embeddings)[0]
-    reference = OPTIMIZERS[optimizer_name](whole.parameters())
+    reference = OPTIMIZERS[optimizer_name.removeprefix("our ")](whole.parameters())
     for seed, ranks in enumerate((saved_by, saved_by, dist.get_world_size())):
         step_on(whole, reference, seed, range(ranks))
     torch.testing.assert_close(table.state_dict()["weight"].full_tensor(), whole.weight.detach())

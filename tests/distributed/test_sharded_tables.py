@@ -152,7 +152,7 @@ def test_torchs_checkpoint_resumes_on_any_number_of_ranks(rows, optimizer, ranks
         ranks(size).run(state_jobs.resume_with_dcp, optimizer, rows, tmp_path, 3)
 
 
-@pytest.mark.parametrize("optimizer", ["Nesterov", "Adagrad", "SparseAdam"])
+@pytest.mark.parametrize("optimizer", ["Nesterov", "Adagrad", "SparseAdam", "our SparseAdam"])
 @pytest.mark.parametrize("kind", ["whole", "one for each rank", "plain shards"])
 def test_training_resumes_from_files(kind, optimizer, ranks):
     ranks(2).run(state_jobs.resume_from_files, optimizer, kind)
@@ -241,9 +241,13 @@ def test_the_benchmark_reports_each_rank(torchrun, tmp_path):
     assert out.read_text().count('"benchmark": "sharded tables"') == 4
 
 
-def test_the_recommender_example_learns_on_sharded_tables(torchrun):
+@pytest.mark.ecosystem
+def test_the_recommender_example_learns_on_sharded_tables_as_with_torchs_optimizer(torchrun):
     report = torchrun(EXAMPLES / "recommender.py")
-    assert float(re.findall(r"on 2 x cpu: held-out accuracy ([\d.]+)", report)[-1]) > 0.85
+    found = re.findall(r"on 2 x cpu: +[\d.]+ ms a step, mean loss ([\d.]+), held-out accuracy ([\d.]+)", report)
+    (torchs_loss, _), (loss, accuracy) = [map(float, each) for each in found]
+    assert loss == pytest.approx(torchs_loss, abs=1e-3)
+    assert accuracy > 0.85
 
 
 def test_the_example_learns_with_unequal_numbers_of_batches(torchrun):

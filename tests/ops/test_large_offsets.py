@@ -19,6 +19,7 @@ from tkernels.ops.gathers import gather_kernel
 from tkernels.ops.searches import search_kernel
 from tkernels.testing import assert_same, execute, simulate, standin
 from tkernels.testing.blanks import blank_copy_of
+from tkernels.testing.check.oracle import Oracle
 
 PAST = 2**31 + 4096
 
@@ -138,7 +139,11 @@ def always_64_bits(monkeypatch):
 @pytest.mark.parametrize("op", built_in_ops(), ids=lambda op: op.name)
 def test_the_64_bit_variants_are_right_throughout_and_compile(op, always_64_bits, device, kernels):
     args = op.inputs(keys.shrink(op.examples[0], 2**12), device, 0)
-    check_with_replays(kernels, lambda args: op.apply(*args), args, op.reference(*args))
+    if op.mutated:
+        with kernels():
+            Oracle(op, args).check_call(op.apply)
+    else:
+        check_with_replays(kernels, lambda args: op.apply(*args), args, op.reference(*args))
     with standin() as gpu, tk.backend("triton"):
         op.apply(*blank_copy_of(args))
     widths = {launch.arguments.get(name) for launch in gpu.launches for name in ("POSITION", "OFFSET")}

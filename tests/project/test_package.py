@@ -21,10 +21,11 @@ from tkernels.core import keys
 from tkernels.bridge.registry import registry
 from tkernels.testing import assert_same
 from tkernels.testing.check.function_check import ways_to_call
+from tkernels.testing.check.oracle import Oracle
 for op in registry.values():
     args = op.inputs(keys.shrink(op.examples[0], 2**11), torch.device("cpu"), 0)
     call = next(way for way in ways_to_call(op) if not way.is_override)
-    assert_same(call(*args), op.reference(*args))
+    Oracle(op, args).check_call(call) if op.mutated else assert_same(call(*args), op.reference(*args))
 """
 
 

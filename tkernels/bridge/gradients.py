@@ -63,7 +63,7 @@ def standalone(output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> torch.Te
 def _wanted(arg: Any) -> Any:
     """Whether an argument needs a gradient: a bool, or for a list of tensors a list of bools."""
     if isinstance(arg, (list, tuple)) and tensors_in(arg):
-        return [_wanted(item) for item in arg]
+        return [item.requires_grad if isinstance(item, _Tensor) else _wanted(item) for item in arg]
     return isinstance(arg, _Tensor) and arg.requires_grad
 
 
@@ -74,7 +74,13 @@ def _paired(wanted: Any, grad: Any) -> list[Any]:
     grads = [None] * len(wanted) if grad is None else grad
     if len(grads) != len(wanted):
         raise RuntimeError(f"backward gave {len(grads)} gradients for a list of {len(wanted)} tensors")
-    return [each for pair in zip(wanted, grads, strict=True) for each in _paired(*pair)]
+    flat = []
+    for is_wanted, each in zip(wanted, grads, strict=True):
+        if is_wanted is True:
+            flat.append(each)
+        elif is_wanted:  # A list within the list.
+            flat += _paired(is_wanted, each)
+    return flat
 
 
 class TkernelsGradient(torch.autograd.Function):

@@ -2,7 +2,8 @@
 
 - `loading` imports a module of loops on first use, and `compiling` has the decorators that compile them.
 - `vectors` passes tensors to a loop by address, and `memory` is how the loop reads and writes them.
+- `lanes` is arithmetic on the rows of a matrix of floats.
 - `threads` decides how to share a loop's work among threads, and `parts` is how the loop runs on them.
 
-`compiling`, `memory` and `parts` import numba, so only the loops themselves may import them.
+`compiling`, `memory`, `lanes` and `parts` import numba, so only the loops themselves may import them.
 """

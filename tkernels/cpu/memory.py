@@ -95,6 +95,37 @@ def _length(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def itemsize_of(typing: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _field(builder, args[0], "itemsize")
+
+    return types.int64(VECTOR), emit
+
+
+@intrinsic
+def unpacked(typing: Any, pack: Any, at: Any) -> Any:
+    """One of the vectors in a pack. `vectors.py` makes packs."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pack, at = args
+        return builder.load(_pointer_to(builder, pack, at, pack.type))
+
+    return VECTOR(VECTOR, types.int64), emit
+
+
+@intrinsic
+def moved(typing: Any, matrix: Any, columns: Any, like: Any) -> Any:
+    """`matrix[:, columns:]`, for a matrix of values like `like` that is given by its rows' first elements."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        matrix, columns, _ = args
+        address = builder.add(_field(builder, matrix, "address"), builder.mul(columns, _INT64(like.bitwidth // 8)))
+        return builder.insert_value(matrix, address, _FIELDS.index("address"))
+
+    return VECTOR(VECTOR, types.int64, like), emit
+
+
+@intrinsic
 def _load(typing: Any, vector: Any, at: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector, at = args
@@ -203,7 +234,7 @@ def as_dense(typing: Any, vector: Any) -> Any:
 
 @intrinsic
 def elements(typing: Any, vector: Any, first: Any, like: Any) -> Any:
-    """A plain pointer to element `first` of a contiguous vector, whose elements have the type of the value `like`."""
+    """A plain pointer to element `first` of a vector, from which on memory holds values with the type of `like`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector, first, _ = args

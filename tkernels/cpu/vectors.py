@@ -6,19 +6,21 @@ resized. And numba would compile a loop again for each dtype and layout.
 
 import ctypes
 import mmap
+import struct
+from array import array
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 # `(address, length, step, itemsize, owner)`. `step` is the stride in bytes, and `owner` keeps the memory alive.
 # It is a plain tuple, because a named tuple's constructor is too slow for the path of every call.
-Vector = tuple[int, int, int, int, Tensor]
+Vector = tuple[int, int, int, int, Any]
 
 # An empty vector, to pass for an optional argument that is absent.
 NOTHING: Vector = (0, 0, 8, 8, torch.empty(0, device="cpu"))
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _HUGE_PAGE_BYTES = 2 * 2**20
 _madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
 
@@ -42,34 +44,70 @@ def new_vector(tensor: Tensor) -> Vector:
     return tensor.data_ptr(), tensor.numel(), itemsize, itemsize, tensor
 
 
-def words_of(tensor: Tensor, word_bytes: int) -> Vector:
-    """The memory of a contiguous tensor of any dtype, as a vector of words of 4 or 8 bytes."""
-    return tensor.data_ptr(), tensor.nbytes // word_bytes, word_bytes, word_bytes, tensor
-
-
 def part(whole: Vector, start: int, length: int) -> Vector:
     """The vector `whole[start : start + length]`, with no range check."""
     address, _, step, itemsize, owner = whole
     return address + start * step, length, step, itemsize, owner
 
 
-def is_plain_matrix(tensor: Tensor, dtype: torch.dtype) -> bool:
-    """Whether a tensor is a CPU matrix of `dtype` whose memory holds its rows one after another, as `words_of` needs.
+def rows_of(matrix: Tensor) -> Vector:
+    """A matrix whose rows are dense, as the vector of their first elements. It makes no checks."""
+    itemsize = matrix.itemsize
+    return matrix.data_ptr(), matrix.shape[0], matrix.stride(0) * itemsize, itemsize, matrix
 
-    `dtype` must not be complex, because a lazy conjugate is not looked for.
+
+def numbers(kind: str, values: Sequence[float]) -> Vector:
+    """Python's numbers as a vector. `kind` is "q" for int64, or "d" for float64."""
+    memory = array(kind, values)
+    return memory.buffer_info()[0], len(values), 8, 8, memory
+
+
+# A *pack* is many vectors as one argument of a loop, which gets each back with `memory.unpacked`.
+
+
+def packed_vectors(tensors: Sequence[Tensor | None]) -> Vector | None:
+    """The pack of some vectors, of shape `[n]` or `[1, n]`. None becomes an empty one.
+
+    The result is None if a loop cannot read a tensor, because torch has negated it lazily or it has no storage.
     """
-    is_plain = type(tensor) in _PLAIN_TYPES and tensor.is_cpu and tensor.dtype is dtype and tensor.ndim == 2
-    return is_plain and tensor.is_contiguous() and tensor.data_ptr() != 0 and not tensor.is_neg()
+    fields: list[int] = []
+    for tensor in tensors:
+        if tensor is None:
+            fields += NOTHING[:4]
+            continue
+        address, length, itemsize = tensor.data_ptr(), tensor.numel(), tensor.itemsize
+        if tensor.is_neg() or (length and not address):
+            return None
+        fields += (address, length, tensor.stride()[-1] * itemsize, itemsize)
+    return _pack(fields, tensors)
 
 
-def new_output(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """An uninitialised tensor for a loop to fill.
+def packed_matrices(tensors: Sequence[Tensor]) -> Vector | None:
+    """The pack of the `rows_of` some matrices of one dtype. It is None as above, or if one's rows are not dense."""
+    itemsize = tensors[0].itemsize if tensors else 0
+    fields: list[int] = []
+    for tensor in tensors:
+        address, (rows, width), (row_stride, column_stride) = tensor.data_ptr(), tensor.shape, tensor.stride()
+        if (column_stride != 1 and width > 1) or tensor.is_neg() or (not address and rows and width):
+            return None
+        fields += (address, rows, row_stride * itemsize, itemsize)
+    return _pack(fields, tensors)
 
-    A large one asks Linux for huge pages, as NumPy does. Otherwise its page faults would take as long as the loop.
-    """
-    out = like.new_empty(shape, dtype=dtype)
-    if _madvise is not None and out.nbytes >= 2 * _HUGE_PAGE_BYTES:
-        bytes_to_page = -out.data_ptr() % mmap.PAGESIZE  # `madvise` wants the start of a page.
-        first_page = ctypes.c_void_p(out.data_ptr() + bytes_to_page)
-        _madvise(first_page, ctypes.c_size_t(out.nbytes - bytes_to_page), mmap.MADV_HUGEPAGE)
-    return out
+
+def _pack(fields: list[int], tensors: Sequence[Tensor | None]) -> Vector:
+    words = array("q", struct.pack(f"{len(fields)}q", *fields))  # `array` converts a list more slowly than `struct`.
+    return words.buffer_info()[0], len(tensors), 32, 8, (words, tensors)
+
+
+def new_output(like: Tensor, shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """An uninitialised tensor for a loop to fill. By default it has the dtype of `like`."""
+    return on_huge_pages(like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=dtype))
+
+
+def on_huge_pages(new: Tensor) -> Tensor:
+    """Ask Linux to give a large new tensor huge pages, as NumPy does, or its page faults take as long as the loop."""
+    if new.nbytes >= 2 * _HUGE_PAGE_BYTES and _madvise is not None:
+        bytes_to_page = -new.data_ptr() % mmap.PAGESIZE  # `madvise` wants the start of a page.
+        first_page = ctypes.c_void_p(new.data_ptr() + bytes_to_page)
+        _madvise(first_page, ctypes.c_size_t(new.nbytes - bytes_to_page), mmap.MADV_HUGEPAGE)
+    return new

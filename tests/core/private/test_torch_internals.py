@@ -49,6 +49,28 @@ def test_dispatch_modes_are_counted_the_fake_mode_too():
         assert isinstance(torch.ones(1), internals.FakeTensor)
 
 
+def test_a_sparse_tensors_parts_are_given_as_they_are_stored():
+    sparse = torch.sparse_coo_tensor([[2, 0, 2]], [[1.0], [2.0], [3.0]], (3, 1), check_invariants=True)
+    assert internals.sparse_indices(sparse).tolist() == [[2, 0, 2]]
+    assert internals.sparse_values(sparse).tolist() == [[1.0], [2.0], [3.0]]
+
+
+def test_counters_of_any_float_dtype_rise_by_one():
+    counters = [torch.tensor(1.0), torch.tensor(2.0, dtype=torch.float64)]
+    internals.add_one_to_each(counters)
+    assert counters == [2, 3]
+
+
+def test_a_step_of_some_parameters_calls_no_hook():
+    parameters = [torch.zeros(1, requires_grad=True) for _ in range(2)]
+    optimizer = torch.optim.SGD(parameters, lr=1)
+    optimizer.register_step_pre_hook(lambda *_: pytest.fail("a hook was called"))
+    for parameter in parameters:
+        parameter.grad = torch.ones(1)
+    internals.step_without_hooks(torch.optim.SGD, optimizer, [optimizer.param_groups[0] | {"params": parameters[:1]}])
+    assert (parameters, len(optimizer.param_groups[0]["params"])) == ([-1, 0], 2)
+
+
 def test_index_select_is_torchs_own():
     assert internals.index_select(torch.tensor(3), axis=0, index=torch.tensor([0])).item() == 3
 

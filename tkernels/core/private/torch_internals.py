@@ -9,6 +9,7 @@ import torch
 from torch._subclasses import FakeTensor as FakeTensor
 from torch.autograd import forward_ad
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing as is_fx_symbolic_tracing
+from torch.optim._functional import sparse_adam as sparse_adam
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
@@ -151,6 +152,34 @@ def bag_weights_backward(
     backward = torch.ops.aten._embedding_bag_per_sample_weights_backward
     tensor: torch.Tensor = backward(grad, table, index.contiguous(), offsets.contiguous(), bags.contiguous(), 0)
     return tensor
+
+
+# The parts of a sparse tensor as they are stored. `indices()` and `values()` refuse one that is not coalesced.
+sparse_indices: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor._indices
+sparse_values: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor._values
+
+
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+
+
+def add_one_to_each(counters: list[torch.Tensor]) -> None:
+    # With a plain 1, torch would make a tensor of it for each counter on the CPU.
+    torch._foreach_add_(counters, _ONE, alpha=1)
+
+
+def step_without_hooks(
+    kind: type[torch.optim.Optimizer], optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]]
+) -> None:
+    """Run the step of torch's class `kind` on some of an optimizer's parameters, given as `groups`.
+
+    Once a class has an instance, its `step` is wrapped in one that calls the hooks. The caller's step has called them.
+    """
+    step: Any = kind.step
+    while getattr(step, "hooked", False):  # Dynamo may have wrapped that wrapper.
+        step = step.__wrapped__
+    narrowed = object.__new__(type(optimizer))
+    vars(narrowed).update(vars(optimizer), param_groups=groups)
+    step(narrowed)
 
 
 def accelerator_dispatch_key() -> str | None:

@@ -1,10 +1,10 @@
 """`tkernels.gather_cat`, and the op behind it, which puts rows from many tables side by side.
 
 It computes `cat([table[index] for table, index in zip(tables, indices)], dim=1)`, but copies each row straight to its
-place in the result. With `offsets`, the public function calls the op in `pooling/pooled_gather_cat.py` instead.
+place in the result. With `offsets` or `padding_idx`, the public function calls the op in
+`pooling/pooled_gather_cat.py` instead.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -18,9 +18,6 @@ from tkernels.bridge.gradients import joined_to_graph
 from tkernels.core import keys
 from tkernels.core.private import torch_internals
 from tkernels.core.space import Config
-from tkernels.cpu.loading import loops
-from tkernels.cpu.threads import share
-from tkernels.cpu.vectors import is_plain_matrix, new_output, vector, words_of
 from tkernels.language.launching import temporary
 from tkernels.ops import key_parts, random_inputs, sweeps
 from tkernels.ops.concats import concat_kernel
@@ -28,27 +25,23 @@ from tkernels.ops.concats.cat import random_pieces
 from tkernels.ops.concats.concat_kernel import ConcatPiece
 from tkernels.ops.gathers.gather_kernel import require_something_to_pick
 from tkernels.ops.gathers.index_select import index_select_op
-from tkernels.ops.pooling import gradients, sparse_gradients
+from tkernels.ops.pooling import gradients, on_cpu, sparse_gradients
 from tkernels.ops.pooling import pooled_gather_cat as pooled
-from tkernels.ops.pooling.gather_reduce import gather_reduce
-from tkernels.shapes.concats import listed_indices, listed_tensors
+from tkernels.ops.pooling.saved_lookups import Offsets, Paddings, paddings_or_none
+from tkernels.shapes.concats import listed_indices, listed_tensors, padding_rows
 from tkernels.shapes.reductions import require_reduce
-from tkernels.shapes.sizes import INDEX_DTYPES
+from tkernels.shapes.sizes import require_tensors
 
 Tensors = Sequence[Tensor]
-
-# The dtypes that the CPU loop is used for.
-_CPU_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, *INDEX_DTYPES)
-# Copying this much is worth handing to another CPU thread.
-_BYTES_WORTH_A_THREAD = 2**16
 
 
 def gather_cat(
     tables: Tensors,
     indices: Tensors | Tensor,
     *,
-    offsets: Tensors | None = None,
+    offsets: Sequence[Tensor | None] | None = None,
     reduce: str = "sum",
+    padding_idx: int | Sequence[int | None] | None = None,
     sparse: bool = False,
 ) -> Tensor:
     """`cat([t.index_select(0, i) for t, i in zip(tables, indices)], dim=1)` for 2-D tables, with no intermediates.
@@ -56,8 +49,10 @@ def gather_cat(
     Args:
         tables: Any sequence, such as an `nn.ParameterList`.
         indices: A vector for each table, or one `[rows, tables]` tensor.
-        offsets: A vector for each table. With them, each table's rows are pooled as by `gather_reduce`.
+        offsets: A vector for each table, whose rows are then pooled as by `gather_reduce`, or None for a one-hot table.
         reduce: `sum`, `mean` or `max`.
+        padding_idx: A row that gets no gradient: one for all tables, or a list with a row or None for each. A bag
+            skips it, as in `embedding_bag`. A one-hot table gives the row as it is, as in `embedding`.
         sparse: Give the tables sparse gradients.
     """
     tables = listed_tensors(tables)
@@ -65,28 +60,29 @@ def gather_cat(
     if reduce != "sum":
         require_reduce(reduce)
 
-    compute: Callable[..., Tensor]
-    args: tuple[Any, ...]
-    if offsets is None:
-        compute, args = gather_cat_op, (tables, indices)
-    else:
-        offsets = listed_tensors(offsets)
-        compute, args = pooled.pooled_gather_cat, (tables, indices, offsets, reduce)
+    is_pooled = offsets is not None or padding_idx is not None
+    if not is_pooled and not (sparse and bridge.needs_gradient((tables,))):
+        result: Tensor = gather_cat_op(tables, indices)
+        return result
 
+    require_tensors("tables", tables)
+    offsets = [None] * len(tables) if offsets is None else listed_tensors(offsets)
+    args = (tables, indices, offsets, reduce, padding_rows(tables, padding_idx))
     if not (sparse and bridge.needs_gradient((tables,))):
-        return compute(*args)
+        return pooled.pooled_gather_cat(*args)
 
     # The rest gives the tables sparse gradients, where the ops' own are dense.
-    if offsets is not None and torch.compiler.is_dynamo_compiling():
-        pooled_result: Tensor = _sparse_pooled_torch_op(list(tables), list(indices), list(offsets), reduce)
-        return pooled_result
+    if is_pooled and torch.compiler.is_dynamo_compiling():
+        in_graph: Tensor = _sparse_pooled_torch_op(list(tables), list(indices), list(offsets), *args[3:])
+        return in_graph
     if torch.compiler.is_compiling() or torch_internals.is_under_func_or_forward_ad():
-        return _through_sparse_embeddings(tables, indices, offsets, reduce)
+        if is_pooled:
+            return _pooled_through_sparse_embeddings(*args)
+        return _through_sparse_embeddings(tables, indices)
 
     with torch.no_grad():
-        result = compute(*args)
-    gradient = _SPARSE_GRADIENT if offsets is None else pooled.SPARSE_GRADIENT
-    return joined_to_graph(result, gradient, (*args, sparse))
+        result = pooled.pooled_gather_cat(*args) if is_pooled else gather_cat_op(tables, indices)
+    return joined_to_graph(result, sparse_gradients.GRADIENT, args)
 
 
 # What the op computes
@@ -115,36 +111,6 @@ def _negatives_past_the_end(index: Tensor, table: Tensor) -> Tensor:
     return torch.where(index < 0, table.shape[0], index)
 
 
-def _on_cpu(tables: Tensors, indices: Tensors) -> Tensor | None:
-    """The result by a compiled loop, or None to leave the call to the reference."""
-    dtype = tables[0].dtype
-    if dtype not in _CPU_DTYPES or not all(is_plain_matrix(table, dtype) for table in tables):
-        return None
-
-    # The loop copies words of 4 or 8 bytes, so each table's rows must consist of whole words.
-    row_bytes = [table.shape[1] * dtype.itemsize for table in tables]
-    word_bytes = math.gcd(8, *row_bytes)
-    if word_bytes < 4 or 0 in row_bytes:
-        return None
-
-    picks = indices[0].shape[0]
-    out_row_bytes = sum(row_bytes)
-    out = new_output(tables[0], (picks, out_row_bytes // dtype.itemsize), dtype)
-    out_words = words_of(out, word_bytes)
-    out_width = out_row_bytes // word_bytes
-
-    copy_rows = loops("concats", "rows").copy_rows
-    grain = _BYTES_WORTH_A_THREAD // max(row_bytes) + 1
-    column = 0
-    for table, index, table_row_bytes in zip(tables, indices, row_bytes, strict=True):
-        table_words = words_of(table, word_bytes)
-        width = table_row_bytes // word_bytes
-        if not share(copy_rows, picks, grain, out_words, column, out_width, table_words, width, vector(index)):
-            return None  # An index is out of range, and the reference raises the error.
-        column += width
-    return out
-
-
 # The launch
 
 
@@ -166,7 +132,7 @@ def _launch(config: Config, out: Tensor, tables: Tensors, indices: Tensors) -> N
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    tables, indices = inputs[:2]
+    tables, indices = inputs
     ctx.shapes = [table.shape for table in tables]
     ctx.dtypes = [table.dtype for table in tables]
     ctx.save_for_backward(*map(bridge.saveable, indices))
@@ -187,10 +153,8 @@ def _dense_table_gradient(picked_grad: Tensor, index: Tensor, rows: int) -> Tens
     return gradients.routed(picked_grad, on_kernels, on_torch)
 
 
-def _backward(
-    ctx: Any, grad: Tensor, table_gradient: Callable[[Tensor, Tensor, int], Tensor] = _dense_table_gradient
-) -> list[Tensor | None]:
-    """Split `grad` into each table's columns, and turn those into the table's gradient with `table_gradient`."""
+def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+    """Split `grad` into each table's columns, and turn those into the table's gradient."""
     picked_grads = grad.split([shape[1] for shape in ctx.shapes], dim=1)
     is_wanted = ctx.needs_input_grad[0]
     indices = ctx.saved_tensors
@@ -203,53 +167,68 @@ def _backward(
         if picked_grad.dtype is not ctx.dtypes[number]:
             picked_grad = bridge.in_dtype(picked_grad, ctx.dtypes[number])
         rows = ctx.shapes[number][0]
-        table_grads.append(table_gradient(picked_grad, indices[number], rows))
+        table_grads.append(_dense_table_gradient(picked_grad, indices[number], rows))
     return table_grads
-
-
-_SPARSE_GRADIENT = bridge.Gradient(partial(_backward, table_gradient=gradients.as_sparse), _save)
 
 
 # Sparse gradients under a tracer
 
 
-def _through_sparse_embeddings(tables: Tensors, indices: Tensors, offsets: Tensors | None, reduce: str) -> Tensor:
+def _through_sparse_embeddings(tables: Tensors, indices: Tensors) -> Tensor:
     """The result by torch's sparse `embedding`. Tracers and `torch.func` know its gradient, but not ours."""
-    shapes.gather_cat(tables, indices, offsets=offsets, reduce=reduce)  # Checks the arguments.
+    shapes.gather_cat(tables, indices)  # Checks the arguments.
+    pairs = zip(tables, indices, strict=True)
+    return torch.cat([_sparse_embedding(table, index) for table, index in pairs], dim=1)
+
+
+def _pooled_through_sparse_embeddings(
+    tables: Tensors, indices: Tensors, offsets: Offsets, reduce: str, paddings: Paddings = None
+) -> Tensor:
+    _pooled_rule(tables, indices, offsets, reduce, paddings)
 
     pieces = []
-    for number, (table, index) in enumerate(zip(tables, indices, strict=True)):
-        index = _negatives_past_the_end(index, table)
-        if offsets is None:
-            piece = torch.nn.functional.embedding(index, table, sparse=True)
-        else:
-            picked = torch.nn.functional.embedding(
-                sparse_gradients.used_rows(index, offsets[number]), table, sparse=True
-            )
-            every_row = torch.arange(index.shape[0], device=index.device)
-            piece = gather_reduce(picked, every_row, offsets[number], reduce)
-        pieces.append(piece)
+    for at, padding in enumerate(paddings_or_none(paddings, len(tables))):
+        table, index, bounds = tables[at], indices[at], offsets[at]
+        if bounds is None:
+            pieces.append(_sparse_embedding(table, index, padding))
+            continue
+
+        # Pool the picked rows as a table of their own. It gets a row in front, which stands for the padding.
+        picked = _sparse_embedding(table, sparse_gradients.used_rows(index, bounds, padding), padding)
+        positions = torch.arange(1, index.shape[0] + 1, device=index.device)
+        if padding is not None:
+            positions = torch.where(index == padding, 0, positions)
+        with_padding = torch.nn.functional.pad(picked, (0, 0, 1, 0))
+        pieces.append(pooled.pooled_gather_cat([with_padding], [positions], [bounds], reduce, [0]))
     return torch.cat(pieces, dim=1)
 
 
-def _compute_pooled(*args: Any) -> Any:
-    return pooled.pooled_gather_cat_op.dispatch(args)
+def _sparse_embedding(table: Tensor, index: Tensor, padding: int | None = None) -> Tensor:
+    return torch.nn.functional.embedding(_negatives_past_the_end(index, table), table, padding, sparse=True)
 
 
-def _with_sparse_pooled_gradient(args: Sequence[Any], compute: Callable[[], Tensor]) -> Tensor:
-    sparse = True
-    return joined_to_graph(compute(), pooled.SPARSE_GRADIENT, (*args, sparse))
+def _compute_pooled(tables: Tensors, indices: Tensors, offsets: Offsets, reduce: str, paddings: Paddings = None) -> Any:
+    return pooled.pooled_gather_cat_op.dispatch((tables, indices, offsets, reduce, paddings))
 
 
-# Dynamo gets a pooled call as this one op. Compiled, `_through_sparse_embeddings` would hold a row for every index,
-# and take several times as long.
+def _pooled_rule(tables: Tensors, indices: Tensors, offsets: Offsets, reduce: str, paddings: Paddings = None) -> Any:
+    return pooled.pooled_gather_cat_op.meta(tables, indices, offsets, reduce, paddings)
+
+
+def _with_sparse_gradient(args: Sequence[Any], compute: Callable[[], Tensor]) -> Tensor:
+    return joined_to_graph(compute(), sparse_gradients.GRADIENT, args)
+
+
+# Dynamo gets a pooled call as this one op. Compiled, the embeddings above would hold a row for every index, and take
+# several times as long.
 _sparse_pooled_torch_op = library.define(
     sparse_gradients.LIBRARY,
-    "_sparse_pooled_gather_cat(Tensor[] tables, Tensor[] indices, Tensor[] offsets, str reduce) -> Tensor",
+    "_sparse_pooled_gather_cat(Tensor[] tables, Tensor[] indices, Tensor?[] offsets, str reduce,"
+    " SymInt[]? paddings=None) -> Tensor",
     implementation=_compute_pooled,
-    rule=pooled.pooled_gather_cat_op.meta,
-    differentiate=_with_sparse_pooled_gradient,
-    in_torch=_through_sparse_embeddings,
+    rule=_pooled_rule,
+    differentiate=_with_sparse_gradient,
+    in_torch=_pooled_through_sparse_embeddings,
 )
 
 
@@ -300,10 +279,18 @@ def _swept_arguments(rows: int, draw: random_inputs.Draw) -> tuple[Tensors, Tens
 
 
 def _call_as_pooled(
-    function: Any, tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str, sparse: bool = False
+    function: Any,
+    tables: Tensors,
+    indices: Tensors,
+    offsets: Offsets,
+    reduce: str,
+    paddings: Paddings,
+    *,
+    sparse: bool = False,
 ) -> Any:
     """For `check`: compute the pooled op with `gather_cat`."""
-    return function(tables, indices, offsets=offsets, reduce=reduce, sparse=sparse)
+    padding_idx = None if paddings is None else paddings_or_none(paddings, len(tables))
+    return function(tables, indices, offsets=offsets, reduce=reduce, padding_idx=padding_idx, sparse=sparse)
 
 
 gather_cat_op = bridge.declare_built_in(
@@ -312,7 +299,7 @@ gather_cat_op = bridge.declare_built_in(
         name="gather_cat",
         meta=_meta,
         reference=_reference,
-        cpu=_on_cpu,
+        cpu=on_cpu.copied,
         backward=_backward,
         setup_context=_save,
         fusable=True,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from tkernels.cpu.loading import loops
-from tkernels.cpu.vectors import Vector, new_vector, part, vector
+from tkernels.cpu.vectors import Vector, new_output, new_vector, part, vector
 from tkernels.ops.numbering.tables import SALT, new_table
 
 # Vectors of ids that are numbered one after another, each with the vector that gets its codes.
@@ -18,17 +18,24 @@ IdsAndCodes = list[tuple[Vector, Vector]]
 def factorize(ids: Tensor) -> tuple[Tensor, Tensor, int]:
     """`(codes, uniques, found)`. `uniques` is as long as `ids`, but only its first `found` entries are written."""
     length = ids.numel()
-    if ids.ndim == 1:  # The usual case. Passing a shape and reshaping would both cost time.
-        codes = ids.new_empty(length)
-        flat_ids = ids
-    else:
-        codes = ids.new_empty(ids.shape)
-        flat_ids = ids.reshape(-1)
-    uniques = ids.new_empty(length)
+    flat_ids = ids if ids.ndim == 1 else ids.reshape(-1)
+    codes = new_output(ids, length if ids.ndim == 1 else ids.shape)  # Passing a shape costs more than a length.
+    uniques = new_output(ids, length)
 
     number = loops("numbering", "numbering").number
     found = number(vector(flat_ids), new_vector(codes), new_vector(uniques), 0, new_table(length), SALT)
     return codes, uniques, found
+
+
+def reindex_one_type(x: Tensor, neighbors: Tensor, count: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The result of `tkernels.reindex` for the usual call, from one compiled call. It is None for bad counts."""
+    seeds, edges = x.numel(), neighbors.numel()
+    ids = seeds + edges
+    src, dst, nodes = new_output(x, edges), new_output(x, edges), new_output(x, ids)
+    inputs = (vector(x), vector(neighbors), vector(count))
+    outputs = (new_vector(x.new_empty(seeds)), new_vector(src), new_vector(dst), new_vector(nodes))
+    found = loops("numbering", "numbering").reindex(inputs, outputs, new_table(ids), SALT)
+    return None if found < 0 else (src, dst, nodes.resize_(found))
 
 
 def reindex(
@@ -39,9 +46,9 @@ def reindex(
     `count` holds the counts of all edge types, one type after another.
     """
     edges = sum(map(Tensor.numel, neighbors))
-    src = x.new_empty(edges)
-    dst = x.new_empty(edges)
-    nodes = x.new_empty(x.numel() + edges)
+    src = new_output(x, edges)
+    dst = new_output(x, edges)
+    nodes = new_output(x, x.numel() + edges)
 
     seed_codes = new_vector(x.new_empty(x.numel()))
     counts = vector(count)

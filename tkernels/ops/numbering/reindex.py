@@ -19,8 +19,10 @@ import torch
 from torch import Tensor
 
 from tkernels import bridge, shapes
-from tkernels.core.arguments import check_one_device
+from tkernels.core.arguments import are_plain_on_cpu, check_one_device
+from tkernels.core.context import current_context
 from tkernels.core.declaration import SweepPoint
+from tkernels.core.dispatch import skips_kernels
 from tkernels.core.keys import Key, bucket, dtype_name, dtype_named
 from tkernels.core.private import torch_internals
 from tkernels.core.space import Config
@@ -29,7 +31,8 @@ from tkernels.ops.numbering import by_sorting, numbering_kernels, on_cpu
 from tkernels.ops.numbering.factorize import as_op_outputs, random_ids
 from tkernels.ops.random_inputs import Draw, size_in
 from tkernels.shapes import TensorMeta
-from tkernels.shapes.graphs import check_buffers
+from tkernels.shapes.graphs import MAX_IDS, check_buffers
+from tkernels.shapes.sizes import INDEX_DTYPES
 
 MAX_EDGE_TYPES = 63
 
@@ -62,6 +65,11 @@ def reindex(
             hold -1 before the call and after it.
         index_buffer: See `value_buffer`. Two calls must not use one buffer at the same time.
     """
+    if value_buffer is None and index_buffer is None and _is_plain_cpu_call(x, neighbors, count):
+        numbered = on_cpu.reindex_one_type(x, neighbors, count)  # type: ignore[arg-type]
+        if numbered is not None:
+            return numbered
+
     check_buffers(value_buffer, index_buffer)
     if value_buffer is not None and isinstance(x, Tensor):
         check_one_device("reindex", [x, value_buffer])
@@ -91,6 +99,25 @@ def reindex_padded(x: Tensor, neighbors: PerEdgeType, count: PerEdgeType) -> tup
     buffer, asserts = None, True
     outputs: Outputs = reindex_op.dispatch((x, _listed(neighbors), _listed(count), buffer, asserts))
     return outputs
+
+
+def _is_plain_cpu_call(x: Tensor, neighbors: PerEdgeType, count: PerEdgeType) -> bool:
+    """A quick test for a valid call of one edge type that the op would give to its CPU loop.
+
+    For a mini-batch, the op's own checks and routing would take a third of the time.
+    """
+    context = current_context()
+    if type(neighbors) is not Tensor or type(count) is not Tensor or not are_plain_on_cpu((x, neighbors, count)):
+        return False
+    return (
+        context.backend == "auto"
+        and skips_kernels(context, (x,))
+        and x.dtype is neighbors.dtype
+        and x.dtype in INDEX_DTYPES
+        and count.dtype in INDEX_DTYPES
+        and x.ndim == neighbors.ndim == count.ndim == 1
+        and 0 < x.numel() == count.numel() <= MAX_IDS - neighbors.numel()
+    )
 
 
 def _listed(value: PerEdgeType) -> Sequence[Tensor]:

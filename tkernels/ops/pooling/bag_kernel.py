@@ -53,6 +53,7 @@ class Bags(NamedTuple):
     index: torch.Tensor  # type: ignore[assignment]
     offsets: torch.Tensor
     first_column: int = 0  # Where this table's columns start in the output.
+    padding: int | None = None  # A row that is skipped and not counted.
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -75,7 +76,6 @@ def _bag_kernel(
     bags: Value,
     offsets_length: Value,
     starts_at_zero: Value,
-    padding: Value,
     # Each of these tuples has an item for each table, or a single item that all tables share.
     first_tiles: Values,
     table_addresses: Values,
@@ -84,6 +84,7 @@ def _bag_kernel(
     column_divisors: Values,  # Three such tuples: the three parts of a `divisor`.
     index_lengths: Values,
     table_rows: Values,
+    paddings: Values,  # For a table that has none, its number of rows.
     first_slots: Values,
     first_columns: Values,
     row_strides: Values,
@@ -213,7 +214,7 @@ def _bag_kernel(
             in_range &= is_row == is_due
             row = tl.where(is_row, indices[ahead], 0).to(OFFSET)
             if HAS_PADDING:
-                is_row &= row != padding
+                is_row &= row != reveal(pick(paddings, first_tiles, tile), OFFSET)
             row_ptrs = vector_ptrs(table_address, row * row_stride + column * column_stride, SOURCE, ITEMS)
             weight = tl.full(row.shape, 1, SUM)
             if WEIGHT is not None:
@@ -345,7 +346,6 @@ def launch_bags(
     *,
     weights: torch.Tensor | None = None,
     winners: torch.Tensor | None = None,
-    padding: int | None = None,
     starts_at_zero: bool = False,
 ) -> None:
     """Pool each table into its columns of `out`, which is contiguous.
@@ -355,17 +355,17 @@ def launch_bags(
         reduce: `sum`, `mean`, `max`, or `first_max`, which treats NaN as torch's `embedding_bag` does.
         weights: A factor for each index. There must be only one table.
         winners: Of the shape of `out` and the index's dtype. It gets the row that each maximum comes from, or -1.
-        padding: A row that is skipped and not counted.
         starts_at_zero: Assert that the first offset is 0.
     """
-    table, index, offsets, _ = tables[0]
+    table, index, offsets, *_ = tables[0]
     bags, width = out.shape
     block = config["BLOCK"]
     widest = widest_access(out, *[each.table for each in tables])
     items = math.gcd(widest, *[each.first_column for each in tables])
-    keeps_marks = reduce.endswith("max") or (reduce == "mean" and padding is not None)
+    has_padding = any(each.padding is not None for each in tables)
+    keeps_marks = reduce.endswith("max") or (reduce == "mean" and has_padding)
     # With padding, a piece cannot tell whether a NaN is the first value of its bag.
-    splits_bags = reduce != "first_max" or padding is None
+    splits_bags = reduce != "first_max" or not has_padding
 
     # Widths, columns and row strides are counted in vectors of `items` elements from here on.
     out_stride = width // items
@@ -401,6 +401,7 @@ def launch_bags(
             piece_marks = scratch(scratch_vectors * items, mark_dtype, out)
 
     padded_tables = padded(tables)
+    paddings = [each.table.shape[0] if each.padding is None else each.padding for each in padded_tables]
     distinct_columns = columns if len(set(columns)) > 1 else columns[:1]
     common: dict[str, Any] = {
         "out_address": address(out),
@@ -413,13 +414,13 @@ def launch_bags(
         "bags": bags,
         "offsets_length": offsets.shape[0],
         "starts_at_zero": int(starts_at_zero),
-        "padding": padding or 0,
         "table_addresses": tuple([address(each.table) for each in padded_tables]),
         "index_addresses": tuple([address(each.index) for each in padded_tables]),
         "offsets_addresses": tuple([address(each.offsets) for each in padded_tables]),
         "column_divisors": tuple(zip(*map(divisor, padded(distinct_columns)), strict=True)),
         "index_lengths": hide(padded(index_lengths)),
         "table_rows": hide_per_piece(padded(rows)),
+        "paddings": hide_per_piece(paddings) if has_padding else (),
         "first_slots": hide(padded(first_slots)),
         "first_columns": hide([each.first_column // items for each in padded_tables]),
         "row_strides": hide_per_piece(padded(row_strides)),
@@ -428,7 +429,7 @@ def launch_bags(
         "offsets_strides": hide_per_piece([each.offsets.stride(0) for each in padded_tables]),
         "PIECE": PIECE,
         "SPLITS_BAGS": splits_bags,
-        "HAS_PADDING": padding is not None,
+        "HAS_PADDING": has_padding,
         "KEEPS_MARKS": keeps_marks,
         "HAS_WINNERS": winners is not None,
         "SOURCE": TRITON_DTYPES[table.dtype],
@@ -472,12 +473,13 @@ def _launch_once(
 # Tuning
 
 
-def _has_few_lanes_per_thread(config: Config) -> bool:
+def has_few_lanes_per_thread(config: Config) -> bool:
     lanes_per_thread = config["BLOCK"] // (32 * config["num_warps"])
     return lanes_per_thread in (1, 2, 4)
 
 
-SPACE = Space(_has_few_lanes_per_thread, BLOCK=(64, 128, 256, 512), UNROLL=(1, 2, 4, 8), num_warps=(1, 2, 4, 8))
+CHOICES = {"BLOCK": (64, 128, 256, 512), "UNROLL": (1, 2, 4, 8), "num_warps": (1, 2, 4, 8)}
+SPACE = Space(has_few_lanes_per_thread, **CHOICES)
 
 
 def default_config(key: Key) -> Config:

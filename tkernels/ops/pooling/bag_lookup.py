@@ -45,12 +45,8 @@ class Lookup(NamedTuple):
 
     def bag_sizes(self) -> Tensor:
         """The number of rows in each bag, not counting padding."""
-        offsets = self.closed_offsets()
-        if self.padding is not None:
-            rows_so_far = (self.index != self.padding).cumsum(0, dtype=offsets.dtype)
-            rows_before = torch.nn.functional.pad(rows_so_far, (1, 0))
-            offsets = call_nested(rows_before.index_select, 0, offsets)
-        return offsets[1:] - offsets[:-1]
+        sizes: Tensor = call_nested(bag_offsets.bag_sizes, self.index, self.closed_offsets(), self.padding)
+        return sizes
 
 
 # What the op computes
@@ -146,10 +142,8 @@ def launch(
     else:
         result, winners = out, None
         reduce = mode
-    bags = Bags(table, index, offsets)
-    bag_kernel.launch_bags(
-        config, result, [bags], reduce, weights=weights, winners=winners, padding=padding, starts_at_zero=True
-    )
+    bags = Bags(table, index, offsets, padding=padding)
+    bag_kernel.launch_bags(config, result, [bags], reduce, weights=weights, winners=winners, starts_at_zero=True)
 
 
 # Routing and tuning

@@ -87,7 +87,7 @@ class _Grouped(NamedTuple):
     weights: Tensor | None
 
 
-def _group_by_row(index: Tensor, rows: int, sources: Tensor | None, weights: Tensor | None) -> _Grouped:
+def group_by_row(index: Tensor, rows: int, sources: Tensor | None = None, weights: Tensor | None = None) -> _Grouped:
     # A radix sort makes half as many passes over int32.
     sort_dtype = torch.int32 if max(rows, index.shape[0]) < 2**31 - 1 else torch.int64
     # Indices out of range sort to the two ends, where they lie in no bag.
@@ -117,7 +117,7 @@ def _on_cpu(grad: Tensor, index: Tensor, rows: int, sources: Tensor | None, weig
         return None
 
     # torch's pooling wants every pick in a bag, so those at the two ends are cut off.
-    picks, offsets, weights = _group_by_row(index, rows, sources, weights)
+    picks, offsets, weights = group_by_row(index, rows, sources, weights)
     used = slice(int(offsets[0]), int(offsets[-1]))
     if weights is not None:
         weights = weights[used].to(wide)
@@ -138,7 +138,7 @@ def _launch(
     sources: Tensor | None = None,
     weights: Tensor | None = None,
 ) -> None:
-    picks, offsets, weights = call_nested(_group_by_row, index, rows, sources, weights)
+    picks, offsets, weights = call_nested(group_by_row, index, rows, sources, weights)
     bags = Bags(table=grad, index=temporary(picks), offsets=temporary(offsets))
     if weights is not None:
         weights = temporary(weights)

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from tkernels import bridge, shapes
 from tkernels.bridge import saveable
+from tkernels.core.context import call_nested
 from tkernels.core.keys import Key, dtype_named
 from tkernels.core.space import Config
 from tkernels.ops import sweeps
 from tkernels.ops.pooling import bag_kernel, gradients, in_torch, random_bags
+from tkernels.ops.pooling import offsets as bag_offsets
 from tkernels.ops.pooling.bag_kernel import Bags
 from tkernels.ops.pooling.bag_lookup import Lookup
 from tkernels.ops.pooling.embedding_bag import embedding_bag_op
@@ -79,27 +81,36 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def table_gradient(
-    grad: Tensor, rows: int, table: Any, index: Tensor, offsets: Tensor, reduce: str, weights: Tensor | None = None
+    grad: Tensor,
+    rows: int,
+    table: Any,
+    index: Tensor,
+    offsets: Tensor,
+    reduce: str,
+    weights: Tensor | None = None,
+    padding: int | None = None,
 ) -> Tensor:
     """The dense gradient of a pooled table of `rows` rows. `table` may be None unless `reduce` is `max`."""
     if 0 in (*grad.shape, index.shape[0]):
         return grad.new_zeros((rows, grad.shape[1]))
     if reduce == "max":
-        return gradients.through_maxima(grad, _winners(table, index, offsets), rows)
+        return gradients.through_maxima(grad, _winners(table, index, offsets, padding), rows)
 
-    picks = gradients.picks_of(index, offsets)
+    picks = gradients.picks_of(index, offsets, padding)
     if reduce == "mean":
-        bag_sizes = offsets[1:] - offsets[:-1]
+        bag_sizes = call_nested(bag_offsets.bag_sizes, index, offsets, padding)
         weights = gradients.mean_weights(picks, bag_sizes, grad.dtype)
     return gradients.through_sums(grad, picks, rows, weights)
 
 
-def _winners(table: Tensor, index: Tensor, offsets: Tensor) -> Tensor:
+def _winners(table: Tensor, index: Tensor, offsets: Tensor, padding: int | None) -> Tensor:
     """The row that each maximum comes from, or -1 in an empty bag. The op of `embedding_bag` finds them."""
     # That op wants every index in a bag. So the unused positions pick row 0, and form an extra bag at each end.
     safe_index = gradients.picks_of(index, offsets).rows.clamp(min=0).long()
     starts = torch.nn.functional.pad(offsets.long(), (1, 0))
-    winners: Tensor = embedding_bag_op.apply(*Lookup(table.detach(), safe_index, starts, mode="max"))[1]
+    winners: Tensor = embedding_bag_op.apply(*Lookup(table.detach(), safe_index, starts, mode="max", padding=padding))[
+        1
+    ]
     return winners[1:-1]
 
 

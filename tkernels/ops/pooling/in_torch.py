@@ -17,11 +17,17 @@ MODES = {"sum": 0, "mean": 1, "max": 2}
 
 
 def reference(
-    table: Tensor, index: Tensor, offsets: Tensor, reduce: str, weights: Tensor | None, name: str = "offsets"
+    table: Tensor,
+    index: Tensor,
+    offsets: Tensor,
+    reduce: str,
+    weights: Tensor | None,
+    name: str = "offsets",
+    padding: int | None = None,
 ) -> Tensor:
     """Gather all the rows, and then reduce them. That takes memory, but all of torch's transforms can follow it.
 
-    `name` is what an error message calls `offsets`.
+    `name` is what an error message calls `offsets`. `padding` is a row that is skipped and not counted.
     """
     count = index.shape[0]
     bags = offsets.shape[0] - 1
@@ -30,6 +36,8 @@ def reference(
     # A position that lies in no bag picks row 0, and goes to a spare bag that is dropped at the end.
     bag = bag_offsets.bag_of_each(offsets, count)
     is_used = bag_offsets.in_a_bag(bag, offsets)
+    if padding is not None:
+        is_used = is_used & (index != padding)
     # Inductor would wrap a negative index around, so it is replaced by one past the end, which Inductor refuses.
     never_negative = torch.where(index < 0, table.shape[0], index)
     picks = torch.where(is_used, never_negative, 0)
@@ -43,10 +51,9 @@ def reference(
         used_rows = torch.where(is_used[:, None], rows, 0)
         used_weights = torch.where(is_used, weights, 0).to(rows.dtype)
         rows = used_rows * used_weights[:, None]
-    sums = _sums(rows, bag, bags)
+    sums = sums_by_bag(rows, bag, bags)
     if reduce == "mean":
-        lengths = offsets[1:] - offsets[:-1]
-        sums = sums / lengths.clamp(min=1)[:, None]
+        sums = sums / bag_offsets.bag_sizes(index, offsets, padding).clamp(min=1)[:, None]
     return sums.to(table.dtype, copy=True)
 
 
@@ -57,7 +64,7 @@ def _gather_in_sum_dtype(table: Tensor, picks: Tensor) -> Tensor:
     return table.index_select(0, picks).to(wide)
 
 
-def _sums(rows: Tensor, bag: Tensor, bags: int) -> Tensor:
+def sums_by_bag(rows: Tensor, bag: Tensor, bags: int) -> Tensor:
     """Each bag's sum, without the spare bag."""
     zeros = rows.new_zeros((bags + 1, rows.shape[1]))
     if bag_offsets.is_for_another_runtime():  # The TorchScript exporter's `index_add` does not add up repeated indices.
@@ -88,24 +95,14 @@ def _first_maxima(rows: Tensor, bag: Tensor, bags: int) -> Tensor:
 
 
 def on_cpu(
-    table: Tensor,
-    index: Tensor,
-    offsets: Tensor,
-    reduce: str,
-    weights: Tensor | None,
-    name: str = "offsets",
-    *,
-    offsets_are_whole: bool = False,
+    table: Tensor, index: Tensor, offsets: Tensor, reduce: str, weights: Tensor | None, name: str = "offsets"
 ) -> Tensor:
     """Pool with torch's `embedding_bag`, which never stores the gathered rows. Where it would differ, use `reference`.
 
-    Args:
-        name: What an error message calls `offsets`.
-        offsets_are_whole: The caller has checked that the offsets rise from 0 to the end of the index. Otherwise they
-            are checked here, because torch trusts them.
+    `name` is what an error message calls `offsets`. They are checked here, because torch trusts them.
     """
     count = index.shape[0]
-    used = slice(0, count) if offsets_are_whole else bag_offsets.check_on_host(offsets, count, name)
+    used = bag_offsets.check_on_host(offsets, count, name)
     is_empty = used.start == used.stop or not table.shape[1]
     if is_empty or (weights is not None and weights.dtype != table.dtype):
         return reference(table, index, offsets, reduce, weights)

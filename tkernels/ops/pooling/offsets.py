@@ -80,6 +80,31 @@ def in_a_bag(bag: Tensor, offsets: Tensor) -> Tensor:
     return (bag >= 0) & (bag < offsets.shape[0] - 1)
 
 
+def count_bags(index: Tensor, offsets: Tensor | None) -> int:
+    """With no offsets, each position of the index is a bag."""
+    return index.shape[0] if offsets is None else offsets.shape[0] - 1
+
+
+def one_hot(index: Tensor) -> Tensor:
+    """The offsets that make each position of an index a bag."""
+    return torch.arange(index.shape[0] + 1, device=index.device)
+
+
+def without_padding(index: Tensor, offsets: Tensor, padding: int | None) -> Tensor:
+    """The offsets of the same bags in `index[index != padding]`. `offsets` must be valid."""
+    if padding is None:
+        return offsets
+    rows_so_far = (index != padding).cumsum(0, dtype=offsets.dtype)
+    rows_before = torch.nn.functional.pad(rows_so_far, (1, 0))
+    return rows_before.index_select(0, offsets)
+
+
+def bag_sizes(index: Tensor, offsets: Tensor, padding: int | None = None) -> Tensor:
+    """The number of rows in each bag, not counting padding."""
+    offsets = without_padding(index, offsets, padding)
+    return offsets[1:] - offsets[:-1]
+
+
 def is_for_another_runtime() -> bool:
     """Whether the call is being exported for a runtime such as ONNX's. Dynamo can trace this test."""
     return not torch.compiler.is_dynamo_compiling() and torch_internals.is_exporting_for_another_runtime()

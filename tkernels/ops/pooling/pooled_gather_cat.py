@@ -1,82 +1,108 @@
-"""The op behind `tkernels.gather_cat` with `offsets`. It pools several tables and concatenates the results.
+"""The op behind `tkernels.gather_cat` with `offsets` or `padding_idx`. It pools several tables side by side.
 
-It computes `cat([gather_reduce(table, index, offsets) for each table], dim=1)`, and one launch serves many tables.
+It computes `cat([gather_reduce(table, index, offsets) for each table], dim=1)`, and one launch serves many tables. A
+table whose offsets are None is *one-hot*. Its rows are gathered as by `embedding`: its padding row gets no gradient,
+but is gathered like any other.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tkernels import bridge, shapes
-from tkernels.bridge import in_dtype, saveable
-from tkernels.bridge.gradients import Gradient
 from tkernels.core.keys import Key, bucket
 from tkernels.core.space import Config
+from tkernels.language.launching import temporary
 from tkernels.ops import sweeps
-from tkernels.ops.pooling import bag_kernel, in_torch, random_bags, sparse_gradients
+from tkernels.ops.pooling import bag_kernel, in_torch, on_cpu, random_bags, saved_lookups
+from tkernels.ops.pooling import offsets as bag_offsets
 from tkernels.ops.pooling.bag_kernel import TABLES_PER_LAUNCH, Bags
 from tkernels.ops.pooling.gather_reduce import table_gradient
-from tkernels.ops.pooling.sparse_gradients import PooledTable
+from tkernels.ops.pooling.saved_lookups import Offsets, Paddings, PooledTable, paddings_or_none
 from tkernels.ops.random_inputs import Draw, dtypes_in
 
 Tensors = Sequence[Tensor]
 
 
-def pooled_gather_cat(tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str = "sum") -> Tensor:
-    """`gather_cat` with `offsets`. Each table has its own index and offsets, and all have the same number of bags."""
-    result: Tensor = pooled_gather_cat_op(tables, indices, offsets, reduce)
+def pooled_gather_cat(
+    tables: Tensors, indices: Tensors, offsets: Offsets, reduce: str = "sum", paddings: Paddings = None
+) -> Tensor:
+    """Each table has its own index and offsets, and all have the same number of bags.
+
+    `paddings` has each table's padding row, or -1 if it has none.
+    """
+    result: Tensor = pooled_gather_cat_op(tables, indices, offsets, reduce, paddings)
     return result
 
 
 # What the op computes
 
 
-def _meta(tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str) -> shapes.TensorMeta:
-    return shapes.gather_cat(tables, indices, offsets=offsets, reduce=reduce)
+def _meta(tables: Tensors, indices: Tensors, offsets: Offsets, reduce: str, paddings: Paddings) -> shapes.TensorMeta:
+    padding_idx = None if paddings is None else paddings_or_none(paddings, len(paddings))
+    return shapes.gather_cat(tables, indices, offsets=offsets, reduce=reduce, padding_idx=padding_idx)
 
 
-def _reference(tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str) -> Tensor:
-    return _pool_each_table(in_torch.reference, tables, indices, offsets, reduce)
+def _reference(tables: Tensors, indices: Tensors, offsets: Offsets, reduce: str, paddings: Paddings) -> Tensor:
+    pieces = []
+    for at, padding in enumerate(paddings_or_none(paddings, len(tables))):
+        table, index, bounds = tables[at], indices[at], offsets[at]
+        if bounds is None:
+            pieces.append(_one_hot_rows(table, index, padding))
+        else:
+            pieces.append(in_torch.reference(table, index, bounds, reduce, None, f"offsets[{at}]", padding))
+    return torch.cat(pieces, dim=1)
 
 
-def _on_cpu(tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str) -> Tensor:
-    # Checking the offsets table by table would cost a twentieth of the work, so the usual case is checked at once.
-    bounds = torch.stack(list(offsets)).numpy()
-    covers_indices = not bounds[:, 0].any() and bounds[:, -1].tolist() == [index.shape[0] for index in indices]
-    if not covers_indices or (bounds[:, 1:] < bounds[:, :-1]).any():
-        return _pool_each_table(in_torch.on_cpu, tables, indices, offsets, reduce)
-
-    pooled = [
-        in_torch.on_cpu(table, index, own_offsets, reduce, weights=None, offsets_are_whole=True)
-        for table, index, own_offsets in zip(tables, indices, offsets, strict=True)
-    ]
-    return torch.cat(pooled, dim=1)
+def _one_hot_rows(table: Tensor, index: Tensor, padding: int | None) -> Tensor:
+    rows = in_torch.reference(table, index, bag_offsets.one_hot(index), "sum", weights=None)
+    return rows if padding is None else torch.where((index == padding)[:, None], rows.detach(), rows)
 
 
-def _pool_each_table(
-    pool: Callable[..., Tensor], tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str
-) -> Tensor:
-    pooled = []
-    for at, (table, index, own_offsets) in enumerate(zip(tables, indices, offsets, strict=True)):
-        pooled.append(pool(table, index, own_offsets, reduce, weights=None, name=f"offsets[{at}]"))
-    return torch.cat(pooled, dim=1)
+def _on_cpu(tables: Tensors, indices: Tensors, offsets: Offsets, reduce: str, paddings: Paddings) -> Tensor:
+    result = on_cpu.pooled(tables, indices, offsets, reduce, paddings)
+    if result is not None:
+        return result
+
+    pieces = []
+    for at, padding in enumerate(paddings_or_none(paddings, len(tables))):
+        table, index, bounds, name = tables[at], indices[at], offsets[at], f"offsets[{at}]"
+        if bounds is None:
+            bounds = bag_offsets.one_hot(index)
+        elif padding is not None:
+            bag_offsets.check_on_host(bounds, index.shape[0], name)
+            index, bounds = index[index != padding], bag_offsets.without_padding(index, bounds, padding)
+        pieces.append(in_torch.on_cpu(table, index, bounds, reduce, weights=None, name=name))
+    return torch.cat(pieces, dim=1)
 
 
 # The launch
 
 
 def _launch(
-    config: Config, out: Tensor, tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str = "sum"
+    config: Config,
+    out: Tensor,
+    tables: Tensors,
+    indices: Tensors,
+    offsets: Sequence[Tensor | None],
+    reduce: str = "sum",
+    paddings: Sequence[int] | None = None,
 ) -> None:
+    one_hot_offsets = None
     # The kernel is compiled for one set of dtypes, so only tables that agree in them can share a launch.
     by_dtypes = defaultdict(list)
     first_column = 0
-    for table, index, own_offsets in zip(tables, indices, offsets, strict=True):
+    for at, padding in enumerate(paddings_or_none(paddings, len(tables))):
+        table, index, bounds = tables[at], indices[at], offsets[at]
+        if bounds is None:
+            if one_hot_offsets is None:
+                one_hot_offsets = temporary(bag_offsets.one_hot(index))
+            bounds, padding = one_hot_offsets, None
         if table.shape[1]:
-            by_dtypes[table.dtype, index.dtype, own_offsets.dtype].append(Bags(table, index, own_offsets, first_column))
+            by_dtypes[table.dtype, index.dtype, bounds.dtype].append(Bags(table, index, bounds, first_column, padding))
         first_column += table.shape[1]
 
     for group in by_dtypes.values():
@@ -87,58 +113,23 @@ def _launch(
 # The gradient
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    """`inputs` are the op's arguments. To ask for sparse gradients, `gather_cat` appends one more."""
-    tables, indices, offsets, reduce, *sparse_flag = inputs
-    ctx.reduce = reduce
-    ctx.is_sparse = bool(sparse_flag)
-    ctx.shapes = [table.shape for table in tables]
-    ctx.dtypes = [table.dtype for table in tables]
-
-    kept = [*indices, *offsets]
-    if reduce == "max":
-        kept += tables
-    ctx.save_for_backward(*map(saveable, kept))
-
-
 def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
-    count = len(ctx.shapes)
-    saved = ctx.saved_tensors
-    indices, offsets, tables = saved[:count], saved[count : 2 * count], saved[2 * count :]
-    grads = grad.split([shape[1] for shape in ctx.shapes], dim=1)
-
-    needed = [at for at in range(count) if ctx.needs_input_grad[0][at]]
-    pooled_tables = [
-        PooledTable(
-            grad=in_dtype(grads[at], ctx.dtypes[at]),
-            rows=ctx.shapes[at][0],
-            table=tables[at] if tables else None,
-            index=indices[at],
-            offsets=offsets[at],
+    def dense(each: PooledTable) -> Tensor:
+        return table_gradient(
+            each.grad, each.rows, each.table, each.index, each.offsets, each.reduce, None, each.padding
         )
-        for at in needed
-    ]
-    if ctx.is_sparse:
-        table_grads = sparse_gradients.of_tables(pooled_tables, ctx.reduce)
-    else:
-        table_grads = [table_gradient(*pooled, reduce=ctx.reduce) for pooled in pooled_tables]
 
-    result: list[Tensor | None] = [None] * count
-    for at, table_grad in zip(needed, table_grads, strict=True):
-        result[at] = table_grad
-    return result
-
-
-# `gather_cat` joins its result to the graph with this when it is called with `sparse=True`.
-SPARSE_GRADIENT = Gradient(_backward, _save)
+    return [each and dense(each) for each in saved_lookups.restore(ctx).tables(grad)]
 
 
 # Routing and tuning
 
 
-def _key(tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str) -> Key:
+def _key(tables: Tensors, indices: Tensors, offsets: Offsets, reduce: str, paddings: Paddings) -> Key:
     mean_picks = sum([index.shape[0] for index in indices]) // len(indices)
-    key = random_bags.key_of(tables, picks=mean_picks, bags=offsets[0].shape[0] - 1, reduce=reduce)
+    key = random_bags.key_of(
+        tables, picks=mean_picks, bags=bag_offsets.count_bags(indices[0], offsets[0]), reduce=reduce
+    )
     return {**key, "pieces": bucket(len(tables))}
 
 
@@ -155,8 +146,8 @@ def _inputs(key: Key, device: torch.device, seed: int) -> tuple[Any, ...]:
     return tables, indices, offsets, key["reduce"]
 
 
-def _bytes_moved(tables: Tensors, indices: Tensors, offsets: Tensors, reduce: str) -> int:
-    bags = offsets[0].shape[0] - 1
+def _bytes_moved(tables: Tensors, indices: Tensors, offsets: Offsets, reduce: str, paddings: Paddings) -> int:
+    bags = bag_offsets.count_bags(indices[0], offsets[0])
     width = sum([table.shape[1] for table in tables])
     itemsize = max([table.itemsize for table in tables])
     read = sum(map(random_bags.bytes_read, tables, indices, offsets))
@@ -179,7 +170,7 @@ pooled_gather_cat_op = bridge.declare_built_in(
         cpu=_on_cpu,
         rtol=random_bags.RTOL,
         backward=_backward,
-        setup_context=_save,
+        setup_context=saved_lookups.save,
         space=bag_kernel.SPACE,
         default=bag_kernel.default_config,
         key=_key,

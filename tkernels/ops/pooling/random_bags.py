@@ -40,11 +40,10 @@ def example(dtype: str, reduce: str, *, rows: int, bags: int, picks: int, width:
     return {**dense_rows(dtype), "reduce": reduce, "rows": rows, "bags": bags, "picks": picks, "width": width}
 
 
-def bytes_read(table: Tensor, index: Tensor, offsets: Tensor, weights: Tensor | None = None) -> int:
+def bytes_read(table: Tensor, index: Tensor, offsets: Tensor | None, weights: Tensor | None = None) -> int:
     """The bytes that pooling one table reads: a row for each index, and the index, offsets and weights themselves."""
     row_bytes = index.shape[0] * table.shape[1] * table.itemsize
-    weight_bytes = 0 if weights is None else weights.nbytes
-    return row_bytes + index.nbytes + offsets.nbytes + weight_bytes
+    return row_bytes + sum([vector.nbytes for vector in (index, offsets, weights) if vector is not None])
 
 
 # Random arguments

@@ -70,12 +70,11 @@ def plain_rules(graph: Graph, request: Request, first_stream: int = 0) -> Rules:
     source = target = shift = 0
     is_timed = graph.has_times
     is_weighted = graph.edge_weight is not None
-    table = [
-        (source, target, shift, stream, fanout, is_timed, is_weighted, graph.max_degree)
-        for stream, fanout in enumerate(request.fanouts, first_stream)
-    ]
-    first_nodes = np.array([0, graph.num_nodes], np.int64)
-    return Rules(first_nodes, np.array(table, np.int64).reshape(-1, 1, FIELDS))
+    numbers = [0, graph.num_nodes]  # Both arrays are cut from one flat list, which NumPy converts fastest.
+    for stream, fanout in enumerate(request.fanouts, first_stream):
+        numbers += (source, target, shift, stream, fanout, is_timed, is_weighted, graph.max_degree)
+    both = np.array(numbers, np.int64)
+    return Rules(first_nodes=both[:2], table=both[2:].reshape(-1, 1, FIELDS))
 
 
 def on_device(array: Int64Array, device: torch.device) -> Tensor:

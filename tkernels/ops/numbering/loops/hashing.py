@@ -9,8 +9,8 @@ from typing import Any
 from numba import types
 from numpy import int64, uint32, uint64
 
-from tkernels.cpu.compiling import inlined
-from tkernels.cpu.memory import Vector, prefetch
+from tkernels.cpu.compiling import inlined, vectorised
+from tkernels.cpu.memory import Vector, on_stack, prefer_wide_vectors, prefetch
 
 # numba's type of a table, and the annotation for one. `tables.new_table` makes one.
 TABLE = types.uint32[::1]
@@ -21,8 +21,8 @@ _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(uint64, MULTIPLIERS)
 _HALF_BITS = uint64(32)
 # A table of more slots than this does not stay in the cache.
 _CACHED_SLOTS = 2**17
-# How many ids ahead the loop prefetches.
-_AHEAD = 16
+# The ids are taken in blocks of this many.
+_BLOCK = 256
 
 
 @inlined
@@ -48,7 +48,7 @@ def next_slot(table: Table, slot: Any) -> Any:
     return following if following < uint64(len(table)) else uint64(0)
 
 
-@inlined
+@vectorised
 def number_by_hash(ids: Vector, codes: Vector, uniques: Vector, found: Any, table: Table, salt: Any) -> Any:
     """Write the code of each id, append the new ids to `uniques`, and return how many ids `uniques` then holds.
 
@@ -58,23 +58,31 @@ def number_by_hash(ids: Vector, codes: Vector, uniques: Vector, found: Any, tabl
         found: How many ids `uniques` and `table` hold already.
         table: At least one of its slots must stay empty.
     """
-    prefetch_until = len(ids) - 2 * _AHEAD if len(table) > _CACHED_SLOTS else 0
-    for at in range(len(ids)):
-        if at < prefetch_until:  # A lookup misses the cache twice: for its slot, and for the id that the slot names.
-            prefetch(table, home_slot(ids[at + 2 * _AHEAD], salt, table))
-            prefetch(uniques, code_in(table, home_slot(ids[at + _AHEAD], salt, table), found))
+    prefer_wide_vectors()
+    homes = on_stack(_BLOCK, uint32(0))
+    for first in range(0, len(ids), _BLOCK):
+        # Each short loop does one thing for a whole block. So the hashes are vectorised, and many misses are in flight.
+        count = min(_BLOCK, len(ids) - first)
+        for at in range(count):
+            homes[at] = home_slot(ids[first + at], salt, table)
+        if len(table) > _CACHED_SLOTS:  # A lookup misses the cache twice: for its slot, and for the id that it names.
+            for at in range(count):
+                prefetch(table, homes[at])
+            for at in range(count):
+                prefetch(uniques, table[homes[at]])
 
-        # Append the id in case it is new. An empty slot then matches it, so new and known ids take the same path.
-        node = ids[at]
-        uniques[found] = node
+        for at in range(count):
+            # Append the id in case it is new. An empty slot then matches it, so new and known ids take the same path.
+            node = ids[first + at]
+            uniques[found] = node
 
-        slot = home_slot(node, salt, table)
-        code = code_in(table, slot, found)
-        while uniques[code] != node:
-            slot = next_slot(table, slot)
+            slot = uint64(homes[at])
             code = code_in(table, slot, found)
+            while uniques[code] != node:
+                slot = next_slot(table, slot)
+                code = code_in(table, slot, found)
 
-        table[slot] = code + 1
-        codes[at] = code
-        found += code == found  # Keep the appended id if it was new. An `if` here would often be mispredicted.
+            table[slot] = code + 1
+            codes[first + at] = code
+            found += code == found  # Keep the appended id if it was new. An `if` here would often be mispredicted.
     return found

@@ -9,7 +9,7 @@ from torch import Tensor
 from tkernels.core.arguments import are_plain_on_cpu
 from tkernels.core.private.torch_internals import is_traced
 from tkernels.cpu.loading import loops
-from tkernels.cpu.vectors import NOTHING, Vector, new_vector, part, vector
+from tkernels.cpu.vectors import NOTHING, Vector, new_output, new_vector, on_huge_pages, part, vector
 from tkernels.ops.numbering.tables import SALT, new_table
 from tkernels.ops.sampling.graph import Graph
 from tkernels.ops.sampling.rules import FlatSample, Rules, plain_rules
@@ -19,6 +19,8 @@ from tkernels.shapes.graphs import MAX_IDS
 # A *direct* table has a slot for every node of the graph, and is faster than hashing. It is used as long as it has at
 # most this many slots for each node that the sample has room for.
 _DIRECT_SLOTS_PER_ID = 8
+# A small sample then makes its table only once.
+_LEAST_ROOM = 2**11
 _NO_TABLE = np.zeros(0, np.uint32)
 _NO_ITEMS = np.zeros((0, 0), np.int64)
 # The loops give this in place of a count of edges once they have met a bad value.
@@ -39,7 +41,9 @@ def sample_by_rules(request: Request, graph: Graph, rules: Rules) -> FlatSample 
     """The typed sampler. The seeds must be in the order of their types."""
     sampler = _Sampler(request, graph, rules)
     hops = len(rules.table)
-    per_edge = [request.seeds.new_empty(0) for _ in range(3)]  # `src`, `dst` and `edges`
+    if sampler.next_edges == _BAD_INPUT or sampler.num_seeds + sampler.next_edges > MAX_IDS:
+        return None
+    per_edge = [new_output(request.seeds, sampler.next_edges) for _ in range(3)]  # `src`, `dst` and `edges`
     num_edges = 0
     for hop in range(hops):
         hop_edges = sampler.next_edges
@@ -53,7 +57,7 @@ def sample_by_rules(request: Request, graph: Graph, rules: Rules) -> FlatSample 
             # The last hop is usually the largest. It gets exactly the room that it needs, so it is never copied.
             length = needed if hop == hops - 1 else max(needed, 2 * num_edges)
             for tensor in per_edge:
-                tensor.resize_(length)
+                on_huge_pages(tensor.resize_(length))
         sampler.make_room(sampler.num_found + hop_edges)
         sampler.advance(hop, [part(new_vector(tensor), num_edges, hop_edges) for tensor in per_edge])
         num_edges = needed
@@ -157,8 +161,8 @@ class _Sampler:
         if nodes <= self.room:
             return
 
-        self.room = max(nodes, 2 * self.room) if self.room < MAX_IDS // 2 else MAX_IDS
-        self.keys.resize_(self.room)
+        self.room = max(nodes, 2 * self.room, _LEAST_ROOM) if self.room < MAX_IDS // 2 else MAX_IDS
+        on_huge_pages(self.keys.resize_(self.room))
         self.is_direct = is_bounded_by_graph and self.num_nodes <= _DIRECT_SLOTS_PER_ID * self.room
         self.table = np.zeros(self.num_nodes, np.uint32) if self.is_direct else new_table(self.room)
         self.loops.enter_nodes(new_vector(self.keys), self.num_found, self.table, self.is_direct, SALT)

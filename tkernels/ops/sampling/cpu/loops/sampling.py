@@ -36,6 +36,8 @@ from tkernels.ops.sampling.rules import FANOUT, IS_WEIGHTED
 
 # Floyd's method has at least this many marks. A window of up to this length has a mark for each edge, and never probes.
 _FEWEST_MARKS = 2**11
+# So many edges are prefetched in a loop of their own, in which more misses are in flight than amid other work.
+_BURST = 256
 
 
 class GraphVectors(NamedTuple):
@@ -218,18 +220,21 @@ def _read_edges(row: Vector, edge_ids: Vector, num_sources: int, places: Vector,
     If `edge_ids` is empty, the places are the ids already.
     """
     places, sources = as_dense(places), as_dense(sources)
-    for edge in range(len(places)):
-        if edge + PREFETCH_DISTANCE < len(places):
-            prefetch(row, places[edge + PREFETCH_DISTANCE])
+    for first in range(0, len(places), _BURST):
+        stop = min(first + _BURST, len(places))
+        for edge in range(first, stop):
+            prefetch(row, places[edge])
+        for edge in range(first, stop if len(edge_ids) else first):
+            prefetch(edge_ids, places[edge])
+
+        for edge in range(first, stop):
+            place = places[edge]
+            source = row[place]
+            if not 0 <= source < num_sources:
+                return False
+            sources[edge] = source
             if len(edge_ids):
-                prefetch(edge_ids, places[edge + PREFETCH_DISTANCE])
-        place = places[edge]
-        source = row[place]
-        if not 0 <= source < num_sources:
-            return False
-        sources[edge] = source
-        if len(edge_ids):
-            places[edge] = edge_ids[place]
+                places[edge] = edge_ids[place]
     return True
 
 

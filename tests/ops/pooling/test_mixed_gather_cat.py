@@ -1,0 +1,161 @@
+"""`gather_cat` with one-hot and multi-hot tables in one call, and with `padding_idx`."""
+
+import pytest
+import torch
+from bag_cases import LONG, REDUCTIONS, ROWS, SHORT, drawn, joined_to_graphs
+from torch.nn.functional import embedding, embedding_bag
+
+import tkernels as tk
+from tkernels.cpu import threads
+from tkernels.ops.pooling import on_cpu
+from tkernels.testing import assert_same
+
+PADDINGS = [None, 3, [-1, None, 3]]
+
+
+def mixed(device="cpu", dtype=torch.float32, widths=(8, 4, 12)):
+    """A one-hot table and two with bags. Rows 3 and -1 are picked often, and fill a whole bag."""
+    lengths = ([1] * 7, [*SHORT, 1], LONG)
+    each = [drawn(lengths[at], device, width=widths[at], dtype=dtype, seed=at) for at in range(3)]
+    tables, indices, offsets = map(list, zip(*each, strict=True))
+    for index in indices:
+        index[:2], index[4::3] = 3, ROWS - 1
+    return [table.requires_grad_() for table in tables], indices, [None, *offsets[1:]]
+
+
+def by_torch(tables, indices, *, offsets, reduce="sum", padding_idx=None, sparse=False):
+    paddings = padding_idx if isinstance(padding_idx, list) else [padding_idx] * len(tables)
+    pieces = []
+    for table, index, bounds, padding in zip(tables, indices, offsets, paddings, strict=True):
+        options = {"padding_idx": padding, "sparse": sparse and reduce != "max"}
+        if bounds is None:
+            pieces.append(embedding(index, table, **options))
+        else:
+            pieces.append(embedding_bag(index, table, bounds, mode=reduce, include_last_offset=True, **options))
+    return torch.cat(pieces, 1)
+
+
+def assert_as_torch(actual, expected):
+    """The result and the gradients agree, and sparse ones name the same rows."""
+    dense = [[each.to_dense() for each in tensors] for tensors in (actual, expected)]
+    torch.testing.assert_close(*dense, rtol=1e-4, atol=1e-5)
+    for ours, torchs in zip(actual, expected, strict=True):
+        if torchs.is_sparse:
+            assert_same(ours.coalesce().indices(), torchs.coalesce().indices())
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("padding_idx", PADDINGS, ids=str)
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+def test_values_and_gradients_are_those_of_torchs_lookups(reduce, padding_idx, sparse, route):
+    tables, indices, offsets = mixed(route.device)
+    options = {"offsets": offsets, "reduce": reduce, "padding_idx": padding_idx, "sparse": sparse}
+    with route():
+        actual = joined_to_graphs(tk.gather_cat(tables, indices, **options), *tables)
+    assert [grad.is_sparse for grad in actual[1:]] == [sparse] * 3
+    assert_as_torch(actual, joined_to_graphs(by_torch(tables, indices, **options), *tables))
+
+
+def test_a_mixed_call_shares_its_launches(device, kernels):
+    tables, indices, offsets = mixed(device)
+    with kernels() as launched:
+        tk.gather_cat(tables, indices, offsets=offsets, padding_idx=PADDINGS[-1])
+    assert launched == ["_bag_kernel"] * 2
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_padding_without_offsets_is_gathered_but_not_trained(sparse, route):
+    table = torch.tensor([[1.0], [2.0]], device=route.device, requires_grad=True)
+    with route():
+        result = tk.gather_cat(
+            [table], torch.tensor([[1], [0], [1]], device=route.device), padding_idx=1, sparse=sparse
+        )
+        result.sum().backward()
+    assert (result.tolist(), table.grad.to_dense().tolist()) == ([[2], [1], [2]], [[1], [0]])
+
+
+def test_a_batch_of_padding_names_no_row(route):
+    (table,), index = mixed(route.device)[0][:1], torch.tensor([5, 5], device=route.device)
+    with route():
+        tk.gather_cat([table], [index], offsets=[index.new_tensor([0, 2])], padding_idx=5, sparse=True).sum().backward()
+    assert table.grad.coalesce().indices().numel() == 0
+
+
+@pytest.mark.parametrize("padding_idx", PADDINGS[::2], ids=str)
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.ecosystem)])
+def test_it_compiles_whole(backend, sparse, padding_idx):
+    torch.compiler.reset()
+    tables, indices, offsets = mixed()
+    options = {"offsets": offsets, "reduce": "mean", "padding_idx": padding_idx, "sparse": sparse}
+    compiled = torch.compile(tk.gather_cat, fullgraph=True, backend=backend)
+    expected = joined_to_graphs(by_torch(tables, indices, **options), *tables)
+    assert_as_torch(joined_to_graphs(compiled(tables, indices, **options), *tables), expected)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_torch_func(sparse):
+    tables, indices, offsets = mixed()
+    options = {"offsets": offsets, "reduce": "mean", "padding_idx": 3, "sparse": sparse}
+    actual = torch.func.grad(lambda tables: tk.gather_cat(tables, indices, **options).square().sum())(tables)
+    assert_as_torch(actual, torch.autograd.grad(by_torch(tables, indices, **options).square().sum(), tables))
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+@pytest.mark.parametrize("widths", [(1, 15, 16), (17, 33, 64), (65, 128, 300)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16], ids=str)
+def test_the_cpu_loops_give_the_references_bits(dtype, widths, reduce):
+    tables, indices, offsets = mixed(dtype=dtype, widths=widths)
+    tables = [(table.detach() / 4096).requires_grad_() for table in tables]
+    tables[1].detach()[5, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    indices[1], offsets[1] = indices[1].int(), offsets[1].repeat_interleave(2)[::2]
+    options = {"offsets": offsets, "reduce": reduce, "padding_idx": 3, "sparse": True}
+
+    assert on_cpu.pooled(tables, indices, offsets, reduce, [3] * 3) is not None
+    result, *grads = joined_to_graphs(tk.gather_cat(tables, indices, **options), *tables)
+    with tk.backend("torch"):
+        expected, *expected_grads = joined_to_graphs(tk.gather_cat(tables, indices, **options), *tables)
+    assert_same(result, expected)
+    assert_same([grad._values() for grad in grads], [grad._values() for grad in expected_grads])
+    assert_same([grad._indices() for grad in grads], [grad._indices() for grad in expected_grads])
+
+
+def test_the_cpu_loops_give_the_same_bits_on_any_number_of_threads(monkeypatch):
+    monkeypatch.setattr(threads, "_GRAINS_WORTH_A_STALL", 0)
+    table, index, offsets = drawn([5, 0, 9] * 1000, margin=2)
+    results, before = [], torch.get_num_threads()
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            pooled = tk.gather_cat([table.requires_grad_()], [index], offsets=[offsets], padding_idx=3, sparse=True)
+            _, grad = joined_to_graphs(pooled, table)
+            results.append([pooled, grad._indices(), grad._values()])
+    finally:
+        torch.set_num_threads(before)
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("at", [0, 1])
+@pytest.mark.parametrize("bad", [-1, ROWS])
+def test_an_index_out_of_range_raises(bad, at):
+    tables, indices, offsets = mixed()
+    indices[at][-1] = bad
+    with pytest.raises(IndexError, match="out of range"):
+        tk.gather_cat(tables, indices, offsets=offsets, padding_idx=[None, -1, 0])
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"padding_idx": ROWS}, IndexError, f"padding_idx must be within {ROWS} rows"),
+        ({"padding_idx": [0, -ROWS - 1, 0]}, IndexError, "padding_idx must be within"),
+        ({"padding_idx": [0]}, ValueError, "for each of the 3 tables"),
+        ({"padding_idx": 1.0}, TypeError, "padding_idx must be an int"),
+        ({"offsets": [None] * 3}, ValueError, "as many bags"),
+        ({"offsets": [None, [0, 1], None]}, TypeError, r"offsets\[1\]"),
+    ],
+)
+def test_wrong_arguments_are_named(options, error, message):
+    tables, indices, offsets = mixed()
+    with pytest.raises(error, match=message):
+        tk.gather_cat(tables, indices, **{"offsets": offsets} | options)

@@ -1,0 +1,232 @@
+"""The compiled loops of `gather_cat` and of its sparse gradients. `on_cpu.py` calls them.
+
+One call serves all tables, and threads share out the bags. A table whose offsets are an empty vector is *one-hot*:
+each of its indices is a bag.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from numba import typeof, types
+from numpy import float32, float64, uint64
+
+from tkernels.cpu import lanes
+from tkernels.cpu.compiling import inlined, loop, stage
+from tkernels.cpu.lanes import filled, lane_count, load, prefetch_span, span_of, store
+from tkernels.cpu.memory import VECTOR, Vector, as_dense, elements, moved, unpacked
+from tkernels.cpu.parts import PLAN, in_parts
+from tkernels.cpu.threads import LoopResult, Plan
+
+# A value of each dtype that the loops can be compiled for.
+LIKE = {"float32": float32(0), "float64": float64(0), "bfloat16": lanes.BFLOAT16}
+if lanes.HAS_FLOAT16:
+    LIKE["float16"] = lanes.FLOAT16
+
+# `(indices, offsets, paddings, columns)`. The first two are packed. A padding is a row, or -1 for none. Table t has
+# the columns from `columns[t]` to `columns[t + 1]` of the result.
+Lookups = Any
+_LOOKUPS = types.UniTuple(VECTOR, 4)
+# One table's `(index, offsets, padding)`.
+Lookup = tuple[Vector, Vector, int]
+
+# How many picks ahead a table's row is prefetched, and how many bags ahead a row of the result or of its gradient.
+_AHEAD = 24
+
+
+# What both passes share
+
+
+@inlined
+def _in_spans(function: Any, width: int, args: Any, like: Any) -> bool:
+    """Call `function(column, *args, span, like)` for spans that cover `width` columns. Stop if it returns False.
+
+    A span is held in registers. So the work on a pick is a few instructions with no loop, and many picks are in flight.
+    """
+    line = lane_count(span_of(1, like))
+    for column in range(0, width, 8 * line):
+        if width - column <= line:
+            is_done = function(column, *args, span_of(1, like), like)
+        elif width - column <= 2 * line:
+            is_done = function(column, *args, span_of(2, like), like)
+        elif width - column <= 4 * line:
+            is_done = function(column, *args, span_of(4, like), like)
+        else:
+            is_done = function(column, *args, span_of(8, like), like)
+        if not is_done:
+            return False
+    return True
+
+
+@inlined
+def _bag_start(offsets: Vector, bag: int) -> int:
+    return offsets[bag] if len(offsets) else bag
+
+
+@inlined
+def _count_kept(index: Vector, start: int, stop: int, padding: int) -> int:
+    """How many of these positions are not padding."""
+    kept = stop - start
+    if padding >= 0:
+        for position in range(start, stop):
+            kept -= index[position] == padding
+    return kept
+
+
+@inlined
+def _lookup_of(lookups: Lookups, number: int) -> Lookup:
+    indices, offsets, paddings, _ = lookups
+    return unpacked(indices, number), unpacked(offsets, number), paddings[number]
+
+
+# The forward pass
+
+
+@stage
+def _pool_span(
+    column: int,
+    bags: tuple[int, int],
+    out: Vector,
+    table: Vector,
+    width: int,
+    lookup: Lookup,
+    is_mean: bool,
+    span: Any,
+    like: Any,
+) -> bool:
+    """Fill one span of some rows of `out`. Return False at the first bad offset or index."""
+    out, table, width = moved(out, column, like), moved(table, column, like), width - column
+    index, offsets, padding = lookup
+    last = len(index) - 1
+
+    if not len(offsets):
+        for bag in range(*bags):
+            prefetch_span(table, index[min(bag + _AHEAD, last)], width, span, like)
+            prefetch_span(out, bag + _AHEAD, width, span, like)
+            row = index[bag]
+            if uint64(row) >= uint64(len(table)):
+                return False
+            store(elements(out, bag, like), 0, width, load(elements(table, row, like), 0, width, span))
+        return True
+
+    for bag in range(*bags):
+        first, end = offsets[bag], offsets[bag + 1]
+        if not 0 <= first <= end <= len(index):
+            return False
+        prefetch_span(out, bag + _AHEAD, width, span, like)
+
+        total, kept = filled(0, span), 0
+        for position in range(first, end):
+            prefetch_span(table, index[min(position + _AHEAD, last)], width, span, like)
+            row = index[position]
+            if uint64(row) >= uint64(len(table)):
+                return False
+            if row != padding:
+                total = total + load(elements(table, row, like), 0, width, span)
+                kept += 1
+        if is_mean and kept > 1:
+            total = total / filled(kept, span)
+        store(elements(out, bag, like), 0, width, total)
+    return True
+
+
+@inlined
+def _pool_part(start: int, stop: int, out: Vector, tables: Vector, lookups: Lookups, is_mean: bool, like: Any) -> bool:
+    columns = lookups[-1]
+    for number in range(len(tables)):
+        own_out, width = moved(out, columns[number], like), columns[number + 1] - columns[number]
+        args = ((start, stop), own_out, unpacked(tables, number), width, _lookup_of(lookups, number), is_mean)
+        if not _in_spans(_pool_span, width, args, like):
+            return False
+    return True
+
+
+# The sparse gradients
+
+
+@loop(VECTOR, _LOOKUPS, types.int64)
+def count_picks(counts: Vector, lookups: Lookups, bags: int) -> bool:
+    """Write how many rows each table's gradient has: one for each index that lies in a bag and is not padding.
+
+    It returns False for bad offsets. The forward pass has checked them, but they may have been written since.
+    """
+    for number in range(len(counts)):
+        index, offsets, padding = _lookup_of(lookups, number)
+        first, end = _bag_start(offsets, 0), _bag_start(offsets, bags)
+        is_bad = first < 0 or end > len(index)
+        for bag in range(len(offsets) - 1):
+            is_bad |= offsets[bag] > offsets[bag + 1]
+        if is_bad:
+            return False
+        counts[number] = _count_kept(index, first, end, padding)
+    return True
+
+
+@stage
+def _spread_span(
+    column: int,
+    bags: tuple[int, int],
+    grad: Vector,
+    outputs: tuple[Vector, Vector],
+    width: int,
+    lookup: Lookup,
+    is_mean: bool,
+    span: Any,
+    like: Any,
+) -> bool:
+    """Fill one span of the rows of a table's gradient that belong to some bags, and the numbers of those rows."""
+    grad, values, width = moved(grad, column, like), moved(outputs[1], column, like), width - column
+    rows = as_dense(outputs[0])
+    index, offsets, padding = lookup
+
+    pick = _count_kept(index, _bag_start(offsets, 0), _bag_start(offsets, bags[0]), padding)
+    for bag in range(*bags):
+        prefetch_span(grad, bag + _AHEAD, width, span, like)
+        first, end = _bag_start(offsets, bag), _bag_start(offsets, bag + 1)
+        share = load(elements(grad, bag, like), 0, width, span)
+        if is_mean and end - first > 1:
+            share = share / filled(_count_kept(index, first, end, padding), span)
+
+        for position in range(first, end):
+            row = index[position]
+            if padding < 0 or row != padding:
+                rows[pick] = row
+                store(elements(values, pick, like), 0, width, share)
+                pick += 1
+    return True
+
+
+@inlined
+def _spread_part(start: int, stop: int, grad: Vector, outputs: Any, lookups: Lookups, is_mean: bool, like: Any) -> bool:
+    columns = lookups[-1]
+    for number in range(len(columns) - 1):
+        rows, values = unpacked(outputs[0], number), unpacked(outputs[1], number)
+        if len(values):
+            own_grad, width = moved(grad, columns[number], like), columns[number + 1] - columns[number]
+            args = ((start, stop), own_grad, (rows, values), width, _lookup_of(lookups, number), is_mean)
+            _in_spans(_spread_span, width, args, like)
+    return True
+
+
+# Each pass takes a second or two to compile for a dtype, so that is done only when a call needs it.
+
+
+def compile_pool(like: Any) -> Callable[..., LoopResult]:
+    @loop(PLAN, VECTOR, VECTOR, _LOOKUPS, types.boolean, typeof(like))
+    def pool(bags: Plan, out: Vector, tables: Vector, lookups: Lookups, is_mean: bool, like: Any) -> LoopResult:
+        """Fill the matrix `out` from the packed tables. It fails for a bad offset or index."""
+        return in_parts(bags, _pool_part, (out, tables, lookups, is_mean, like))
+
+    return pool
+
+
+def compile_spread(like: Any) -> Callable[..., LoopResult]:
+    @loop(PLAN, VECTOR, types.UniTuple(VECTOR, 2), _LOOKUPS, types.boolean, typeof(like))
+    def spread(bags: Plan, grad: Vector, outputs: Any, lookups: Lookups, is_mean: bool, like: Any) -> LoopResult:
+        """Fill the sparse gradients, given that of the result.
+
+        `outputs` are their row numbers and their values, both packed. They have the lengths that `count_picks` gave, or
+        are empty for a table that needs no gradient.
+        """
+        return in_parts(bags, _spread_part, (grad, outputs, lookups, is_mean, like))
+
+    return spread

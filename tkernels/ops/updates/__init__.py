@@ -1,0 +1,1 @@
+"""The update of a sparse optimizer. `tkernels.optim` is its public face."""
