@@ -70,6 +70,9 @@ class _SparseStep(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters, as torch's `step` does."""
         torch_internals.break_graph("the step of a tkernels optimizer reads sparse gradients, so it runs eagerly")
+        if (customised := torch_internals.customised_step(type(self), _SparseStep, self._TORCHS)) is not None:
+            return customised(self, closure)
+
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -80,9 +83,10 @@ class _SparseStep(torch.optim.Optimizer):
     @torch_internals.hidden_from_dynamo
     def _update_parameters(self) -> None:
         calls, rest = self._divide_parameters()
-        # Tables that share memory must be updated one after another.
-        if any(_share_memory(call.tables) for call in calls):
-            calls, rest = [], self.param_groups
+        updates = list(map(self._as_update, calls))
+        # Tables or states that share memory must be updated one after another.
+        if any(_share_memory(update) for update in updates):
+            calls, updates, rest = [], [], self.param_groups
 
         # No table is written until every index is known to be in range. The first call checks its own.
         for call in calls[1:]:
@@ -90,8 +94,11 @@ class _SparseStep(torch.optim.Optimizer):
         for group in rest:
             _check_indices([parameter.grad for parameter in group["params"]])
 
-        for call in calls:
-            self._run(call)
+        for call, update in zip(calls, updates, strict=True):
+            # The tensors have been checked. For a small batch on a CPU, the op's checks would cost as much as its loop.
+            if not (skips_kernels(current_context(), update) and on_cpu.update_if_suited(update)):
+                sparse_update(*update)
+            self._count_step(call.states)
         if rest:
             torch_internals.step_without_hooks(self._TORCHS, self, rest)
 
@@ -103,7 +110,7 @@ class _SparseStep(torch.optim.Optimizer):
         calls: dict[tuple[Any, ...], _Call] = {}
         rest = []
         for group in self.param_groups:
-            settings = _settings_of(group) if self._serves(group) else None
+            settings = self._settings_of(group) if self._serves(group) else None
             if settings is None:
                 rest.append(group)
                 continue
@@ -132,6 +139,14 @@ class _SparseStep(torch.optim.Optimizer):
                 rest.append(group | {"params": others})
         return list(calls.values()), rest
 
+    def _settings_of(self, group: Group) -> tuple[Any, ...] | None:
+        """`(eps, betas, maximize)`, or None if a setting is not one number that can be read without a wait."""
+        betas = group["betas"] if len(self._MATRICES) > 1 else ()
+        for setting in (group["lr"], group["eps"], group.get("lr_decay"), *betas):
+            if isinstance(setting, Tensor) and not (setting.is_cpu and setting.numel() == 1):
+                return None
+        return float(group["eps"]), tuple(map(float, betas)), bool(group.get("maximize"))
+
     def _state_to_update(self, parameter: Tensor, grad: Tensor) -> State | None:
         """The parameter's state if the op can update it with this gradient, and otherwise None."""
         if not (type(grad) is Tensor and grad.is_sparse and grad.sparse_dim() == 1 and _may_be_table(parameter)):
@@ -144,21 +159,18 @@ class _SparseStep(torch.optim.Optimizer):
             return None
         for name in self._MATRICES:
             matrix = state[name]
-            if type(matrix) is not Tensor or matrix.is_sparse or (matrix.shape, matrix.dtype, matrix.device) != form:
+            if type(matrix) is not Tensor or (matrix.shape, matrix.dtype, matrix.device) != form:
+                return None
+            if not matrix.is_contiguous():
                 return None
         return state
 
-    def _run(self, call: _Call) -> None:
+    def _as_update(self, call: _Call) -> Update:
         indices = list(map(torch_internals.sparse_indices, call.grads))
         values = list(map(torch_internals.sparse_values, call.grads))
         squares = [state[self._MATRICES[0]] for state in call.states]
         means = [state[name] for name in self._MATRICES[1:] for state in call.states]
-        update = Update(call.tables, squares, means, indices, values, call.rates, call.eps, call.betas, call.maximize)
-
-        # The tensors have been checked. For a small batch on a CPU, the op's own checks would cost as much as its loop.
-        if not (skips_kernels(current_context(), update) and on_cpu.update_if_suited(update)):
-            sparse_update(*update)
-        self._count_step(call.states)
+        return Update(call.tables, squares, means, indices, values, call.rates, call.eps, call.betas, call.maximize)
 
 
 class Adagrad(_SparseStep, torch.optim.Adagrad):
@@ -172,7 +184,8 @@ class Adagrad(_SparseStep, torch.optim.Adagrad):
         super().__init__(*args, **kwargs)
         for parameter, state in self.state.items():
             if _may_be_table(parameter) and parameter.is_cpu:
-                state["sum"] = _new_state(parameter).copy_(state["sum"])
+                del state["sum"]  # It is freed first, so that memory never holds both.
+                state["sum"] = _new_state(parameter).fill_(self.defaults["initial_accumulator_value"])
 
     def _serves(self, group: Group) -> bool:
         # `GradScaler` leaves the unscaling to a fused optimizer, and gives it these two attributes for that.
@@ -181,7 +194,8 @@ class Adagrad(_SparseStep, torch.optim.Adagrad):
         return not (must_unscale or is_differentiable or group["fused"] or group["weight_decay"] != 0)
 
     def _state_of(self, table: Tensor) -> State | None:
-        return self.state.get(table) or None
+        state: State = self.state.get(table, {})
+        return state if type(state.get("step")) is Tensor else None
 
     def _rate(self, group: Group, step: float) -> float:
         return float(group["lr"] / (1 + (step - 1) * group["lr_decay"]))
@@ -215,14 +229,6 @@ class SparseAdam(_SparseStep, torch.optim.SparseAdam):
             state["step"] += 1
 
 
-def _settings_of(group: Group) -> tuple[Any, ...] | None:
-    """`(eps, betas, maximize)`, or None if a setting is a tensor on a GPU, which the host would have to wait for."""
-    betas = group.get("betas", ())
-    if any(isinstance(setting, Tensor) and not setting.is_cpu for setting in (group["lr"], group["eps"], *betas)):
-        return None
-    return float(group["eps"]), tuple(map(float, betas)), bool(group.get("maximize"))
-
-
 def _may_be_table(parameter: Tensor) -> bool:
     return (
         type(parameter) in _PLAIN_TYPES
@@ -239,9 +245,10 @@ def _new_state(table: Tensor) -> Tensor:
     return new_output(table, table.shape) if table.is_cpu else torch.empty_like(table)
 
 
-def _share_memory(tables: Sequence[Tensor]) -> bool:
-    """Whether two of these contiguous tables overlap, as tied ones and one that is listed twice do."""
-    extents = sorted([(table.data_ptr(), table.nbytes) for table in tables])
+def _share_memory(update: Update) -> bool:
+    """Whether two of the contiguous tensors that it writes overlap, as tied tables and one that is listed twice do."""
+    written = (*update.tables, *update.squares, *update.means)
+    extents = sorted([(tensor.data_ptr(), tensor.nbytes) for tensor in written])
     return any(start + length > next_start for (start, length), (next_start, _) in pairwise(extents))
 
 

@@ -40,10 +40,11 @@ class RivalCheck:
 def check_case(case: Case, contenders: Mapping[str, Contender], gpu: Device | None) -> None:
     """Raise AssertionError if a contender's result for the case is wrong."""
     op = registry[case.op]
-    # A call that writes in place gives no result to compare. It always has the op's own arguments.
-    if case.function == op.apply or op.mutated:
+    # A function that only writes in place gives no result to compare. It has the op's arguments, as the oracle needs.
+    is_in_place = op.is_built_in and op.mutated and not any(function.checked_as for function in op.functions)
+    if case.function == op.apply or is_in_place:
         _check_with_oracle(op, case, [name for name in contenders if name in OUR_VARIANTS], gpu)
-        if op.is_built_in and op.mutated:
+        if is_in_place:
             Oracle(op, case.args).check_call(case.baseline, context="torch's baseline")
         return
 

@@ -316,6 +316,65 @@ def test_a_table_that_was_cast_after_its_state_was_made(served):
     assert served == []
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_the_step_of_another_base_class_is_not_skipped(name):
+    class Clamping(getattr(torch.optim, name)):
+        def step(self, closure=None):
+            super().step(closure)
+            self.param_groups[0]["params"][0].detach().clamp_(max=0)
+
+    (table,) = tables(4)
+    table.grad = sparse_grad(table, 0)
+    type("Both", (getattr(tk.optim, name), Clamping), {})([table]).step()
+    assert table.max() == 0
+
+
+def test_a_subclass_is_served_unless_it_changes_torchs_step_and_is_not_finalised_early(served):
+    calls = []
+
+    class Logging(tk.optim.Adagrad):
+        def __del__(self):
+            calls.append("finalised")
+
+    class Picking(tk.optim.Adagrad):
+        def _init_group(self, *args):
+            calls.append("picked")
+            return super()._init_group(*args)
+
+    table, dense = tables(4, 4)
+    table.grad, dense.grad = sparse_grad(table, 0), torch.ones_like(dense)
+    optimizers = [kind([table, dense]) for kind in (Logging, Picking)]
+    for optimizer in optimizers:
+        optimizer.step()
+    assert (calls, served) == (["picked"], [1])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda group, states: states[0].update(step=torch.tensor(5)),
+        lambda group, states: group.update(betas=None),
+        lambda group, states: group.update(eps=torch.arange(1.0, 5.0)),
+        lambda group, states: states[0].update(sum=states[1]["sum"]),
+    ],
+    ids=["an integer count", "a spare key", "eps for each column", "shared state"],
+)
+def test_odd_state_and_settings_that_torch_accepts(change):
+    pair = Pair("Adagrad", tables(4, 4))
+    for optimizer in pair.optimizers:
+        change(optimizer.param_groups[0], [*optimizer.state.values()])
+    pair.give_gradients(0)
+    for optimizer in pair.optimizers:
+        optimizer.step()
+    torch.testing.assert_close(*pair.parameters)
+    torch.testing.assert_close(*[optimizer.state_dict()["state"] for optimizer in pair.optimizers])
+
+
+def test_making_adagrad_takes_no_more_memory_than_its_state():
+    table = torch.zeros(2**12, 4, requires_grad=True)
+    assert table.nbytes <= peak_bytes(lambda: tk.optim.Adagrad([table]), torch.device("cpu")) < 1.1 * table.nbytes
+
+
 # Bad rows
 
 

@@ -281,7 +281,7 @@ def test_a_corrupt_table_costs_one_warning_and_is_left_alone(tuning_dir, on_miss
     tuning_dir.mkdir()
     (table := tuning_dir / "interpreter.table.json").write_text("<<<<<<< HEAD")
     kernel = Clock().autotune(library.add_into)
-    with simulate(), tk.triton.enabled(on_miss), pytest.warns(TableWarning, match="not valid JSON") as caught:
+    with simulate(), tk.triton.enabled(on_miss), pytest.warns(TableWarning, match="merge conflict") as caught:
         assert [add(kernel, n) for n in (64, 256)] == [block, block]
     assert (len(caught), table.read_text()) == (1, "<<<<<<< HEAD")
 

@@ -100,7 +100,7 @@ class Trace(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if self._is_watching and self.is_complete:
-            name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+            name = _name_of(function)
             caller = sys._getframe(1).f_globals.get("__name__", "")
             if caller.startswith("triton."):  # A bare `kernel[grid](...)`.
                 self.is_complete = False
@@ -153,6 +153,14 @@ class Trace(torch.overrides.TorchFunctionMode):
                 continue
             noted.args[at] = None
         self.steps.append(noted)
+
+
+def _name_of(function: Any) -> str:
+    """The name of a torch function, or of the attribute that it gets. A stand-in for CUDA makes some properties."""
+    if function.__name__ != "__get__":
+        return str(function.__name__)
+    descriptor = function.__self__
+    return str(getattr(descriptor, "fget", descriptor).__name__)
 
 
 def _holds_memory(arg: object) -> bool:

@@ -22,6 +22,8 @@ Vector = tuple[int, int, int, int, Any]
 NOTHING: Vector = (0, 0, 8, 8, torch.empty(0, device="cpu"))
 
 _HUGE_PAGE_BYTES = 2 * 2**20
+# Any program has freed a block of the first size. glibc ignores one of 32 MiB or more.
+_LEAST_KEPT_BYTES, _MOST_KEPT_BYTES = 2**20, 31 * 2**20
 _madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
 
 
@@ -97,6 +99,17 @@ def packed_matrices(tensors: Sequence[Tensor]) -> Vector | None:
 def _pack(fields: list[int], tensors: Sequence[Tensor | None]) -> Vector:
     words = array("q", struct.pack(f"{len(fields)}q", *fields))  # `array` converts a list more slowly than `struct`.
     return words.buffer_info()[0], len(tensors), 32, 8, (words, tensors)
+
+
+def keep_heap_for(call_bytes: int) -> None:
+    """Make glibc keep the memory of a call that allocates several blocks, for the next such call.
+
+    glibc gives its heap back to the system whenever twice the largest block that was ever freed is free. Three or four
+    blocks of like size are more than that, and the next call's page faults would then triple its time. So this frees
+    one block as large as all of them. Its pages are never touched.
+    """
+    if call_bytes >= _LEAST_KEPT_BYTES:
+        torch.empty(min(call_bytes, _MOST_KEPT_BYTES), dtype=torch.uint8, device="cpu")
 
 
 def new_output(like: Tensor, shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:

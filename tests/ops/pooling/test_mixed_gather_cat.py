@@ -7,7 +7,7 @@ from torch.nn.functional import embedding, embedding_bag
 
 import tkernels as tk
 from tkernels.cpu import threads
-from tkernels.ops.pooling import on_cpu
+from tkernels.ops.pooling import on_cpu, sparse_gradients
 from tkernels.testing import assert_same
 
 PADDINGS = [None, 3, [-1, None, 3]]
@@ -59,8 +59,9 @@ def test_values_and_gradients_are_those_of_torchs_lookups(reduce, padding_idx, s
 def test_a_mixed_call_shares_its_launches(device, kernels):
     tables, indices, offsets = mixed(device)
     with kernels() as launched:
-        tk.gather_cat(tables, indices, offsets=offsets, padding_idx=PADDINGS[-1])
-    assert launched == ["_bag_kernel"] * 2
+        for _ in range(3):  # The second call is watched for a replay.
+            tk.gather_cat(tables, indices, offsets=offsets, padding_idx=PADDINGS[-1])
+    assert launched == ["_bag_kernel"] * 2 * 3
 
 
 @pytest.mark.parametrize("sparse", [False, True])
@@ -79,6 +80,46 @@ def test_a_batch_of_padding_names_no_row(route):
     with route():
         tk.gather_cat([table], [index], offsets=[index.new_tensor([0, 2])], padding_idx=5, sparse=True).sum().backward()
     assert table.grad.coalesce().indices().numel() == 0
+
+
+class EmptyBags(torch.nn.Module):
+    """A feature with a buffer of fixed size, which this batch does not use."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Parameter(torch.ones(5, 2))
+
+    def forward(self, index, offsets):
+        return tk.gather_cat([self.table], [index], offsets=[offsets], sparse=True)
+
+
+UNUSED = (torch.tensor([3, 4, 4]), torch.tensor([0, 0, 0]))
+
+
+@pytest.mark.parametrize("way", ["eager", "torch", "compiled", "exported"])
+def test_empty_bags_name_no_row(way):
+    torch.compiler.reset()
+    model = call = EmptyBags()
+    if way == "compiled":
+        call = torch.compile(model, fullgraph=True, backend="aot_eager")
+    elif way == "exported":
+        model = call = torch.export.export(model, UNUSED).module()
+    with tk.backend("torch" if way == "torch" else "auto"):
+        call(*UNUSED).sum().backward()
+    assert model.table.grad.coalesce().indices().numel() == 0
+
+
+def test_empty_bags_are_refused_where_their_offsets_cannot_be_read(monkeypatch):
+    """As while a CUDA graph is captured."""
+    monkeypatch.setattr(sparse_gradients, "_used_positions", lambda offsets: [None])
+    with pytest.raises(RuntimeError, match="all bags are empty"), tk.backend("torch"):
+        EmptyBags()(*UNUSED).sum().backward()
+
+
+def test_a_gradient_of_zeros_that_has_no_memory():
+    tables, indices, offsets = mixed()
+    grads = torch.autograd.grad(tk.gather_cat(tables, indices, offsets=offsets, sparse=True).sgn().sum(), tables)
+    assert_same([grad.to_dense() for grad in grads], [torch.zeros_like(table) for table in tables])
 
 
 @pytest.mark.parametrize("padding_idx", PADDINGS[::2], ids=str)

@@ -10,8 +10,11 @@ from tkernels.bridge.registry import built_in_ops
 from tkernels.core.measuring.timers import time_on_cpu
 from tkernels.perf import host_time
 from tkernels.perf.measuring import bench, runner
+from tkernels.perf.measuring.checking import check_case
+from tkernels.perf.measuring.contenders import our_variant
 from tkernels.perf.reading import read_results
 from tkernels.perf.reporting import describe_row
+from tkernels.perf.results import AUTO
 from tkernels.perf.workloads import sweeps
 from tkernels.perf.workloads.cases import Case
 from tkernels.perf.workloads.catalogue import WORKLOADS
@@ -28,7 +31,10 @@ def tkernels(*args):
 @pytest.mark.parametrize("workload", [*WORKLOADS, *sweeps.sweeps(2**16)], ids=lambda workload: workload.name)
 def test_each_baseline_computes_what_we_do(workload):
     case = workload.at_scale(CPU, 1 / 1024)
-    assert_same(case.function(*case.args), case.baseline(*case.args))
+    if workload.op == "sparse_update":  # It writes in place.
+        check_case(case, {AUTO: our_variant(case, AUTO)}, gpu=None)
+    else:
+        assert_same(case.function(*case.args), case.baseline(*case.args))
     assert {op.name for op, _ in case.op_calls()} == {workload.op}
 
 

@@ -49,8 +49,10 @@ def test_every_byte_is_poisoned_again_after_a_write(size):
 
 def test_new_memory_is_not_poisoned_for_a_sample_of_programs_or_after_the_block():
     def is_poisoned():
-        return torch.empty(LARGE).isnan().all()
+        kept.append(torch.empty(2**24))  # It is too large for the heap, where freed poison could lie.
+        return kept[-1].isnan().all()
 
+    kept = []
     with execute():
         with execute(programs=lambda launch: [0]):
             assert not is_poisoned()

@@ -159,7 +159,7 @@ sparse_indices: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor._indices
 sparse_values: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor._values
 
 
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+_ONE = torch.ones((), dtype=torch.int64, device="cpu")
 
 
 def add_one_to_each(counters: list[torch.Tensor]) -> None:
@@ -167,19 +167,31 @@ def add_one_to_each(counters: list[torch.Tensor]) -> None:
     torch._foreach_add_(counters, _ONE, alpha=1)
 
 
+def _without_hooks(step: Any) -> Callable[..., Any]:
+    """Once a class has an instance, its `step` is wrapped in one that calls the hooks. Dynamo may wrap that again."""
+    while getattr(step, "hooked", False):
+        step = step.__wrapped__
+    unwrapped: Callable[..., Any] = step
+    return unwrapped
+
+
 def step_without_hooks(
     kind: type[torch.optim.Optimizer], optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]]
 ) -> None:
-    """Run the step of torch's class `kind` on some of an optimizer's parameters, given as `groups`.
-
-    Once a class has an instance, its `step` is wrapped in one that calls the hooks. The caller's step has called them.
-    """
-    step: Any = kind.step
-    while getattr(step, "hooked", False):  # Dynamo may have wrapped that wrapper.
-        step = step.__wrapped__
-    narrowed = object.__new__(type(optimizer))
+    """Run the step of torch's class `kind` on some of an optimizer's parameters, given as `groups`."""
+    narrowed = object.__new__(kind)
     vars(narrowed).update(vars(optimizer), param_groups=groups)
-    step(narrowed)
+    _without_hooks(kind.step)(narrowed)
+
+
+def customised_step(kind: type, ours: type, torchs: type) -> Callable[..., Any] | None:
+    """The `step` that follows that of `ours` among the bases of `kind`, without its hooks, if a user has changed it.
+
+    It is None if that is the step of `torchs`, and `kind` does not override the method that this calls.
+    """
+    following = super(ours, kind).step  # type: ignore[arg-type]
+    has_own_helper = getattr(kind, "_init_group", None) is not getattr(torchs, "_init_group", None)
+    return _without_hooks(following) if has_own_helper or following is not torchs.step else None  # type: ignore[attr-defined]
 
 
 def accelerator_dispatch_key() -> str | None:

@@ -27,6 +27,7 @@ from tkernels.ops.gathers.gather_kernel import require_something_to_pick
 from tkernels.ops.gathers.index_select import index_select_op
 from tkernels.ops.pooling import gradients, on_cpu, sparse_gradients
 from tkernels.ops.pooling import pooled_gather_cat as pooled
+from tkernels.ops.pooling.offsets import is_for_another_runtime
 from tkernels.ops.pooling.saved_lookups import Offsets, Paddings, paddings_or_none
 from tkernels.shapes.concats import listed_indices, listed_tensors, padding_rows
 from tkernels.shapes.reductions import require_reduce
@@ -72,7 +73,7 @@ def gather_cat(
         return pooled.pooled_gather_cat(*args)
 
     # The rest gives the tables sparse gradients, where the ops' own are dense.
-    if is_pooled and torch.compiler.is_dynamo_compiling():
+    if is_pooled and torch.compiler.is_compiling() and not is_for_another_runtime():
         in_graph: Tensor = _sparse_pooled_torch_op(list(tables), list(indices), list(offsets), *args[3:])
         return in_graph
     if torch.compiler.is_compiling() or torch_internals.is_under_func_or_forward_ad():
@@ -219,8 +220,8 @@ def _with_sparse_gradient(args: Sequence[Any], compute: Callable[[], Tensor]) ->
     return joined_to_graph(compute(), sparse_gradients.GRADIENT, args)
 
 
-# Dynamo gets a pooled call as this one op. Compiled, the embeddings above would hold a row for every index, and take
-# several times as long.
+# A compiler gets a pooled call as this one op. Compiled, the embeddings above would hold a row for every index, and
+# take several times as long.
 _sparse_pooled_torch_op = library.define(
     sparse_gradients.LIBRARY,
     "_sparse_pooled_gather_cat(Tensor[] tables, Tensor[] indices, Tensor?[] offsets, str reduce,"

@@ -8,8 +8,11 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from tkernels.cpu.loading import loops
-from tkernels.cpu.vectors import Vector, new_output, new_vector, part, vector
+from tkernels.cpu.vectors import Vector, keep_heap_for, new_output, new_vector, part, vector
 from tkernels.ops.numbering.tables import SALT, new_table
+
+# At most, for the outputs and the table.
+_BYTES_AN_ID = 40
 
 # Vectors of ids that are numbered one after another, each with the vector that gets its codes.
 IdsAndCodes = list[tuple[Vector, Vector]]
@@ -18,6 +21,7 @@ IdsAndCodes = list[tuple[Vector, Vector]]
 def factorize(ids: Tensor) -> tuple[Tensor, Tensor, int]:
     """`(codes, uniques, found)`. `uniques` is as long as `ids`, but only its first `found` entries are written."""
     length = ids.numel()
+    keep_heap_for(_BYTES_AN_ID * length)
     flat_ids = ids if ids.ndim == 1 else ids.reshape(-1)
     codes = new_output(ids, length if ids.ndim == 1 else ids.shape)  # Passing a shape costs more than a length.
     uniques = new_output(ids, length)
@@ -31,6 +35,7 @@ def reindex_one_type(x: Tensor, neighbors: Tensor, count: Tensor) -> tuple[Tenso
     """The result of `tkernels.reindex` for the usual call, from one compiled call. It is None for bad counts."""
     seeds, edges = x.numel(), neighbors.numel()
     ids = seeds + edges
+    keep_heap_for(_BYTES_AN_ID * ids)
     src, dst, nodes = new_output(x, edges), new_output(x, edges), new_output(x, ids)
     inputs = (vector(x), vector(neighbors), vector(count))
     outputs = (new_vector(x.new_empty(seeds)), new_vector(src), new_vector(dst), new_vector(nodes))
@@ -46,6 +51,7 @@ def reindex(
     `count` holds the counts of all edge types, one type after another.
     """
     edges = sum(map(Tensor.numel, neighbors))
+    keep_heap_for(_BYTES_AN_ID * (x.numel() + edges))
     src = new_output(x, edges)
     dst = new_output(x, edges)
     nodes = new_output(x, x.numel() + edges)

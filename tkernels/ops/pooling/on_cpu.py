@@ -93,7 +93,8 @@ def spread(grad: Tensor, saved: Lookups) -> tuple[list[Tensor], list[Tensor]] | 
         rows.append(torch.empty(1, length, dtype=torch.int64, device=_CPU))
         values.append(new_output(grad, (length, width)))
 
-    grad = grad.resolve_neg() if grad.stride(1) == 1 else grad.contiguous()
+    if packed_matrices([grad]) is None:  # It may be expanded, or be autograd's zeros that have no memory.
+        grad = new_output(indices[0], grad.shape, dtype).copy_(grad)
     outputs = (packed_vectors(rows), packed_matrices(values))
     grain = _grain(bags, indices, widths, grad.dtype)
     share(_spread_loop(dtype), bags, grain, rows_of(grad), outputs, lookups, reduce == "mean", _like(dtype))

@@ -51,9 +51,6 @@ class Lookups(NamedTuple):
         """False for one-hot tables with no padding, which need not hold floats."""
         return self.paddings is not None or any(offsets is not None for offsets in self.offsets)
 
-    def has_padding(self, at: int) -> bool:
-        return self.paddings is not None and self.paddings[at] >= 0
-
     def tables(self, grad: Tensor) -> list[PooledTable | None]:
         """Split the output's gradient among the tables. One that needs no gradient gets None."""
         grads = grad.split([shape[1] for shape in self.shapes], dim=1)

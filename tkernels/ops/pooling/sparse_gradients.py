@@ -12,41 +12,46 @@ from torch import Tensor
 
 from tkernels.bridge import Gradient, current_backend, in_dtype
 from tkernels.core.arguments import are_plain_on_cpu
+from tkernels.core.devices import is_capturing
 from tkernels.core.private import torch_internals
 from tkernels.ops.pooling import gradients, on_cpu, saved_lookups
 from tkernels.ops.pooling import offsets as bag_offsets
 from tkernels.ops.pooling.bag_kernel import sum_dtype
 from tkernels.ops.pooling.gather_reduce import table_gradient
-from tkernels.ops.pooling.saved_lookups import Lookups, Offsets, Paddings, PooledTable
+from tkernels.ops.pooling.saved_lookups import Lookups, PooledTable
 
 Tensors = Sequence[Tensor]
 
 
 def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     lookups = saved_lookups.restore(ctx)
-    if not torch.is_grad_enabled():  # Neither the graph's op nor the CPU loop can serve a higher order.
-        if torch_internals.dispatch_mode_count() and lookups.is_pooled:
-            return _by_graph_op(lookups, grad)
-        if (parts := _by_cpu_loop(lookups, grad)) is not None:
-            return [
-                torch.sparse_coo_tensor(rows, values, shape, check_invariants=False) if is_wanted else None
-                for rows, values, shape, is_wanted in zip(*parts, lookups.shapes, lookups.are_wanted, strict=True)
-            ]
-
-    if not lookups.is_pooled:
-        return _of_one_hot_tables(lookups, grad)
-    return [each and gradients.as_sparse(*_values_and_rows(each), each.rows) for each in lookups.tables(grad)]
+    # The graph's op has no gradient of its own, so it cannot serve a higher order.
+    if torch_internals.dispatch_mode_count() and lookups.is_pooled and not torch.is_grad_enabled():
+        return _by_graph_op(lookups, grad)
+    return _gradients(lookups, grad)
 
 
 GRADIENT = Gradient(_backward, saved_lookups.save)
 
 
-def _by_cpu_loop(lookups: Lookups, grad: Tensor) -> tuple[list[Tensor], list[Tensor]] | None:
-    if current_backend() != "auto" or torch_internals.is_traced() or not are_plain_on_cpu([grad]):
-        return None
-    if lookups.dtypes.count(grad.dtype) < len(lookups.dtypes):
-        return None
-    return on_cpu.spread(grad, lookups)
+def _gradients(lookups: Lookups, grad: Tensor) -> list[Tensor | None]:
+    if _suits_cpu_loop(lookups, grad) and (parts := on_cpu.spread(grad, lookups)) is not None:
+        return [
+            torch.sparse_coo_tensor(rows, values, shape, check_invariants=False) if is_wanted else None
+            for rows, values, shape, is_wanted in zip(*parts, lookups.shapes, lookups.are_wanted, strict=True)
+        ]
+    if not lookups.is_pooled:
+        return _of_one_hot_tables(lookups, grad)
+
+    tables = lookups.tables(grad)
+    used = iter(_used_positions([each.offsets for each in tables if each]))
+    return [each and _of_pooled_table(each, next(used)) for each in tables]
+
+
+def _suits_cpu_loop(lookups: Lookups, grad: Tensor) -> bool:
+    if torch.is_grad_enabled() or current_backend() != "auto" or torch_internals.is_traced():
+        return False
+    return are_plain_on_cpu([grad]) and lookups.dtypes.count(grad.dtype) == len(lookups.dtypes)
 
 
 def _of_one_hot_tables(lookups: Lookups, grad: Tensor) -> list[Tensor | None]:
@@ -59,11 +64,25 @@ def _of_one_hot_tables(lookups: Lookups, grad: Tensor) -> list[Tensor | None]:
     ]
 
 
+def _used_positions(offsets: Tensors) -> list[slice | None]:
+    """The positions of each index that lie in a bag, or None if the offsets cannot be read.
+
+    A sparse optimizer updates every row that a gradient names, even with zeros. So the others must be left out, and on
+    a GPU the host waits once for all tables.
+    """
+    can_be_read = not torch_internals.dispatch_mode_count() and all(
+        type(each) is Tensor and not each.is_meta for each in offsets
+    )
+    if not can_be_read or (not offsets[0].is_cpu and is_capturing()):
+        return [None] * len(offsets)
+    ends = torch.stack([end for each in offsets for end in (each[0], each[-1])]).tolist()
+    return list(map(slice, ends[::2], ends[1::2]))
+
+
 def used_rows(index: Tensor, offsets: Tensor, padding: int | None = None) -> Tensor:
     """`index`, where each position that lies in no bag is given the padding, or else a row that some bag does use.
 
-    A sparse optimizer updates every row that a gradient names, even with zeros. So an unused row must not be named.
-    If there is no padding and all bags are empty, row 0 has to do.
+    It is for when such positions cannot be left out. If there is no padding and all bags are empty, they get row 0.
     """
     if not index.shape[0]:
         return index
@@ -72,19 +91,19 @@ def used_rows(index: Tensor, offsets: Tensor, padding: int | None = None) -> Ten
     return torch.where(is_used, index, torch.where(is_used, index, 0).max() if padding is None else padding)
 
 
-def _values_and_rows(pooled: PooledTable, *, keeps_length: bool = False) -> tuple[Tensor, Tensor]:
-    """One table's gradient. With `keeps_length` and no padding, it has a row even for an index that lies in no bag."""
-    grad, _, table, index, offsets, reduce, padding = pooled
-    can_read_offsets = grad.is_cpu and type(offsets) is Tensor and not torch_internals.dispatch_mode_count()
-    if can_read_offsets and not keeps_length:  # Leave out the positions that lie in no bag.
-        first, last = offsets[0].item(), offsets[-1].item()
-        index, offsets = index[first:last], offsets - first
+def _of_pooled_table(pooled: PooledTable, used: slice | None) -> Tensor:
+    grad, rows, table, index, offsets, reduce, padding = pooled
+    if used is not None:
+        index, offsets = index[used], offsets - used.start
     else:
         index = used_rows(index, offsets, padding)
+        if padding is None and index.shape[0]:
+            cause = "all bags are empty, and here a sparse gradient cannot leave out the indices that lie in no bag"
+            torch_internals.assert_on_device(offsets[0] < offsets[-1], cause)
 
     if padding is not None:  # The length depends on the data, so the host waits for a GPU, as it does in torch.
         index, offsets = index[index != padding], bag_offsets.without_padding(index, offsets, padding)
-    return _of_picked_rows(grad, table, index, offsets, reduce), index
+    return gradients.as_sparse(_of_picked_rows(grad, table, index, offsets, reduce), index, rows)
 
 
 def _of_picked_rows(grad: Tensor, table: Tensor | None, index: Tensor, offsets: Tensor, reduce: str) -> Tensor:
@@ -110,15 +129,14 @@ def _repeat_over_bags(grad: Tensor, offsets: Tensor, count: int) -> Tensor:
     return torch.nn.functional.pad(grad, (0, 0, 1, 1)).index_select(0, bag)
 
 
-# The op that a compiled graph holds. It covers all tables at once. If their backward were traced instead, each table
-# would search its offsets once for every index.
+# The op that a compiled graph holds. It covers all tables at once, and gives sparse tensors, whose lengths a graph
+# need not know. If the backward were traced instead, it could not leave out the indices that are not used.
 
 
 def _by_graph_op(lookups: Lookups, grad: Tensor) -> list[Tensor | None]:
-    widths = [shape[1] for shape in lookups.shapes]
-    parts = torch.ops.tkernels._sparse_bag_gradients(
+    wanted_grads = torch.ops.tkernels._sparse_bag_gradients(
         grad,
-        widths,
+        [size for shape in lookups.shapes for size in shape],
         lookups.are_wanted,
         lookups.kept_tables,
         lookups.indices,
@@ -126,66 +144,33 @@ def _by_graph_op(lookups: Lookups, grad: Tensor) -> list[Tensor | None]:
         lookups.reduce,
         lookups.paddings,
     )
-    grads: list[Tensor | None] = [None] * len(widths)
-    wanted = [at for at, is_wanted in enumerate(lookups.are_wanted) if is_wanted]
-    for at, values, rows in zip(wanted, parts[::2], parts[1::2], strict=True):
-        values = values.to(lookups.dtypes[at])
-        grads[at] = torch.sparse_coo_tensor(rows[None], values, lookups.shapes[at], check_invariants=False)
-    return grads
+    grads = iter(wanted_grads)
+    return [
+        next(grads).to(dtype) if is_wanted else None
+        for dtype, is_wanted in zip(lookups.dtypes, lookups.are_wanted, strict=True)
+    ]
 
 
-def _graph_op(
-    grad: Tensor,
-    widths: Sequence[int],
-    are_wanted: Sequence[bool],
-    tables: Sequence[Tensor | None],
-    indices: Tensors,
-    offsets: Offsets,
-    reduce: str,
-    paddings: Paddings,
-) -> list[Tensor]:
-    """The values and the row numbers of the first wanted gradient, then those of the second, and so on.
-
-    A graph must know their lengths in advance, unless a table has padding.
-    """
-    shapes = [(0, width) for width in widths]  # The tables' lengths are not needed here.
-    lookups = Lookups(shapes, [grad.dtype] * len(widths), are_wanted, tables, indices, offsets, reduce, paddings)
-    wanted = [at for at, is_wanted in enumerate(are_wanted) if is_wanted]
-
-    if (by_loop := _by_cpu_loop(lookups, grad)) is not None:
-        rows, values = by_loop
-        if all(lookups.has_padding(at) or values[at].shape[0] == indices[at].shape[0] for at in wanted):
-            return [part for at in wanted for part in (values[at], rows[at][0])]
-
-    parts = []
-    for each in filter(None, lookups.tables(grad)):
-        own_values, own_rows = _values_and_rows(each, keeps_length=True)
-        parts += [own_values.contiguous(), own_rows.to(torch.int64, copy=True)]  # A result must not alias an input.
-    return parts
+def _graph_op(grad: Tensor, sizes: Sequence[int], *fields: Any) -> list[Tensor]:
+    """The wanted gradients. `sizes` are the tables' shapes in one list, and `fields` the rest of a `Lookups`."""
+    shapes = list(zip(sizes[::2], sizes[1::2], strict=True))
+    grads = _gradients(Lookups(shapes, [grad.dtype] * len(shapes), *fields), grad)
+    return [each for each in grads if each is not None]
 
 
-def _fake_graph_op(
-    grad: Tensor,
-    widths: Sequence[int],
-    are_wanted: Sequence[bool],
-    tables: Sequence[Tensor | None],
-    indices: Tensors,
-    offsets: Offsets,
-    reduce: str,
-    paddings: Paddings,
-) -> list[Tensor]:
-    parts = []
-    for at, padding in enumerate(saved_lookups.paddings_or_none(paddings, len(widths))):
-        if are_wanted[at]:
-            length = indices[at].shape[0] if padding is None else torch.library.get_ctx().new_dynamic_size()
-            parts += [grad.new_empty((length, widths[at])), grad.new_empty(length, dtype=torch.int64)]
-    return parts
+def _fake_graph_op(grad: Tensor, sizes: Sequence[int], are_wanted: Sequence[bool], *_: Any) -> list[Tensor]:
+    no_rows = grad.new_empty(0, dtype=torch.int64)
+    return [
+        gradients.as_sparse(grad.new_empty((0, width)), no_rows, rows)
+        for rows, width, is_wanted in zip(sizes[::2], sizes[1::2], are_wanted, strict=True)
+        if is_wanted
+    ]
 
 
 # It holds the ops that appear only in compiled graphs with sparse gradients.
 LIBRARY = torch.library.Library("tkernels", "FRAGMENT")
 LIBRARY.define(
-    "_sparse_bag_gradients(Tensor grad, SymInt[] widths, bool[] are_wanted, Tensor?[] tables, Tensor[] indices,"
+    "_sparse_bag_gradients(Tensor grad, SymInt[] sizes, bool[] are_wanted, Tensor?[] tables, Tensor[] indices,"
     " Tensor?[] offsets, str reduce, SymInt[]? paddings) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag,),
 )

@@ -318,7 +318,8 @@ class Examiner:
         """The check of the gradient, or None if there is no gradient to compare."""
         op = self.op
         was_checked = op.is_differentiable and _GRADIENT not in self.outcome.unchecked
-        if not (op.is_built_in or was_checked):
+        # A built-in op's functions give gradients even if the op does not, unless it writes in place.
+        if not (was_checked or (op.is_built_in and not op.mutated)):
             return None
         gradient = GradientCheck(op, args, self.seed, is_lenient)
         if gradient.names and any(expected is not None for expected in gradient.expected):
