@@ -5,10 +5,10 @@ gradient is sparse in its rows, and torch's own step updates every other paramet
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import wraps
-from itertools import pairwise
 from typing import Any, ClassVar
 
 import torch
@@ -57,7 +57,7 @@ class _SparseStep(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _state_of(self, table: Tensor) -> State | None:
-        """The table's state, or None if torch's step must first create it."""
+        """The table's state, or None if it is missing or odd, so that torch's step must deal with it."""
         raise NotImplementedError
 
     def _rate(self, group: Group, step: float) -> float:
@@ -195,7 +195,8 @@ class Adagrad(_SparseStep, torch.optim.Adagrad):
 
     def _state_of(self, table: Tensor) -> State | None:
         state: State = self.state.get(table, {})
-        return state if type(state.get("step")) is Tensor else None
+        step = state.get("step")
+        return state if type(step) is Tensor and step.dtype in UPDATED_DTYPES else None
 
     def _rate(self, group: Group, step: float) -> float:
         return float(group["lr"] / (1 + (step - 1) * group["lr_decay"]))
@@ -248,8 +249,9 @@ def _new_state(table: Tensor) -> Tensor:
 def _share_memory(update: Update) -> bool:
     """Whether two of the contiguous tensors that it writes overlap, as tied tables and one that is listed twice do."""
     written = (*update.tables, *update.squares, *update.means)
-    extents = sorted([(tensor.data_ptr(), tensor.nbytes) for tensor in written])
-    return any(start + length > next_start for (start, length), (next_start, _) in pairwise(extents))
+    starts = list(map(Tensor.data_ptr, written))
+    ends = map(operator.add, starts, [tensor.nbytes for tensor in written])
+    return any(map(operator.gt, sorted(ends), sorted(starts)[1:]))
 
 
 def _check_indices(grads: Sequence[Tensor | None]) -> None:

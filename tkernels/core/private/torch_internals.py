@@ -159,10 +159,11 @@ sparse_indices: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor._indices
 sparse_values: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor._values
 
 
-_ONE = torch.ones((), dtype=torch.int64, device="cpu")
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def add_one_to_each(counters: list[torch.Tensor]) -> None:
+    """The counters must hold floats."""
     # With a plain 1, torch would make a tensor of it for each counter on the CPU.
     torch._foreach_add_(counters, _ONE, alpha=1)
 
