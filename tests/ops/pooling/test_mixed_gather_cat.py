@@ -116,6 +116,27 @@ def test_empty_bags_are_refused_where_their_offsets_cannot_be_read(monkeypatch):
         EmptyBags()(*UNUSED).sum().backward()
 
 
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+def test_a_sparse_gradient_keeps_its_rows_when_the_indices_are_reused(reduce, route):
+    tables, indices, offsets = mixed(route.device)
+    expected = [index.clone() for index in indices]
+    with route():
+        tk.gather_cat(tables, indices, offsets=offsets, reduce=reduce, sparse=True).sum().backward()
+    for index in indices:
+        index.zero_()
+    assert_same([table.grad._indices()[0] for table in tables], expected)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.ecosystem)])
+def test_compiled_sparse_gradients_of_tables_that_differ_in_dtype(backend):
+    torch.compiler.reset()
+    tables, indices, offsets = mixed()
+    tables[1] = tables[1].detach().double().requires_grad_()
+    compiled = torch.compile(tk.gather_cat, fullgraph=True, dynamic=True, backend=backend)
+    expected = joined_to_graphs(by_torch(tables, indices, offsets=offsets, sparse=True), *tables)
+    assert_as_torch(joined_to_graphs(compiled(tables, indices, offsets=offsets, sparse=True), *tables), expected)
+
+
 def test_a_gradient_of_zeros_that_has_no_memory():
     tables, indices, offsets = mixed()
     grads = torch.autograd.grad(tk.gather_cat(tables, indices, offsets=offsets, sparse=True).sgn().sum(), tables)

@@ -13,6 +13,7 @@ from torch import Tensor
 from tkernels.bridge import Gradient, current_backend, in_dtype
 from tkernels.core.arguments import are_plain_on_cpu
 from tkernels.core.devices import is_capturing
+from tkernels.core.keys import dtype_name, dtype_named
 from tkernels.core.private import torch_internals
 from tkernels.ops.pooling import gradients, on_cpu, saved_lookups
 from tkernels.ops.pooling import offsets as bag_offsets
@@ -103,7 +104,8 @@ def _of_pooled_table(pooled: PooledTable, used: slice | None) -> Tensor:
 
     if padding is not None:  # The length depends on the data, so the host waits for a GPU, as it does in torch.
         index, offsets = index[index != padding], bag_offsets.without_padding(index, offsets, padding)
-    return gradients.as_sparse(_of_picked_rows(grad, table, index, offsets, reduce), index, rows)
+    # The index is copied, because the caller or a compiled graph may reuse its memory before the optimizer's step.
+    return gradients.as_sparse(_of_picked_rows(grad, table, index, offsets, reduce), index.clone(), rows)
 
 
 def _of_picked_rows(grad: Tensor, table: Tensor | None, index: Tensor, offsets: Tensor, reduce: str) -> Tensor:
@@ -137,6 +139,7 @@ def _by_graph_op(lookups: Lookups, grad: Tensor) -> list[Tensor | None]:
     wanted_grads = torch.ops.tkernels._sparse_bag_gradients(
         grad,
         [size for shape in lookups.shapes for size in shape],
+        " ".join(map(dtype_name, lookups.dtypes)),
         lookups.are_wanted,
         lookups.kept_tables,
         lookups.indices,
@@ -145,33 +148,35 @@ def _by_graph_op(lookups: Lookups, grad: Tensor) -> list[Tensor | None]:
         lookups.paddings,
     )
     grads = iter(wanted_grads)
-    return [
-        next(grads).to(dtype) if is_wanted else None
-        for dtype, is_wanted in zip(lookups.dtypes, lookups.are_wanted, strict=True)
-    ]
+    return [next(grads) if is_wanted else None for is_wanted in lookups.are_wanted]
 
 
-def _graph_op(grad: Tensor, sizes: Sequence[int], *fields: Any) -> list[Tensor]:
-    """The wanted gradients. `sizes` are the tables' shapes in one list, and `fields` the rest of a `Lookups`."""
-    shapes = list(zip(sizes[::2], sizes[1::2], strict=True))
-    grads = _gradients(Lookups(shapes, [grad.dtype] * len(shapes), *fields), grad)
+def _graph_op(grad: Tensor, *fields: Any) -> list[Tensor]:
+    """The wanted gradients. The arguments after `grad` are a `Lookups`, in forms that a schema can hold."""
+    grads = _gradients(_as_lookups(*fields), grad)
     return [each for each in grads if each is not None]
 
 
-def _fake_graph_op(grad: Tensor, sizes: Sequence[int], are_wanted: Sequence[bool], *_: Any) -> list[Tensor]:
+def _fake_graph_op(grad: Tensor, *fields: Any) -> list[Tensor]:
+    lookups = _as_lookups(*fields)
     no_rows = grad.new_empty(0, dtype=torch.int64)
     return [
-        gradients.as_sparse(grad.new_empty((0, width)), no_rows, rows)
-        for rows, width, is_wanted in zip(sizes[::2], sizes[1::2], are_wanted, strict=True)
+        gradients.as_sparse(grad.new_empty((0, width), dtype=dtype), no_rows, rows)
+        for (rows, width), dtype, is_wanted in zip(lookups.shapes, lookups.dtypes, lookups.are_wanted, strict=True)
         if is_wanted
     ]
+
+
+def _as_lookups(sizes: Sequence[int], dtype_names: str, *fields: Any) -> Lookups:
+    shapes = list(zip(sizes[::2], sizes[1::2], strict=True))
+    return Lookups(shapes, list(map(dtype_named, dtype_names.split())), *fields)
 
 
 # It holds the ops that appear only in compiled graphs with sparse gradients.
 LIBRARY = torch.library.Library("tkernels", "FRAGMENT")
 LIBRARY.define(
-    "_sparse_bag_gradients(Tensor grad, SymInt[] sizes, bool[] are_wanted, Tensor?[] tables, Tensor[] indices,"
-    " Tensor?[] offsets, str reduce, SymInt[]? paddings) -> Tensor[]",
+    "_sparse_bag_gradients(Tensor grad, SymInt[] sizes, str dtypes, bool[] are_wanted, Tensor?[] tables,"
+    " Tensor[] indices, Tensor?[] offsets, str reduce, SymInt[]? paddings) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 LIBRARY.impl("_sparse_bag_gradients", torch_internals.hidden_from_dynamo(_graph_op), "CompositeExplicitAutograd")
