@@ -14,7 +14,7 @@ import triton.language as tl
 from tkernels.testing import SimulationError, execute
 from tkernels.testing.executor import poisoning, whole_process
 
-LARGE = 2**24  # So large an allocation gets fresh pages, which hold zeros.
+LARGE = 2**24  # So large an allocation is poisoned by mapping a file.
 ALLOCATORS = {
     "empty": lambda: torch.empty(LARGE),
     "empty_like": lambda: torch.empty_like(torch.zeros(1).expand(LARGE)),
@@ -47,12 +47,17 @@ def test_every_byte_is_poisoned_again_after_a_write(size):
             memory.zero_()
 
 
-def test_new_memory_is_not_poisoned_for_a_sample_of_programs_or_after_the_block():
-    def is_poisoned():
-        kept.append(torch.empty(2**24))  # It is too large for the heap, where freed poison could lie.
-        return kept[-1].isnan().all()
+def is_mapped(address):
+    """Whether the poisoned file is mapped there."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    return any(line.startswith(f"{address:x}-") and "poison" in line for line in lines)
 
-    kept = []
+
+def test_new_memory_is_not_poisoned_for_a_sample_of_programs_or_after_the_block():
+    def is_poisoned():  # The values cannot tell, because plain new memory may hold poison that was freed earlier.
+        large = torch.empty(LARGE)
+        return is_mapped(large.data_ptr())
+
     with execute():
         with execute(programs=lambda launch: [0]):
             assert not is_poisoned()
@@ -74,10 +79,6 @@ def test_a_huge_tensor_takes_memory_only_where_it_is_written():
 
 
 def test_a_large_tensor_is_unmapped_when_it_is_freed_after_the_block():
-    def is_mapped(address):
-        lines = Path("/proc/self/maps").read_text().splitlines()
-        return any(line.startswith(f"{address:x}-") and "poison" in line for line in lines)
-
     with execute():
         large = torch.empty(LARGE)
     address = large.data_ptr()
