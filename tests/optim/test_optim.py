@@ -278,13 +278,22 @@ def test_what_torch_refuses_is_refused_before_a_write(name, options, is_dense, m
 
 
 def test_a_scaled_gradient_is_never_taken_for_an_unscaled_one():
-    """With `fused=True` the scaler leaves the unscaling to the optimizer, even for a group that is not fused."""
-    (table,) = tables(4)
-    optimizer, scaler = tk.optim.Adagrad([{"params": [table], "fused": False}], fused=True), torch.amp.GradScaler("cpu")
-    scaler.scale(embedding(table, torch.tensor([3])).sum()).backward()
-    with pytest.raises(AssertionError, match="grad_scale"):
-        scaler.step(optimizer)
-    assert_same([table], tables(4))
+    """With `fused=True`, torch 2.14's scaler leaves the unscaling to the optimizer, and an unfused group refuses it.
+
+    In torch 2.11 the scaler unscales, and the step is taken. Ours does whichever torch's does.
+    """
+    pair = Pair("Adagrad", tables(4), lambda own: [{"params": own, "fused": False}], fused=True)
+    refusals = []
+    for (table,), optimizer in zip(pair.parameters, pair.optimizers, strict=True):
+        scaler = torch.amp.GradScaler("cpu")
+        scaler.scale(embedding(table, torch.tensor([3])).sum()).backward()
+        try:
+            scaler.step(optimizer)
+            refusals.append(False)
+        except AssertionError:
+            refusals.append(True)
+    assert refusals[0] == refusals[1]
+    pair.assert_agrees()
 
 
 @pytest.mark.parametrize("name", NAMES)
