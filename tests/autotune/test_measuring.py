@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from helpers.pages import unpacked_html
 from helpers.sample_ops import MODEL, add_one, pretend_gpu
 from typer.testing import CliRunner
 
@@ -190,8 +191,8 @@ def test_measured_studies_and_their_benchmark_reach_the_dashboard(tmp_path, tuni
     monkeypatch.setitem(registry, add_one.name, add_one)
     monkeypatch.setattr(add_one, "examples", [{"n": 32}])
     monkeypatch.setattr(compilers, "usable_cores", lambda: 1)
-    machine = Results.for_this_machine()
-    monkeypatch.setattr(Results, "for_this_machine", lambda: replace(machine, device=MODEL, is_gpu=True, studies=[]))
+    machine = replace(Results.for_this_machine(), device=MODEL, is_gpu=True)
+    monkeypatch.setattr(Results, "for_this_machine", lambda **_: replace(machine, studies=[]))
 
     def tkernels(command):
         result = CliRunner().invoke(build_app(), command, catch_exceptions=False)
@@ -205,7 +206,7 @@ def test_measured_studies_and_their_benchmark_reach_the_dashboard(tmp_path, tuni
         tkernels("tune --op add_one --budget 8 --out runs/studies.json")
         tkernels("bench --op add_one --out runs/bench.json")
     tkernels("report runs")
-    tuning = re.search(r'(?s)data-section="tuning".*?</section>', (tmp_path / "dashboard.html").read_text("utf-8"))[0]
+    tuning = re.search(r'(?s)data-section="tuning".*?</section>', unpacked_html(tmp_path / "dashboard.html"))[0]
     assert f"8 trials, timed on {MODEL}" in tuning
     assert tuning.count(">1.40\N{MULTIPLICATION SIGN}<") == 2  # In the benchmark and in the study, 14 us over 10.
     assert "10.0 µs, chosen" in tuning

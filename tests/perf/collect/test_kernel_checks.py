@@ -16,7 +16,7 @@ def checks_of(*arguments):
 
 
 @pytest.mark.ecosystem
-def test_the_examples_come_first_and_replay_every_kernel(monkeypatch, request):
+def test_the_examples_come_first_and_launch_and_replay_every_kernel(monkeypatch, request):
     replay, replayed, listeners = Replay.__call__, [], request.getfixturevalue("_listeners")
 
     def listening(*args):
@@ -27,13 +27,19 @@ def test_the_examples_come_first_and_replay_every_kernel(monkeypatch, request):
             listeners.pop()
 
     monkeypatch.setattr(Replay, "__call__", listening)
+    launched = []
+    listeners.append(launched)
+    request.addfinalizer(listeners.pop)
     for name, make_case in checks_of().items():
         if ", example " not in name:
             break
         outcome = kernel_checks.check(name, make_case, set())
         assert outcome.state == "passed", outcome.detail
+
     sources = "".join(path.read_text() for path in Path(ops.__file__).parent.rglob("*.py"))
-    assert set(replayed) == set(re.findall(r"(?m)^@kernel\ndef (\w+)", sources)) != set()
+    assert set(launched) == set(re.findall(r"(?m)^@kernel\ndef (\w+)", sources))
+    # The launcher of `sparse_update` sorts with torch, and a launcher that calls a torch op is not replayed.
+    assert set(launched) - set(replayed) == {"_join_kernel", "_update_kernel"}
 
 
 def test_a_kernel_that_is_wrong_only_on_replay_fails(monkeypatch):

@@ -1,5 +1,3 @@
-import base64
-import gzip
 import json
 import re
 import sys
@@ -22,6 +20,7 @@ from helpers.made_up_results import (
     timing,
     with_markup_everywhere,
 )
+from helpers.pages import unpacked_html
 from typer.testing import CliRunner
 
 from tkernels.cli import build_app
@@ -44,14 +43,7 @@ class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
         self.texts, self.charts, self.tags, self.section, self.script = [], [], [], None, None
-        packed = r'<div data-packed="(.*?)"></div>'
-        self.feed(
-            re.sub(
-                packed,
-                lambda found: gzip.decompress(base64.b64decode(found[1])).decode(),
-                path.read_text(encoding="utf-8"),
-            )
-        )
+        self.feed(unpacked_html(path))
 
     def handle_starttag(self, tag, attributes):
         attributes = dict(attributes)
