@@ -13,6 +13,7 @@ import torch
 import tkernels as tk
 from tkernels.bridge.op import Op
 from tkernels.core.declaration import Function
+from tkernels.ops.sampling.rules import FlatSample
 from tkernels.perf.rivals import baselines
 from tkernels.perf.workloads.pairings import PAIRINGS
 from tkernels.testing.check.function_check import WayToCall, ways_to_call
@@ -45,8 +46,8 @@ def public_call(op: Op, op_args: Sequence[Any]) -> PublicCall:
         baseline = _reindex
     elif function in PAIRINGS:
         baseline = PAIRINGS[function].baseline
-    else:  # torch has no samplers. Ours in plain torch stand in for them.
-        function = partial(_fields_of_result, function)
+    else:  # torch has nothing like it, as for the samplers. So the rival is our function in plain torch.
+        function = partial(_comparable_result, function)
         baseline = partial(_on_torch_backend, function)
     return PublicCall(partial(function, **kwargs), partial(baseline, **kwargs), args)
 
@@ -68,9 +69,11 @@ def _reindex(x: torch.Tensor, neighbors: Any, counts: Any, *, value_buffer: Any,
     return baselines.reindex(x, neighbors, counts[0] if len(counts) == 1 else torch.cat(counts), *buffers)
 
 
-def _fields_of_result(function: Function, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
-    sample = function(*args, **kwargs)
-    return [sample.nodes, sample.src, sample.dst, sample.edges]
+def _comparable_result(function: Function, *args: Any, **kwargs: Any) -> Any:
+    result = function(*args, **kwargs)
+    if isinstance(result, (tk.Sample, FlatSample)):
+        return [result.nodes, result.src, result.dst, result.edges]
+    return result
 
 
 def _on_torch_backend(function: Function, *args: Any, **kwargs: Any) -> Any:
