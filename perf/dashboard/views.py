@@ -106,9 +106,10 @@ def views_of(files: Iterable[Results], tables: Sequence[Results] = (), folders: 
 
     `tables` hold the studies of tuning tables, and `folders` are where the files came from.
     """
-    files = [*files, *tables]
-    order = CommitOrder(files, folders)
-    devices = [_views_of_device(each, tables, order) for each in group_by_device(files, order)]
+    files = list(files)
+    order = CommitOrder([*files, *tables], folders)
+    files += _without_repeats(tables, order.sorted(files))
+    devices = [_views_of_device(each, order) for each in group_by_device(files, order)]
     devices.sort(key=lambda views: _sort_key(views[0]))
     return [view for views in devices for view in views]
 
@@ -120,11 +121,11 @@ def _sort_key(main_view: View) -> tuple[int, bool, float]:
     return kind_rank, is_cpu, -date_of(main_view.results).timestamp()
 
 
-def _views_of_device(files: Sequence[Results], tables: Sequence[Results], order: CommitOrder) -> list[View]:
+def _views_of_device(files: Sequence[Results], order: CommitOrder) -> list[View]:
     """Return one device's views, with the main view first."""
     device = files[-1].device
     runs = number_runs(files, order)
-    studies = _newest_studies(files, tables)
+    studies = list(_newest_studies(files).values())
     if not runs:
         return [View(name=device, results=replace(files[-1], studies=studies), shown=None, runs=runs)]
 
@@ -155,23 +156,25 @@ def _standalone(runs: Iterable[Run]) -> list[Run]:
     return [run for run in runs if run.kind in STANDALONE_NAMES]
 
 
-def _newest_studies(files: Iterable[Results], tables: Sequence[Results]) -> list[StudySummary]:
-    """Collect the newest study of each key from all the files, since `tkernels tune` saves files of its own."""
-    newest: dict[tuple[object, ...], StudySummary] = {}
-    for results in files:
-        is_table = any(results is table for table in tables)
-        for study in results.studies:
-            subject = (study.kind, study.device, study.op, study.variant, *sorted(study.key.items()))
-            earlier = newest.get(subject)
-            # A table tells less of the same outcome than a study does.
-            repeats_less = (
-                earlier is not None
-                and earlier.best_config == study.best_config
-                and len(earlier.trials) >= len(study.trials)
-            )
-            if not (is_table and repeats_less):
-                newest[subject] = study
-    return list(newest.values())
+def _subject_of(study: StudySummary) -> tuple[object, ...]:
+    return study.kind, study.device, study.op, study.variant, *sorted(study.key.items())
+
+
+def _newest_studies(files: Iterable[Results]) -> dict[tuple[object, ...], StudySummary]:
+    """The last study of each subject in all the files, since `tkernels tune` saves files of its own."""
+    return {_subject_of(study): study for results in files for study in results.studies}
+
+
+def _without_repeats(tables: Sequence[Results], files: Sequence[Results]) -> list[Results]:
+    """Leave out the entries of tables that tell less of the same outcome than a study in `files` does."""
+    studies = _newest_studies(files)
+
+    def is_repeat(entry: StudySummary) -> bool:
+        study = studies.get(_subject_of(entry))
+        return study is not None and study.best_config == entry.best_config and len(study.trials) >= len(entry.trials)
+
+    shortened = [replace(table, studies=[each for each in table.studies if not is_repeat(each)]) for table in tables]
+    return [table for table in shortened if table.studies]
 
 
 def _with_earlier_rows(shown: Run, runs: Sequence[Run]) -> Results:

@@ -217,6 +217,19 @@ def test_the_page_opens_on_the_benchmark_and_a_newer_demo_has_a_view_of_its_own(
     assert [(view.name, view.shown.number) for view in views_of([demo_run(1), demo_run(2)])] == [(GPU, 2)]
 
 
+def test_a_table_has_a_view_only_for_what_no_study_tells():
+    estimated = study("estimated")
+    on_cpu = run(device="CPU", studies=[estimated])
+
+    def studies_by_view(entry):
+        views = views_of([on_cpu], tables=[run(device="sm_90", day=2, studies=[entry])])
+        return {view.name: view.results.studies for view in views}
+
+    assert studies_by_view(replace(estimated, trials=[])) == {"CPU": [estimated]}
+    retuned = replace(estimated, trials=[], best_config=estimated.default_config)
+    assert studies_by_view(retuned) == {"CPU": [estimated], "sm_90": [retuned]}
+
+
 def test_a_benchmark_that_retires_a_workload_is_still_the_benchmark():
     old, new = (run([row(str(at), 9, 9) for at in range(count)], day=day) for day, count in ((1, 34), (2, 33)))
     assert [view.shown.number for view in views_of([old, new])] == [2]
