@@ -4,6 +4,7 @@ The arguments have already passed their shape rule. Each function returns None f
 and also for a bad index or offset: the caller's other way then raises the error.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import accumulate
@@ -15,7 +16,7 @@ from torch import Tensor
 from tkernels.core.keys import dtype_name
 from tkernels.cpu.loading import load, loops
 from tkernels.cpu.threads import LoopResult, share
-from tkernels.cpu.vectors import Vector, new_output, numbers, packed_matrices, packed_vectors, rows_of
+from tkernels.cpu.vectors import Vector, keep_heap_for, new_output, numbers, packed_matrices, packed_vectors, rows_of
 from tkernels.language.addressing import ceil_div
 from tkernels.ops.pooling.offsets import count_bags
 from tkernels.ops.pooling.saved_lookups import Lookups, Offsets, Paddings
@@ -88,6 +89,7 @@ def spread(grad: Tensor, saved: Lookups) -> tuple[list[Tensor], list[Tensor]] | 
 
     rows, values = [], []
     dtype = grad.dtype
+    keep_heap_for(grad.nbytes + sum(map(operator.mul, counts[-1], widths)) * dtype.itemsize)
     for count, width, is_wanted in zip(counts[-1], widths, saved.are_wanted, strict=True):
         length = count if is_wanted else 0
         rows.append(torch.empty(1, length, dtype=torch.int64, device=_CPU))

@@ -31,6 +31,8 @@ Lookup = tuple[Vector, Vector, int]
 
 # How many picks ahead a table's row is prefetched, and how many bags ahead a row of the result or of its gradient.
 _AHEAD = 24
+# Pooling prefetches this many narrow rows at once. With a bag's own work between them, too few would be in flight.
+_BURST = 64
 
 
 # What both passes share
@@ -108,6 +110,8 @@ def _pool_span(
             store(elements(out, bag, like), 0, width, load(elements(table, row, like), 0, width, span))
         return True
 
+    is_narrow = lane_count(span) <= lane_count(span_of(2, like))
+    fetched = offsets[bags[0]]  # The first position that no burst has prefetched.
     for bag in range(*bags):
         first, end = offsets[bag], offsets[bag + 1]
         if not 0 <= first <= end <= len(index):
@@ -116,7 +120,12 @@ def _pool_span(
 
         total, kept = filled(0, span), 0
         for position in range(first, end):
-            prefetch_span(table, index[min(position + _AHEAD, last)], width, span, like)
+            if not is_narrow:
+                prefetch_span(table, index[min(position + _AHEAD, last)], width, span, like)
+            elif fetched < position + _AHEAD:
+                for ahead in range(fetched, min(fetched + _BURST, len(index))):
+                    prefetch_span(table, index[ahead], width, span, like)
+                fetched += _BURST
             row = index[position]
             if uint64(row) >= uint64(len(table)):
                 return False
