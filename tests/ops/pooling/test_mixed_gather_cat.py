@@ -197,6 +197,19 @@ def test_the_cpu_loops_give_the_same_bits_on_any_number_of_threads(monkeypatch):
     assert_same(*results)
 
 
+@pytest.mark.parametrize("width", [1, 17, 32])
+def test_short_bags_over_several_bursts_of_prefetches(width):
+    table, index, offsets = drawn([1, 0, 3] * 50, width=width, margin=2)
+    arguments = ([table], [index], [offsets], "mean", [3])
+    with tk.backend("torch"):
+        expected = tk.gather_cat([table], [index], offsets=[offsets], reduce="mean", padding_idx=3)
+    assert_same(on_cpu.pooled(*arguments), expected)
+
+    for bad in (-(2**40), 2**40):
+        offsets[128] = bad
+        assert on_cpu.pooled(*arguments) is None
+
+
 @pytest.mark.parametrize("at", [0, 1])
 @pytest.mark.parametrize("bad", [-1, ROWS])
 def test_an_index_out_of_range_raises(bad, at):

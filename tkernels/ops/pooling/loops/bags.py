@@ -13,7 +13,7 @@ from numpy import float32, float64, uint64
 from tkernels.cpu import lanes
 from tkernels.cpu.compiling import inlined, loop, stage
 from tkernels.cpu.lanes import filled, lane_count, load, prefetch_span, span_of, store
-from tkernels.cpu.memory import VECTOR, Vector, as_dense, elements, moved, unpacked
+from tkernels.cpu.memory import VECTOR, Vector, as_dense, elements, moved, prefetch, unpacked
 from tkernels.cpu.parts import PLAN, in_parts
 from tkernels.cpu.threads import LoopResult, Plan
 
@@ -31,8 +31,9 @@ Lookup = tuple[Vector, Vector, int]
 
 # How many picks ahead a table's row is prefetched, and how many bags ahead a row of the result or of its gradient.
 _AHEAD = 24
-# Pooling prefetches this many narrow rows at once. With a bag's own work between them, too few would be in flight.
-_BURST = 64
+# The rows of this many short bags are prefetched at once. Bags are short if their mean length is under `_SHORT_BAG`.
+_BAGS_A_BURST = 64
+_SHORT_BAG = 4
 
 
 # What both passes share
@@ -110,8 +111,6 @@ def _pool_span(
             store(elements(out, bag, like), 0, width, load(elements(table, row, like), 0, width, span))
         return True
 
-    is_narrow = lane_count(span) <= lane_count(span_of(2, like))
-    fetched = offsets[bags[0]]  # The first position that no burst has prefetched.
     for bag in range(*bags):
         first, end = offsets[bag], offsets[bag + 1]
         if not 0 <= first <= end <= len(index):
@@ -120,12 +119,7 @@ def _pool_span(
 
         total, kept = filled(0, span), 0
         for position in range(first, end):
-            if not is_narrow:
-                prefetch_span(table, index[min(position + _AHEAD, last)], width, span, like)
-            elif fetched < position + _AHEAD:
-                for ahead in range(fetched, min(fetched + _BURST, len(index))):
-                    prefetch_span(table, index[ahead], width, span, like)
-                fetched += _BURST
+            prefetch_span(table, index[min(position + _AHEAD, last)], width, span, like)
             row = index[position]
             if uint64(row) >= uint64(len(table)):
                 return False
@@ -138,13 +132,39 @@ def _pool_span(
     return True
 
 
+@stage
+def _pool_in_bursts(
+    bags: tuple[int, int], out: Vector, table: Vector, width: int, lookup: Lookup, is_mean: bool, like: Any
+) -> bool:
+    """`_pool_span` for short bags of rows that fill at most two cache lines.
+
+    Their own work lies between the prefetches of `_pool_span`, so that too few are in flight at once.
+    """
+    index, offsets, _ = lookup
+    row_ends = moved(table, width - 1, like)
+    for first in range(bags[0], bags[1], _BAGS_A_BURST):
+        end = min(first + _BAGS_A_BURST, bags[1])
+        # The offsets have not been checked yet.
+        for position in range(max(offsets[first], 0), min(offsets[end] + _AHEAD, len(index))):
+            prefetch(table, index[position])
+            prefetch(row_ends, index[position])
+        if not _in_spans(_pool_span, width, ((first, end), out, table, width, lookup, is_mean), like):
+            return False
+    return True
+
+
 @inlined
 def _pool_part(start: int, stop: int, out: Vector, tables: Vector, lookups: Lookups, is_mean: bool, like: Any) -> bool:
     columns = lookups[-1]
     for number in range(len(tables)):
         own_out, width = moved(out, columns[number], like), columns[number + 1] - columns[number]
-        args = ((start, stop), own_out, unpacked(tables, number), width, _lookup_of(lookups, number), is_mean)
-        if not _in_spans(_pool_span, width, args, like):
+        index, offsets, _ = lookup = _lookup_of(lookups, number)
+        args = ((start, stop), own_out, unpacked(tables, number), width, lookup, is_mean)
+        if width <= lane_count(span_of(2, like)) and len(index) < _SHORT_BAG * len(offsets):
+            is_done = _pool_in_bursts(*args, like)
+        else:
+            is_done = _in_spans(_pool_span, width, args, like)
+        if not is_done:
             return False
     return True
 
