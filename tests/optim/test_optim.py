@@ -289,9 +289,9 @@ def test_a_scaled_gradient_is_never_taken_for_an_unscaled_one():
         scaler.scale(embedding(table, torch.tensor([3])).sum()).backward()
         try:
             scaler.step(optimizer)
-            refusals.append(False)
-        except AssertionError:
-            refusals.append(True)
+            refusals.append(None)
+        except AssertionError as error:
+            refusals.append(str(error))
     assert refusals[0] == refusals[1]
     pair.assert_agrees()
 
