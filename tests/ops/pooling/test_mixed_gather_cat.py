@@ -109,9 +109,22 @@ def test_empty_bags_name_no_row(way):
     assert model.table.grad.coalesce().indices().numel() == 0
 
 
+def test_empty_bags_name_no_row_under_torch_func():
+    def total(table, offsets):
+        return tk.gather_cat([table], [UNUSED[0]], offsets=[offsets], sparse=True).sum()
+
+    assert torch.func.grad(total)(torch.ones(5, 2), UNUSED[1]).coalesce().indices().numel() == 0
+
+    for last_offsets, named in (([0, 0, 0], []), ([0, 1, 1], [3])):
+        table = torch.ones(5, 2, requires_grad=True)
+        torch.vmap(total, (None, 0))(table, torch.tensor([[0, 0, 0], last_offsets])).sum().backward()
+        assert table.grad.coalesce().indices()[0].tolist() == named
+        assert table.grad.to_dense().sum() == 2 * len(named)
+
+
 def test_empty_bags_are_refused_where_their_offsets_cannot_be_read(monkeypatch):
     """As while a CUDA graph is captured."""
-    monkeypatch.setattr(sparse_gradients, "_used_positions", lambda offsets: [None])
+    monkeypatch.setattr(sparse_gradients, "_can_be_read", lambda offsets: False)
     with pytest.raises(RuntimeError, match="all bags are empty"), tk.backend("torch"):
         EmptyBags()(*UNUSED).sum().backward()
 

@@ -195,7 +195,7 @@ def _pooled_through_sparse_embeddings(
             continue
 
         # Pool the picked rows as a table of their own. It gets a row in front, which stands for the padding.
-        picked = _sparse_embedding(table, sparse_gradients.used_rows(index, bounds, padding), padding)
+        picked = _sparse_embedding(table, *sparse_gradients.used_rows(index, bounds, padding))
         positions = torch.arange(1, index.shape[0] + 1, device=index.device)
         if padding is not None:
             positions = torch.where(index == padding, 0, positions)

@@ -71,25 +71,39 @@ def _used_positions(offsets: Tensors) -> list[slice | None]:
     A sparse optimizer updates every row that a gradient names, even with zeros. So the others must be left out, and on
     a GPU the host waits once for all tables.
     """
-    can_be_read = not torch_internals.dispatch_mode_count() and all(
-        type(each) is Tensor and not each.is_meta for each in offsets
-    )
-    if not can_be_read or (not offsets[0].is_cpu and is_capturing()):
+    if not _can_be_read(offsets):
         return [None] * len(offsets)
     ends = torch.stack([end for each in offsets for end in (each[0], each[-1])]).tolist()
     return list(map(slice, ends[::2], ends[1::2]))
 
 
-def used_rows(index: Tensor, offsets: Tensor, padding: int | None = None) -> Tensor:
-    """`index`, where each position that lies in no bag is given the padding, or else a row that some bag does use.
+def _can_be_read(offsets: Tensors) -> bool:
+    if torch_internals.dispatch_mode_count() or any(type(each) is not Tensor or each.is_meta for each in offsets):
+        return False
+    return offsets[0].is_cpu or not is_capturing()
 
-    It is for when such positions cannot be left out. If there is no padding and all bags are empty, they get row 0.
+
+def used_rows(index: Tensor, offsets: Tensor, padding: int | None) -> tuple[Tensor, int | None]:
+    """An index and a padding whose gradient names only the rows that bags use. The index keeps its length.
+
+    A position that lies in no bag is given the padding, or else a row that some bag uses. If there is neither, all
+    positions become padding. Where the offsets cannot be read to find that out, it is a device assert.
     """
     if not index.shape[0]:
-        return index
-    bag = bag_offsets.bag_of_each(offsets, index.shape[0])
-    is_used = bag_offsets.in_a_bag(bag, offsets)
-    return torch.where(is_used, index, torch.where(is_used, index, 0).max() if padding is None else padding)
+        return index, padding
+    is_used = bag_offsets.in_a_bag(bag_offsets.bag_of_each(offsets, index.shape[0]), offsets)
+    if padding is not None:
+        return torch.where(is_used, index, padding), padding
+
+    # Under `vmap` the whole batch gives one gradient, so a row that any of its samples uses will do.
+    any_is_used = torch.func.debug_unwrap(is_used).any()
+    some_used_row = torch.func.debug_unwrap(torch.where(is_used, index, 0)).max()
+    if not bag_offsets.is_for_another_runtime():  # Such a graph has no gradient, and cannot hold an assert.
+        if _can_be_read([offsets]) and not any_is_used:
+            return torch.zeros_like(index), 0
+        cause = "all bags are empty, and here a sparse gradient cannot leave out the indices that lie in no bag"
+        torch_internals.assert_on_device(any_is_used, cause)
+    return torch.where(is_used, index, some_used_row), None
 
 
 def _of_pooled_table(pooled: PooledTable, used: slice | None) -> Tensor:
@@ -97,10 +111,7 @@ def _of_pooled_table(pooled: PooledTable, used: slice | None) -> Tensor:
     if used is not None:
         index, offsets = index[used], offsets - used.start
     else:
-        index = used_rows(index, offsets, padding)
-        if padding is None and index.shape[0]:
-            cause = "all bags are empty, and here a sparse gradient cannot leave out the indices that lie in no bag"
-            torch_internals.assert_on_device(offsets[0] < offsets[-1], cause)
+        index, padding = used_rows(index, offsets, padding)
 
     if padding is not None:  # The length depends on the data, so the host waits for a GPU, as it does in torch.
         index, offsets = index[index != padding], bag_offsets.without_padding(index, offsets, padding)
