@@ -218,7 +218,7 @@ def test_short_bags_over_several_bursts_of_prefetches(width):
         expected = tk.gather_cat([table], [index], offsets=[offsets], reduce="mean", padding_idx=3)
     assert_same(on_cpu.pooled(*arguments), expected)
 
-    for bad in (-(2**40), 2**40):
+    for bad in (-(2**40), 2**40, -(2**63), 2**63 - 1):
         offsets[128] = bad
         assert on_cpu.pooled(*arguments) is None
 

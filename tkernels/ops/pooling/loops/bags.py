@@ -144,8 +144,9 @@ def _pool_in_bursts(
     row_ends = moved(table, width - 1, like)
     for first in range(bags[0], bags[1], _BAGS_A_BURST):
         end = min(first + _BAGS_A_BURST, bags[1])
-        # The offsets have not been checked yet.
-        for position in range(max(offsets[first], 0), min(offsets[end] + _AHEAD, len(index))):
+        # The offsets have not been checked yet, so they are clamped before any sum could overflow.
+        stop = max(min(offsets[end], len(index) - _AHEAD), -_AHEAD) + _AHEAD
+        for position in range(max(offsets[first], 0), stop):
             prefetch(table, index[position])
             prefetch(row_ends, index[position])
         if not _in_spans(_pool_span, width, ((first, end), out, table, width, lookup, is_mean), like):
